@@ -1,0 +1,1 @@
+"""The jobs that ship with launcher. They use only what `launcher` exports."""

@@ -1,0 +1,30 @@
+"""Train a PyTorch model on SLURM or a workstation, and end with the same weights whatever interrupts it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launcher.backends.shards import map_shards
+    from launcher.errors import UserError
+    from launcher.training.dynamic_batch import DynamicBatchSize
+    from launcher.training.job import Job, Output, Progress
+    from launcher.training.weights import load_job
+
+__all__ = ["DynamicBatchSize", "Job", "Output", "Progress", "UserError", "load_job", "map_shards"]
+
+# Imported on first use, so that `status` and the supervisor never pay for torch.
+_HOMES = {
+    "DynamicBatchSize": "training.dynamic_batch",
+    "Job": "training.job",
+    "Output": "training.job",
+    "Progress": "training.job",
+    "UserError": "errors",
+    "load_job": "training.weights",
+    "map_shards": "backends.shards",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+    return getattr(import_module(f"launcher.{_HOMES[name]}"), name)

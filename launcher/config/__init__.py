@@ -1,0 +1,1 @@
+"""Typed config: files, overrides and cluster profiles."""

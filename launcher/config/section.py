@@ -1,0 +1,34 @@
+"""The base of every config section, a job's `Params` among them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+Key = tuple[str | int, ...]
+
+
+class Section(BaseModel):
+    """Strict, frozen and closed. Config is validated as JSON, so text may fill a `Path` and a list a tuple."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Every plain value in nested sections, dicts and lists, with the key that leads to it."""
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if isinstance(value, dict | list | tuple):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*key, name))
+    else:
+        yield key, value
+
+
+def paths_in(section: BaseModel) -> dict[Key, Path]:
+    return {key: value for key, value in leaves(section) if isinstance(value, Path)}
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))

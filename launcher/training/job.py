@@ -1,0 +1,109 @@
+"""What a user writes: a `Job`, whose `forward` returns an `Output`."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+from launcher.config.section import Section, dotted, paths_in
+from launcher.errors import UserError
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+
+@dataclass
+class Output:
+    """The result of one `forward`.
+
+    `losses` and `metrics` are means over the batch; the sum of `losses` is what training minimises.
+    `counts` are totals of the job's own units (rays, tokens). They are added up over the whole step, on all ranks,
+    logged per second, and read by `DynamicBatchSize`. `predictions` go to the evaluator and to `preview`.
+    """
+
+    losses: Mapping[str, Tensor] = field(default_factory=dict)
+    metrics: Mapping[str, Tensor | float] = field(default_factory=dict)
+    predictions: Any = None
+    counts: Mapping[str, Tensor | float] = field(default_factory=dict)
+
+
+class Progress(NamedTuple):
+    """Where a run stands. `step` and `epoch` count the finished ones; `total_steps` is None without a limit."""
+
+    step: int = 0
+    epoch: int = 0
+    total_steps: int | None = None
+    steps_per_epoch: int = 1
+
+
+class Job(nn.Module):
+    """A model with its data and losses. It never sees ranks, signals or checkpoint files.
+
+    Whatever must survive an interruption belongs in `state_dict()`: a parameter, a buffer or extra state.
+    """
+
+    class Params(Section):
+        """The config's `params`. A `Path` field arrives absolute, and may change on resume if the data is the same."""
+
+    params: Any
+
+    def __init__(self, params: Any) -> None:
+        super().__init__()
+        self.params = params
+        self.progress = Progress()
+
+    @classmethod
+    def check_data(cls, params: Any) -> int | None:
+        """Runs before anything is queued, often on a login node, so keep it cheap.
+
+        Raises `UserError` if the data is missing. Returns the number of training samples if that is already known.
+        By default, every `Path` in `params` must exist or match a file as a glob.
+        """
+        for key, path in paths_in(params).items():
+            if not path.exists() and next(glob.iglob(str(path), recursive=True), None) is None:  # noqa: PTH207
+                raise UserError(f"params.{dotted(key)}: nothing is at {path}. Correct the path.")
+        return None
+
+    def train_data(self) -> Dataset:
+        """A dataset with a length and random access.
+
+        torch, NumPy and `random` are seeded for each sample, unless the dataset sets `deterministic = True` to say
+        that it draws nothing. Rank 0 calls this before the others do, so it may fill a cache. Slow work should report
+        through `logging`: each message tells the watchdog that the run is alive.
+        """
+        raise UserError(f"{type(self).__name__} has no train_data(). Add one that returns a Dataset.")
+
+    def forward(self, batch: Any) -> Output:
+        """The losses of a batch that is already on the device, in training and in validation."""
+        raise UserError(f"{type(self).__name__} has no forward(batch). Add one that returns an Output.")
+
+    def val_data(self) -> Mapping[str, Dataset]:
+        """The validation sets, by the names that the logs use."""
+        return {}
+
+    def evaluator(self, name: str) -> Metric | None:
+        """A new metric for the validation set `name`: `update(batch, output)`, and `compute()` gives a mapping."""
+        return None
+
+    def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
+        """The parameters of each entry in the config's `optimizers`."""
+        return {"default": self.parameters()}
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Joins samples into a batch, in a loader worker."""
+        return default_collate(samples)
+
+    def preview(self, batch: Any, output: Output) -> Mapping[str, Any]:
+        """Pictures of each validation set's first batch: [height, width, 3] arrays, uint8 or floats from 0 to 1."""
+        return {}
+
+    def before_step(self) -> None:
+        """Runs before each step, with the same random numbers on every rank."""
+
+    def after_step(self) -> None:
+        """Runs after each step's update, with the same random numbers on every rank."""
