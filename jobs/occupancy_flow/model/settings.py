@@ -1,0 +1,32 @@
+"""The sizes and switches of STrajNet. The defaults are the published model's sizes."""
+
+from typing import Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from launcher import Job
+
+
+class ModelParams(Job.Params):
+    width: PositiveInt = 96
+    depths: tuple[PositiveInt, PositiveInt, PositiveInt] = (2, 2, 2)
+    heads: tuple[PositiveInt, PositiveInt, PositiveInt] = (3, 6, 12)
+    window: PositiveInt = 8
+    actor_width: PositiveInt = 64
+    cross_width: PositiveInt = 128
+    decoder_widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (192, 128, 96, 48)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    drop_path: float = Field(default=0.1, ge=0, lt=1)
+    flow_attention: bool = True
+    pedestrians_and_cyclists: bool = True
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The channels of the encoder's three stages."""
+        return self.width, 2 * self.width, 4 * self.width
+
+    @model_validator(mode="after")
+    def _heads_divide_widths(self) -> Self:
+        if any(width % heads for width, heads in zip(self.widths, self.heads, strict=True)):
+            raise ValueError(f"heads {self.heads} must divide the stages' widths {self.widths}, which follow `width`")
+        return self
