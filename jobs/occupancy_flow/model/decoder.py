@@ -1,10 +1,11 @@
-"""The pyramid decoder. Waypoints share its weights, so maps are [batch x waypoints, channels, rows, columns].
+"""The pyramid decoder.
 
-They stay channels-last in memory throughout. Both kinds of layer keep the published parameters, and fold them into a
-cheaper operation with the same result.
+Its layers keep the published parameters, and fold them into cheaper operations with the same result. They take a map
+for each waypoint: [batch, channels, rows, columns], channels-last in memory.
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -16,23 +17,27 @@ from jobs.occupancy_flow.model.swin import Pyramid
 # About one cell in a hundred is occupied. Starting there spares the first steps the work of finding that out.
 OCCUPANCY_PRIOR = 0.01
 
+Maps = Iterable[Tensor]
 
-class Up(nn.Conv2d):
+
+class Up(nn.Module):
     """Nearest upsampling by two, a 3 x 3 convolution and ELU, as one 4 x 4 transposed convolution at 4/9 the cost."""
 
     def __init__(self, channels: int, out_channels: int) -> None:
-        super().__init__(channels, out_channels, 3)
+        super().__init__()
+        self.conv = nn.Conv2d(channels, out_channels, 3, padding=1)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, maps: Maps) -> Maps:
         # Along each axis the taps (a, b, c) become (c, b + c, a + b, a).
-        taps = F.pad(self.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
+        taps = F.pad(self.conv.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
         taps = taps[:, :, 1:] + taps[:, :, :-1]
-        taps = taps[..., 1:] + taps[..., :-1]
-        return F.elu_(F.conv_transpose2d(x, taps, self.bias, stride=2, padding=1))
+        taps = (taps[..., 1:] + taps[..., :-1]).contiguous(memory_format=torch.channels_last)
+        # Lazy, so that a waypoint goes through a whole head in turn and backward holds the large gradients of one only.
+        return (F.elu_(F.conv_transpose2d(x, taps, self.conv.bias, stride=2, padding=1)) for x in maps)
 
 
 class Skip(nn.Module):
-    """A convolution along the waypoints over copies of one encoder map, and ELU.
+    """Adds copies of an encoder map, after a convolution along the waypoints and ELU.
 
     The copies are equal, so each waypoint needs only the sum of the taps that do not fall on the zero padding.
     """
@@ -47,15 +52,28 @@ class Skip(nn.Module):
         source = torch.arange(waypoints)[:, None] + torch.arange(waypoints) - (waypoints - 1) // 2
         self.register_buffer("reach", ((source >= 0) & (source < waypoints)).float(), persistent=False)
 
-    def forward(self, features: Tensor) -> Tensor:
-        weights = (self.reach @ self.taps.flatten(1)).view_as(self.taps)
-        x = features.flatten(1, 2)[:, None] @ weights
-        x = F.elu_(x + self.bias.to(x.dtype))
-        return x.view(-1, *features.shape[1:3], x.shape[-1]).permute(0, 3, 1, 2)
+    def forward(self, maps: Maps, features: Tensor) -> list[Tensor]:
+        matrices = (self.reach @ self.taps.flatten(1)).view_as(self.taps).mT.unbind()
+        features = features.contiguous()
+        skips = [F.elu(F.linear(features, matrix, self.bias)) for matrix in matrices]
+        return [x + skip.permute(0, 3, 1, 2) for x, skip in zip(maps, skips, strict=True)]
+
+
+class Head(nn.Module):
+    """From a quarter of the resolution to two numbers for each cell."""
+
+    def __init__(self, quarter: int, half: int, full: int, bias: float) -> None:
+        super().__init__()
+        self.up_half, self.up_full = Up(quarter, half), Up(half, full)
+        self.out = nn.Conv2d(full, 2, 3, padding=1)
+        self.out.bias = nn.Parameter(torch.full((2,), bias))
+
+    def forward(self, maps: Maps) -> Tensor:
+        return torch.stack([self.out(x).permute(0, 2, 3, 1) for x in self.up_full(self.up_half(maps))], 1)
 
 
 class Decoder(nn.Module):
-    """From [batch, waypoints, cells, width] to occupancy logits and flow, each [batch, waypoints, rows, columns, 2]."""
+    """From each waypoint's [batch, cells, width] to logits and flow, both [batch, waypoints, rows, columns, 2]."""
 
     def __init__(self, params: ModelParams, waypoints: int) -> None:
         super().__init__()
@@ -64,15 +82,11 @@ class Decoder(nn.Module):
         self.up_coarse, self.skip_coarse = Up(top, eighth), Skip(coarse, eighth, waypoints)
         self.up_fine, self.skip_fine = Up(eighth, quarter), Skip(fine, quarter, waypoints)
         self.skip_flow = Skip(fine, quarter, waypoints)
-        self.occupancy_head, self.flow_head = (
-            nn.Sequential(Up(quarter, half), Up(half, full), nn.Conv2d(full, 2, 3, padding=1)) for _ in range(2)
-        )
-        nn.init.constant_(self.occupancy_head.get_parameter("2.bias"), math.log(OCCUPANCY_PRIOR))
+        self.occupancy_head = Head(quarter, half, full, bias=math.log(OCCUPANCY_PRIOR))
+        self.flow_head = Head(quarter, half, full, bias=0.0)
 
-    def forward(self, x: Tensor, pyramid: Pyramid) -> tuple[Tensor, Tensor]:
-        leading = x.shape[:2]
-        x = x.reshape(-1, *pyramid.top.shape[1:]).permute(0, 3, 1, 2)
-        x = self.up_coarse(x) + self.skip_coarse(pyramid.coarse)
-        x = self.up_fine(x) + self.skip_fine(pyramid.fine)
-        logits, flow = self.occupancy_head(x), self.flow_head(x + self.skip_flow(pyramid.flow))
-        return logits.permute(0, 2, 3, 1).unflatten(0, leading), flow.permute(0, 2, 3, 1).unflatten(0, leading)
+    def forward(self, waypoints: list[Tensor], pyramid: Pyramid) -> tuple[Tensor, Tensor]:
+        maps = [x.view_as(pyramid.top).permute(0, 3, 1, 2) for x in waypoints]
+        maps = self.skip_coarse(self.up_coarse(maps), pyramid.coarse)
+        maps = self.skip_fine(self.up_fine(maps), pyramid.fine)
+        return self.occupancy_head(maps), self.flow_head(self.skip_flow(maps, pyramid.flow))

@@ -1,6 +1,5 @@
 """The whole network."""
 
-import torch
 from torch import Tensor, nn
 
 from jobs.occupancy_flow.model.actors import TrajectoryEncoder, cross_attention
@@ -42,5 +41,5 @@ class STrajNet(nn.Module):
             queries = self.flow_attention(pyramid.top).unbind(1)
         context, seen = self.trajectories(actors, actors_valid), actors_valid.any(2)
         x = [query + block(query, context, seen) for query, block in zip(queries, self.cross_attention, strict=True)]
-        logits, flow = self.decoder(torch.stack(x, 1), pyramid)
+        logits, flow = self.decoder(x, pyramid)
         return logits.float(), flow.float()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from jobs.occupancy_flow.model.settings import ModelParams
 
@@ -97,7 +98,8 @@ class Block(nn.Module):
         x = self._add(x, self.attention(x))
         if self.crop:
             x = centre(x)
-        return self._add(x, self.mlp(x))
+        # The MLP's hidden layer is a third of a block's memory and is quick to compute again.
+        return self._add(x, checkpoint(self.mlp, x, use_reentrant=False, preserve_rng_state=False))
 
 
 class Embed(nn.Module):
