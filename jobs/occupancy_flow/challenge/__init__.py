@@ -1,0 +1,1 @@
+"""Writing and scoring submissions to the Occupancy and Flow challenge."""

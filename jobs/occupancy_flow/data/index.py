@@ -1,0 +1,74 @@
+"""Where each scene lies in a list of files, so that any of them can be read at once."""
+
+import logging
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jobs.occupancy_flow.progress import Reporter
+from jobs.occupancy_flow.storage import cache_folder, digest, published, stamp
+from jobs.occupancy_flow.womd.records import Place
+
+logger = logging.getLogger(__name__)
+
+_FORMAT = 1
+_THREADS = 8  # Indexing waits on the file system, one seek for each record.
+
+
+class Index(NamedTuple):
+    """Flat arrays: loader workers share them with their rank, where Python objects would be copied into each."""
+
+    places: np.ndarray  # [scenes, 3]: the file's number, the record's number, its offset
+    ids: np.ndarray  # [scenes], UTF-8; empty strings where only headers were read
+    skipped: np.ndarray  # the errors of the records that were left out
+
+    @classmethod
+    def of(cls, file: int, scenes: Iterable[tuple[Place, str]], skipped: Sequence[str] = ()) -> "Index":
+        found = list(scenes)
+        places = np.array([(file, place.number, place.offset) for place, _ in found], np.int64).reshape(-1, 3)
+        return cls(places, np.array([name.encode() for _, name in found], np.bytes_), np.array(skipped, np.str_))
+
+    @classmethod
+    def join(cls, parts: Iterable["Index"]) -> "Index":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @classmethod
+    def load(cls, path: Path) -> "Index | None":
+        """None if the file is missing or damaged."""
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+                return cls(*(arrays[name] for name in cls._fields))
+        except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+            return None
+
+    def save(self, path: Path) -> None:
+        with published(path) as file:
+            np.savez(file, places=self.places, ids=self.ids, skipped=self.skipped)
+
+
+def cache_path(files: Sequence[Path], variant: str) -> Path:
+    """In the user's cache, since data folders are often read-only. One file, so that a rank's start costs one read."""
+    return cache_folder() / "index" / f"{digest(_FORMAT, variant, [stamp(file) for file in files])}.npz"
+
+
+def cached_index(files: Sequence[Path], variant: str, scan: Callable[[int, Callable[[], None]], Index]) -> Index:
+    """The index from the cache, or from `scan(file_number, tick)`, which calls `tick` after each record."""
+    path = cache_path(files, variant)
+    if index := Index.load(path):
+        return index
+    reporter = Reporter("Indexing files", len(files))
+    parts = []
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for part in threads.map(lambda number: scan(number, reporter.tick), range(len(files))):
+            parts.append(part)
+            reporter.done += 1
+    index = Index.join(parts)
+    try:
+        index.save(path)
+    except OSError as error:
+        logger.warning("The index cannot be cached (%s). Set XDG_CACHE_HOME to a writable, shared folder.", error)
+    return index

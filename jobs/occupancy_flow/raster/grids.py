@@ -1,0 +1,109 @@
+"""Occupancy and flow grids, equal to those of Waymo's code."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jobs.occupancy_flow.raster.view import EgoView, cos_sin, near_grid
+from jobs.occupancy_flow.task import TaskConfig, TaskLike, task_config
+from jobs.occupancy_flow.womd.scene import AGENT_TYPES, Scene, Tracks
+from launcher import UserError
+
+
+class Waypoints(NamedTuple):
+    """Grids at each waypoint, as NumPy arrays or tensors, with or without a leading batch axis.
+
+    Occupancies are [K, H, W], from 0 to 1. `flow` is [K, H, W, 2]: (dx, dy) in cells, back to the waypoint before.
+    `flow_origin`, the occupancy that the flow leads back to, is part of the truth only.
+    """
+
+    observed: Any
+    occluded: Any
+    flow: Any
+    flow_origin: Any = None
+
+
+def _unit_points(count: int) -> np.ndarray:
+    return (np.arange(count) * (1 / (count - 1)) - 0.5 if count > 1 else np.zeros(1)).astype(np.float32)
+
+
+class Rasteriser:
+    """Draws agents on the config's grid by covering each box with points. `agents` is always a mask over the tracks."""
+
+    def __init__(self, tracks: Tracks, config: TaskConfig) -> None:
+        self._tracks, self._config = tracks, config
+        self._along = _unit_points(config.agent_points_per_side_length)[:, None]
+        self._across = _unit_points(config.agent_points_per_side_width)
+        reach = np.hypot(tracks.length, tracks.width) / 2 + 1
+        self._in_sight = tracks.valid & near_grid(tracks.x, tracks.y, config, reach)
+
+    def _points(self, agents: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rounded column and row of every point, as floats."""
+        config, scale = self._config, np.float32(self._config.pixels_per_meter)
+        x, y, yaw, length, width = (field[agents, step, None, None] for field in self._tracks[:5])
+        cos, sin = cos_sin(yaw)
+        columns = np.rint((cos * length * self._along - sin * width * self._across + x) * scale)
+        rows = np.rint((sin * length * self._along + cos * width * self._across + y) * -scale)
+        return columns.ravel() + config.sdc_x_in_grid, rows.ravel() + config.sdc_y_in_grid
+
+    def _cells(self, columns: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which points are on the grid, and the flat cell numbers of those."""
+        height, width = self._config.grid_shape
+        inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
+        return inside, rows[inside].astype(np.intp) * width + columns[inside].astype(np.intp)
+
+    def occupancy(self, agents: np.ndarray, steps: Iterable[int]) -> np.ndarray:
+        """[H, W] booleans: the cells that the agents cover at any of the steps."""
+        grid = np.zeros(self._config.grid_shape, bool)
+        for step in steps:
+            _, cells = self._cells(*self._points(agents & self._in_sight[:, step], step))
+            grid.ravel()[cells] = True
+        return grid
+
+    def flow(self, agents: np.ndarray, step: int, earlier: int) -> np.ndarray:
+        """[H, W, 2]: for the points in each cell at `step`, their mean displacement back to `earlier`."""
+        agents = agents & self._in_sight[:, step] & self._tracks.valid[:, earlier]
+        after, before = self._points(agents, step), self._points(agents, earlier)
+        inside, cells = self._cells(*after)
+        counts = np.bincount(cells)
+        hit = np.flatnonzero(counts > 0)
+        grid = np.zeros((*self._config.grid_shape, 2), np.float32)
+        for axis in range(2):
+            sums = np.bincount(cells, (before[axis] - after[axis])[inside])
+            grid.reshape(-1, 2)[hit, axis] = sums[hit] / counts[hit]
+        return grid
+
+
+def _mean_of_nonzero(flows: list[np.ndarray]) -> np.ndarray:
+    if len(flows) == 1:
+        return flows[0]
+    return np.sum(flows, axis=0) / np.count_nonzero(flows, axis=0).clip(1).astype(np.float32)
+
+
+def draw_waypoints(view: EgoView, agent_type: int) -> Waypoints:
+    """The truth for one class, with boolean occupancies."""
+    config, gap = view.config, view.config.steps_per_waypoint
+    raster = Rasteriser(view.tracks, config)
+    agents = view.scene.agent_types == agent_type
+    observed = view.tracks.valid[:, : view.now + 1].any(axis=1)
+    ends = range(view.now + gap, view.now + config.num_future_steps + 1, gap)
+    spans = [range(end - gap + 1 if config.cumulative_waypoints else end, end + 1) for end in ends]
+    return Waypoints(
+        observed=np.stack([raster.occupancy(agents & observed, span) for span in spans]),
+        occluded=np.stack([raster.occupancy(agents & ~observed, span) for span in spans]),
+        flow=np.stack([_mean_of_nonzero([raster.flow(agents, step, step - gap) for step in span]) for span in spans]),
+        flow_origin=np.stack([raster.occupancy(agents, [step - gap for step in span]) for span in spans]),
+    )
+
+
+def ground_truth(scene: Scene, config: TaskLike = "", agents: str = "vehicles") -> Waypoints:
+    """The official float32 grids of "vehicles", "pedestrians" or "cyclists". Only the config's horizon is used."""
+    if agents not in AGENT_TYPES:
+        raise UserError(f"There is no class {agents!r}. Choose one of: {', '.join(AGENT_TYPES)}.")
+    if not scene.has_future:
+        raise UserError(
+            f"Scene {scene.scenario_id} has no future, as in the test split. Use training or validation data."
+        )
+    grids = draw_waypoints(EgoView(scene, task_config(config)), AGENT_TYPES[agents])
+    return Waypoints(*(grid.astype(np.float32, copy=False) for grid in grids))

@@ -1,0 +1,136 @@
+"""The map and its traffic lights as a picture on the task's grid, in STrajNet's colours."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from jobs.occupancy_flow.raster.view import EgoView, to_cells
+from jobs.occupancy_flow.womd.scene import Road
+
+Colour = tuple[int, ...]
+
+
+class _Line(NamedTuple):
+    colour: Colour
+    width_meters: float
+    dash_and_gap_meters: tuple[float, float] | None = None
+
+
+_GREY, _WHITE, _YELLOW, _OLIVE = (146, 149, 145), (255, 255, 255), (255, 255, 20), (191, 191, 0)
+_LINES: dict[int, _Line] = {
+    Road.UNDEFINED_LANE: _Line(_GREY, 4.9),
+    Road.FREEWAY: _Line(_GREY, 4.9),
+    Road.SURFACE_STREET: _Line(_GREY, 4.9),
+    Road.BIKE_LANE: _Line(_GREY, 3.5),
+    Road.UNKNOWN_LINE: _Line(_WHITE, 0.35),
+    Road.BROKEN_WHITE: _Line(_WHITE, 0.7, (2.5, 1.2)),
+    Road.SOLID_WHITE: _Line(_WHITE, 0.7),
+    Road.DOUBLE_WHITE: _Line(_WHITE, 0.7),
+    Road.BROKEN_YELLOW: _Line(_YELLOW, 1.4, (5.0, 2.2)),
+    Road.BROKEN_DOUBLE_YELLOW: _Line(_YELLOW, 0.7, (2.5, 1.2)),
+    Road.SOLID_YELLOW: _Line(_YELLOW, 0.7),
+    Road.SOLID_DOUBLE_YELLOW: _Line(_YELLOW, 1.0),
+    Road.PASSING_DOUBLE_YELLOW: _Line(_YELLOW, 0.5, (0.6, 0.9)),
+    Road.UNKNOWN_EDGE: _Line(_OLIVE, 1.6),
+    Road.BOUNDARY: _Line(_OLIVE, 1.6),
+    Road.MEDIAN: _Line(_OLIVE, 1.6),
+}
+_AREAS: dict[int, Colour] = {
+    Road.CROSSWALK: (0, 0, 255, 178),
+    Road.SPEED_BUMP: (255, 128, 0, 178),
+    Road.DRIVEWAY: (0, 128, 128, 178),
+}
+_STOP_SIGN, _STOP_SIGN_METERS = (255, 0, 0), 6.9
+# By state: stop, caution and go. Stop is pink, to tell it from a stop sign. Unknown states are not drawn.
+_LIGHTS = {
+    **dict.fromkeys([1, 4, 7], (255, 0, 128)),
+    **dict.fromkeys([2, 5, 8], (255, 190, 80)),
+    **dict.fromkeys([3, 6], (0, 255, 0)),
+}
+_LIGHT_METERS = 3.0
+_MARGIN_METERS = 4.0  # More than half of the widest mark.
+_OVERSAMPLING = 2  # Pillow does not antialias, so it draws larger and the picture is then reduced.
+
+
+class _Canvas:
+    """Points are complex numbers: the pixel's column, plus its row times i."""
+
+    def __init__(self, view: EgoView) -> None:
+        height, width = view.config.grid_shape
+        self.image = Image.new("RGB", (width * _OVERSAMPLING, height * _OVERSAMPLING))
+        self._view, self._draw = view, ImageDraw.Draw(self.image, "RGBA")
+        self._pixels_per_meter = view.config.pixels_per_meter * _OVERSAMPLING
+
+    def points(self, world_xy: np.ndarray) -> np.ndarray:
+        column, row = to_cells(*self._view.place(*world_xy.T), self._view.config)
+        # Pillow's pixel n reaches from n to n + 1, while cell n is centred on n.
+        return (column + 1j * row + (0.5 + 0.5j)).astype(np.complex128) * _OVERSAMPLING
+
+    def sides(self, points: np.ndarray) -> np.ndarray:
+        """A bit for each side of the picture that a point lies well beyond."""
+        margin, (width, height) = _MARGIN_METERS * self._pixels_per_meter, self.image.size
+        x, y = points.real, points.imag
+        return (x < -margin) | (x > width + margin) << 1 | (y < -margin) << 2 | (y > height + margin) << 3
+
+    def dot(self, centre: complex, width_meters: float, colour: Colour) -> None:
+        x, y, radius = centre.real - 0.5, centre.imag - 0.5, max(width_meters * self._pixels_per_meter - 1, 1) / 2
+        self._draw.ellipse([round(x - radius), round(y - radius), round(x + radius), round(y + radius)], colour)
+
+    def area(self, points: np.ndarray, colour: Colour) -> None:
+        if len(points) > 2:
+            self._draw.polygon(points.view(np.float64).tolist(), colour)
+
+    def line(self, points: np.ndarray, style: _Line) -> None:
+        """Resampled by length, so that the picture does not depend on the spacing of the data's points."""
+        sides = self.sides(points)
+        shown = np.flatnonzero(sides[:-1] & sides[1:] == 0)
+        if not len(shown):
+            return
+        meters = np.abs(np.diff(points, prepend=points[0])).cumsum() / self._pixels_per_meter
+        start, end = meters[shown[0]], meters[shown[-1] + 1]
+        width = max(round(style.width_meters * self._pixels_per_meter), 1)
+        if style.dash_and_gap_meters:
+            dash, period = style.dash_and_gap_meters[0], sum(style.dash_and_gap_meters)
+            marks = np.arange(start // period * period, end, period)[:, None] + [0, dash]
+            for ends in np.interp(marks, meters, points).view(np.float64).tolist():
+                self._draw.line(ends, style.colour, width)
+            return
+        path = np.interp(np.linspace(start, end, int((end - start) / 2) + 2), meters, points)
+        self._draw.line(path.view(np.float64).tolist(), style.colour, width)
+        # Pillow truncates the points to pixels, and leaves a wedge open on the outside of each bend.
+        legs = np.diff(np.floor(path.real) + 1j * np.floor(path.imag))
+        wedge_pixels = abs(np.angle(legs[1:] * legs[:-1].conj())) * width / 2
+        for joint in path[1:-1][wedge_pixels > 0.9].tolist():
+            self.dot(joint, style.width_meters - 1 / self._pixels_per_meter, style.colour)
+
+
+def _features(view: EgoView, canvas: _Canvas) -> Iterator[tuple[int, np.ndarray]]:
+    """The type and points of each feature that may show, lanes first."""
+    road = view.scene.road
+    if not len(road.id):
+        return
+    points = canvas.points(road.xy)
+    starts = np.flatnonzero(np.r_[True, (np.diff(road.id) != 0) | (np.diff(road.type) != 0)])
+    ends = np.append(starts[1:], len(points))
+    shown = np.bitwise_and.reduceat(canvas.sides(points), starts) == 0
+    for kind, start, end in sorted(np.column_stack([road.type[starts], starts, ends])[shown].tolist()):
+        yield kind, points[int(start) : int(end)]
+
+
+def draw_map(view: EgoView) -> np.ndarray:
+    """[3, H, W] uint8."""
+    canvas = _Canvas(view)
+    for kind, points in _features(view, canvas):
+        if kind in _LINES:
+            canvas.line(points, _LINES[kind])
+        elif kind in _AREAS:
+            canvas.area(points, _AREAS[kind])
+        elif kind == Road.STOP_SIGN:
+            canvas.dot(points[0], _STOP_SIGN_METERS, _STOP_SIGN)
+    lights = canvas.points(view.scene.lights.xy)
+    for centre, state, sides in zip(lights, view.scene.lights.state, canvas.sides(lights), strict=True):
+        if state in _LIGHTS and not sides:
+            canvas.dot(centre, _LIGHT_METERS, _LIGHTS[state])
+    return np.asarray(canvas.image.reduce(_OVERSAMPLING)).transpose(2, 0, 1).copy()

@@ -1,0 +1,91 @@
+"""A scene, whichever kind of record it came from. Units are world metres, radians and seconds."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_AGENTS = 128
+AGENT_TYPES = {"vehicles": 1, "pedestrians": 2, "cyclists": 3}
+
+
+class Road(IntEnum):
+    """The types of map feature, numbered as in tf.Example records."""
+
+    UNDEFINED_LANE = 0
+    FREEWAY = 1
+    SURFACE_STREET = 2
+    BIKE_LANE = 3
+    UNKNOWN_LINE = 5
+    BROKEN_WHITE = 6
+    SOLID_WHITE = 7
+    DOUBLE_WHITE = 8
+    BROKEN_YELLOW = 9
+    BROKEN_DOUBLE_YELLOW = 10
+    SOLID_YELLOW = 11
+    SOLID_DOUBLE_YELLOW = 12
+    PASSING_DOUBLE_YELLOW = 13
+    UNKNOWN_EDGE = 14
+    BOUNDARY = 15
+    MEDIAN = 16
+    STOP_SIGN = 17
+    CROSSWALK = 18
+    SPEED_BUMP = 19
+    DRIVEWAY = 20
+
+
+class Tracks(NamedTuple):
+    """Each field is [agents, steps]: float32, except for the boolean `valid`."""
+
+    x: np.ndarray
+    y: np.ndarray
+    bbox_yaw: np.ndarray
+    length: np.ndarray
+    width: np.ndarray
+    velocity_x: np.ndarray
+    velocity_y: np.ndarray
+    valid: np.ndarray
+
+
+class RoadGraph(NamedTuple):
+    """The valid map points. A feature is a run of points with one id."""
+
+    xy: np.ndarray
+    type: np.ndarray
+    id: np.ndarray
+
+
+class Lights(NamedTuple):
+    """The traffic lights that are known at the current step."""
+
+    xy: np.ndarray
+    state: np.ndarray
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Agents at 10 Hz and their map. `ego` indexes the agents, and `current` the steps."""
+
+    scenario_id: str
+    tracks: Tracks
+    agent_types: np.ndarray
+    ego: int
+    current: int
+    road: RoadGraph
+    lights: Lights
+
+    def __post_init__(self) -> None:
+        valid = self.tracks.valid
+        if not self.scenario_id:
+            raise ValueError("it has no scenario id")
+        if not (0 <= self.current < valid.shape[1] and valid[self.ego, self.current]):
+            raise ValueError("the ego vehicle has no valid current state")
+        numbers = [self.road.xy, self.lights.xy, *(field[valid] for field in self.tracks)]
+        if not all(np.isfinite(values).all() for values in numbers):
+            raise ValueError("a valid state or map point is not a finite number")
+
+    @property
+    def has_future(self) -> bool:
+        """False in the test split."""
+        return bool(self.tracks.valid[:, self.current + 1 :].any())
