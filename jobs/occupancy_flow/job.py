@@ -70,7 +70,7 @@ class OccupancyFlow(Job):
         train: Path | list[Path] | None = None
         val: Path | list[Path] | None = None
         val_ids: Path | None = None
-        skip_bad_records: bool = False
+        skip_bad: bool = False
         simulated: Simulated | None = None
         model: ModelParams = ModelParams()
         loss: LossParams = LossParams()
@@ -96,12 +96,12 @@ class OccupancyFlow(Job):
     def check_data(cls, params: Params) -> int | None:
         config = task_config(params.task)
         if params.val is not None:
-            check_dataset(params.val, config, params.val_ids, params.skip_bad_records)
+            check_dataset(params.val, config, params.val_ids, params.skip_bad)
         elif params.val_ids is not None:
             raise UserError("params.val_ids chooses among the scenes of params.val, which is not set. Set it too.")
         if params.train is None:
             return cls._simulated(params).train
-        return check_dataset(params.train, config, skip_bad=params.skip_bad_records)
+        return check_dataset(params.train, config, skip_bad=params.skip_bad)
 
     @staticmethod
     def _simulated(params: Params) -> Simulated:
@@ -115,12 +115,12 @@ class OccupancyFlow(Job):
     def train_data(self) -> Dataset:
         params = self.params
         paths = simulated_records(self._simulated(params).train, TRAIN_SEED) if params.train is None else params.train
-        return SceneDataset(paths, self.config, skip_bad=params.skip_bad_records)
+        return SceneDataset(paths, self.config, skip_bad=params.skip_bad)
 
     def val_data(self) -> Mapping[str, Dataset]:
         params = self.params
         if params.val is not None:
-            return {"scenes": SceneDataset(params.val, self.config, params.val_ids, params.skip_bad_records)}
+            return {"scenes": SceneDataset(params.val, self.config, params.val_ids, params.skip_bad)}
         if params.train is None:
             return {"scenes": SceneDataset(simulated_records(self._simulated(params).val, VAL_SEED), self.config)}
         return {}

@@ -1,0 +1,26 @@
+# A small STrajNet on simulated traffic, sized for two CPU cores. params.train and params.val point it at real data.
+job: jobs.occupancy_flow:OccupancyFlow
+params:
+  # The challenge's 80 m and 8 s, in cells four times as large.
+  task: >-
+    grid_height_cells: 64 grid_width_cells: 64 sdc_y_in_grid: 48 sdc_x_in_grid: 32 pixels_per_meter: 0.8
+    agent_points_per_side_length: 12 agent_points_per_side_width: 5
+  simulated: {train: 512, val: 64}
+  model:
+    width: 16
+    depths: [1, 2, 2]
+    heads: [1, 2, 4]
+    window: 4
+    actor_width: 8
+    cross_width: 24
+    decoder_widths: [32, 24, 12, 8]
+    dropout: 0.0
+    drop_path: 0.0
+  # Flow is measured in cells, so its term is a quarter of its usual size here. A short run also needs less warp.
+  loss: {flow: 8.0, warp: 250.0}
+train: {batch_size: 16, steps: 192, workers: 0, clip_grad_norm: 100.0}
+optimizers:
+  default: {name: adamw, lr: 0.01, betas: [0.9, 0.99], schedule: {name: one_cycle, pct_start: 0.15}}
+validation: {every_steps: 64}
+checkpoint: {every_steps: 64}
+log: {every_steps: 8}
