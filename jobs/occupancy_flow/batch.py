@@ -31,9 +31,7 @@ def _unpack(packed: Tensor, width: int) -> Tensor:
     return (packed.unsqueeze(-1) >> shifts & 1).flatten(-2)[..., :width].float()
 
 
-def expand_truth(batch: Mapping[str, Any]) -> Waypoints | None:
-    if "true_flow" not in batch:
-        return None
+def expand_truth(batch: Mapping[str, Any]) -> Waypoints:
     flow = batch["true_flow"]
     observed, occluded, flow_origin = _unpack(batch["true_occupancy"], flow.shape[-2]).unbind(1)
     return Waypoints(observed, occluded, flow, flow_origin)
@@ -47,5 +45,5 @@ def expand(batch: Mapping[str, Any]) -> Batch:
         map=batch["map"].float() / 255,
         actors=batch["actors"],
         actors_valid=batch["actors_valid"],
-        truth=expand_truth(batch),
+        truth=expand_truth(batch) if "true_flow" in batch else None,
     )

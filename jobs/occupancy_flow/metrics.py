@@ -72,7 +72,8 @@ def _auc(truth: Tensor, probability: Tensor) -> Tensor:
 def _auc_and_iou(truth: Tensor, probability: Tensor) -> list[Tensor]:
     truth, probability = truth.flatten(-2), probability.flatten(-2)
     overlap = (truth * probability).sum(-1)
-    return [_auc(truth, probability), _ratio(overlap, truth.sum(-1) + probability.sum(-1) - overlap)]
+    iou = _ratio(overlap, truth.sum(-1) + probability.sum(-1) - overlap)
+    return [torch.where(iou.isnan(), torch.nan, _auc(truth, probability)), iou]
 
 
 def _end_point_error(truth: Tensor, flow: Tensor) -> Tensor:

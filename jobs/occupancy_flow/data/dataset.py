@@ -8,29 +8,18 @@ from torch.utils.data import Dataset
 from jobs.occupancy_flow.data.detect import open_source
 from jobs.occupancy_flow.data.index import Index
 from jobs.occupancy_flow.data.source import Source
-from jobs.occupancy_flow.raster.sample import Sample, has_truth
+from jobs.occupancy_flow.raster.sample import Sample, require_truth
 from jobs.occupancy_flow.task import TaskConfig
-from jobs.occupancy_flow.womd.files import Paths, check_ids, read_scenario_ids
+from jobs.occupancy_flow.womd.files import SAME_SPLIT, Paths, check_ids, read_scenario_ids
 from jobs.occupancy_flow.womd.records import Place, Skips
 from launcher import UserError
-
-
-def _with_truth(sample: Sample, where: object) -> Sample:
-    if not has_truth(sample):
-        raise UserError(
-            f"{where}: scene {sample['scenario_id']} has no future, as in the test split. "
-            "Train and validate on the training and validation splits."
-        )
-    return sample
 
 
 def _chosen(source: Source, index: Index, ids: frozenset[str] | None) -> np.ndarray:
     places = index.places
     if ids is not None:
         listed = np.isin(index.ids, [name.encode() for name in ids])
-        check_ids(
-            map(bytes.decode, index.ids[listed]), ids, str(source), "Use the id list of the same split and version."
-        )
+        check_ids(map(bytes.decode, index.ids[listed]), ids, str(source), SAME_SPLIT)
         places = places[listed]
     if not len(places):
         raise UserError(f"{source} holds no readable scene. Check the path.")
@@ -57,7 +46,7 @@ class SceneDataset(Dataset[Sample]):
         file, number, offset = self._places[position].tolist()
         place = Place(self._source.files[file], number, offset)
         with Skips().guard():
-            return _with_truth(self._source.sample(place, self._source.read(place), self._config), place.path)
+            return require_truth(self._source.sample(place, self._source.read(place), self._config), place.path)
 
 
 def check_dataset(paths: Paths, config: TaskConfig, ids: Path | None = None, skip_bad: bool = False) -> int | None:
@@ -65,8 +54,5 @@ def check_dataset(paths: Paths, config: TaskConfig, ids: Path | None = None, ski
     source, listed = open_source(paths), read_scenario_ids(ids)
     source.check_config(config)
     index = source.known_index(listed is not None, skip_bad)
-    first = next(source.samples(config, None, Skips(skip_bad)), None)
-    if first is None:
-        raise UserError(f"{source} holds no readable scene. Check the path.")
-    _with_truth(first, source)
+    require_truth(source.first_sample(config, skip_bad), source)
     return None if index is None else len(_chosen(source, index, listed))

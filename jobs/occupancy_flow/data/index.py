@@ -1,9 +1,8 @@
 """Where each scene lies in a list of files, so that any of them can be read at once."""
 
 import logging
-import zipfile
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,7 +41,7 @@ class Index(NamedTuple):
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
                 return cls(*(arrays[name] for name in cls._fields))
-        except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        except Exception:  # zipfile and NumPy raise a dozen kinds of error between them.
             return None
 
     def save(self, path: Path) -> None:
@@ -62,8 +61,8 @@ def cached_index(files: Sequence[Path], variant: str, scan: Callable[[int, Calla
         return index
     reporter = Reporter("Indexing files", len(files))
     parts = []
-    with ThreadPoolExecutor(_THREADS) as threads:
-        for part in threads.map(lambda number: scan(number, reporter.tick), range(len(files))):
+    with ThreadPool(_THREADS) as threads:
+        for part in threads.imap(lambda number: scan(number, reporter.tick), range(len(files))):
             parts.append(part)
             reporter.done += 1
     index = Index.join(parts)

@@ -1,8 +1,6 @@
 """STrajNet-torch's train_numpy/ and val_numpy/ folders, with one .npz file for each scene."""
 
 import io
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -40,7 +38,7 @@ def _opened(place: Place, data: bytes) -> Iterator[np.lib.npyio.NpzFile]:
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(data)) as arrays:
             yield arrays
-    except (ValueError, KeyError, EOFError, OSError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds of error between them.
         raise place.bad(f"it is not a whole STrajNet sample ({error})") from None
 
 
@@ -67,9 +65,10 @@ class LegacySamples(Source):
             return arrays["scenario/id"].astype(str).item() if "scenario/id" in arrays else place.path.stem
 
     def sample(self, place: Place, data: bytes, config: TaskConfig) -> Sample:
+        scenario_id = self.scenario_id(place, data)
         with _opened(place, data) as arrays:
             sample = {
-                "scenario_id": self.scenario_id(place, data),
+                "scenario_id": scenario_id,
                 "history": np.packbits(_array(arrays, "ogm").astype(bool).transpose(3, 2, 0, 1).copy(), axis=-1),
                 "flow": _array(arrays, "vec_flow").astype(np.float32),
                 "map": _array(arrays, "map_image").astype(np.uint8).transpose(2, 0, 1).copy(),

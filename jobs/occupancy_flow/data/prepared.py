@@ -1,13 +1,14 @@
 """The folder that `prepare` writes.
 
-prepared.json       the format version, the task config and, once all is written, the number of shards
+prepared.json       the format version, the task config and, once all is written, the scenes in each shard
 index.npz           where each scene lies, and its id
 shard-00000.bin     records with TFRecord's framing and checksums: a line of JSON, then the arrays under zstd
 receipts/           each shard's own index, named after its input, from which an interrupted `prepare` continues
 """
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from jobs.occupancy_flow.data.source import Source
 from jobs.occupancy_flow.raster.sample import Sample
 from jobs.occupancy_flow.storage import published
 from jobs.occupancy_flow.task import TaskConfig, task_config
-from jobs.occupancy_flow.womd.records import Place
+from jobs.occupancy_flow.womd.records import FRAMING_BYTES, BadRecord, Place, Skips, read_record
 from launcher import UserError
 
 FORMAT = 1
@@ -43,7 +44,7 @@ def encode_sample(sample: Sample) -> bytes:
 class Manifest:
     task: str
     inputs: str  # A digest of the input files' names and the id list.
-    shards: int | None = None
+    scenes: list[int] | None = None
     format: int = FORMAT
 
     @classmethod
@@ -63,24 +64,25 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         with published(folder / MANIFEST) as file:
-            file.write(json.dumps(asdict(self), indent=2).encode() + b"\n")
+            file.write(json.dumps(asdict(self)).encode() + b"\n")
 
 
 @dataclass(frozen=True)
 class PreparedSamples(Source):
     task: str = ""
+    scenes: dict[Path, int] = field(default_factory=dict)
 
     @classmethod
     def open(cls, folder: Path) -> "PreparedSamples":
         manifest = Manifest.read(folder)
-        if manifest.shards is None:
+        if manifest.scenes is None:
             raise UserError(
                 f"{folder} is only partly prepared. Run the same `occupancy-flow prepare` again to finish it."
             )
-        files = [shard_path(folder, number) for number in range(manifest.shards)]
+        files = {shard_path(folder, number): count for number, count in enumerate(manifest.scenes)}
         if missing := sorted(set(files) - set(folder.iterdir())):
             raise UserError(f"{missing[0]} is missing. Run the same `occupancy-flow prepare` again to restore it.")
-        return cls(tuple(files), task=manifest.task)
+        return cls(tuple(files), task=manifest.task, scenes=files)
 
     def scenario_id(self, place: Place, data: bytes) -> str:
         return json.loads(data[: data.index(b"\n")])["scenario_id"]
@@ -94,6 +96,21 @@ class PreparedSamples(Source):
             sample[name] = np.empty(shape, dtype)
             reader.readinto(sample[name].data.cast("B"))
         return sample
+
+    def read(self, place: Place) -> bytes:
+        try:
+            return read_record(place)
+        except BadRecord as error:
+            raise UserError(f"{error}. Delete the file and run the same `occupancy-flow prepare` again.") from None
+
+    def records(self, skips: Skips) -> Iterator[tuple[Place, bytes]]:
+        for path in self.files:
+            offset = 0
+            for number in range(self.scenes[path]):
+                place = Place(path, number, offset)
+                data = self.read(place)
+                offset += len(data) + FRAMING_BYTES
+                yield place, data
 
     def index(self, with_ids: bool, skip_bad: bool) -> Index:
         path = self.files[0].with_name(INDEX)

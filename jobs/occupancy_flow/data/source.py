@@ -10,6 +10,7 @@ from jobs.occupancy_flow.data.index import Index
 from jobs.occupancy_flow.raster.sample import Sample
 from jobs.occupancy_flow.task import TaskConfig
 from jobs.occupancy_flow.womd.records import WHOLE_FILE, Place, Skips, read_record, read_records
+from launcher import UserError
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ class Source(ABC):
             with skips.guard():
                 if ids is None or self.scenario_id(place, data) in ids:
                     yield self.sample(place, data, config)
+
+    def first_sample(self, config: TaskConfig, skip_bad: bool) -> Sample:
+        """Shows most mistakes before any long work starts."""
+        for sample in self.samples(config, None, Skips(skip_bad)):
+            return sample
+        raise UserError(f"{self} holds no readable scene. Check the path.")
 
     def __str__(self) -> str:
         return str(self.files[0]) + (f" and {len(self.files) - 1:,} more files" if len(self.files) > 1 else "")

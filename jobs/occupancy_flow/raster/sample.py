@@ -11,6 +11,7 @@ from jobs.occupancy_flow.raster.roadmap import draw_map
 from jobs.occupancy_flow.raster.view import EgoView
 from jobs.occupancy_flow.task import TaskConfig
 from jobs.occupancy_flow.womd.scene import AGENT_TYPES, Scene
+from launcher import UserError
 
 Sample = dict[str, Any]
 """`scenario_id`, and NumPy arrays whose shapes follow from the config. Occupancy is packed 8 columns to a byte.
@@ -42,8 +43,13 @@ def pack_truth(truth: Waypoints) -> Sample:
     return {"true_occupancy": np.stack(occupancy), "true_flow": truth.flow}
 
 
-def has_truth(sample: Sample) -> bool:
-    return "true_flow" in sample
+def require_truth(sample: Sample, where: object) -> Sample:
+    if "true_flow" not in sample:
+        raise UserError(
+            f"{where}: scene {sample['scenario_id']} has no future, as in the test split. "
+            "Use the training or validation split."
+        )
+    return sample
 
 
 def make_sample(scene: Scene, config: TaskConfig) -> Sample:

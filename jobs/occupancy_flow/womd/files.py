@@ -1,6 +1,7 @@
 """From what a user types to files: a path, a folder, a glob or `name@1000`; and lists of scenario ids."""
 
 import glob
+import logging
 import os
 import re
 from collections import Counter
@@ -9,9 +10,14 @@ from pathlib import Path
 
 from launcher import UserError
 
+logger = logging.getLogger(__name__)
+
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
+SAME_SPLIT = "Use the id list of the same split and version."
+
 _SHARDED = re.compile(r"(.+)@(\d+)")
+_SHARD = re.compile(r"(.+)-\d+-of-(\d+)")
 _DATA_NAME = re.compile(r"\.tfrecords?(-\d+-of-\d+)?(\.gz)?$|-\d+-of-\d+(\.gz)?$|\.npz$")
 _SCENARIO_ID = re.compile(r"[\w.-]+")
 
@@ -58,6 +64,9 @@ def _in_folder(folder: Path) -> list[Path]:
             f"{folder} holds no .tfrecord or .npz files and is not a prepared folder. "
             "Name the folder of one split, or the files themselves."
         )
+    for (name, total), count in Counter(match.groups() for match in map(_SHARD.fullmatch, names) if match).items():
+        if count < int(total):
+            logger.warning("%s holds %d of the %d shards of %s.", folder, count, int(total), name)
     return [folder / name for name in names]
 
 

@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 
 _HEADER = struct.Struct("<8s4s")
 _CHECKSUM_BYTES = 4
+FRAMING_BYTES = _HEADER.size + _CHECKSUM_BYTES
 MAX_RECORD_BYTES = 2**26  # A scene takes 1 to 3 MB.
+_HOW_TO_SKIP = ", or leave bad records out with `prepare --skip-bad` or `skip_bad`"
 WHOLE_FILE = range(2**63 - 1)
 
 
@@ -45,6 +47,7 @@ class Skips:
 
     allowed: bool = False
     errors: list[str] = field(default_factory=list)
+    hint: bool = True  # Whether the user could have allowed it.
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -52,7 +55,7 @@ class Skips:
             yield
         except BadRecord as error:
             if not self.allowed:
-                raise UserError(f"{error}. Replace the file, or skip bad records (--skip-bad, skip_bad).") from None
+                raise UserError(f"{error}. Replace the file{_HOW_TO_SKIP if self.hint else ''}.") from None
             self.errors.append(str(error))
 
     def report(self) -> None:
@@ -102,7 +105,7 @@ def _read_length(file: BinaryIO, place: Place) -> int | None:
     (length,) = struct.unpack("<Q", packed)
     if length > MAX_RECORD_BYTES:
         raise place.bad(f"the header claims {length:,} bytes, which no scene has, and nothing after it can be read")
-    end = place.offset + _HEADER.size + length + _CHECKSUM_BYTES
+    end = place.offset + length + FRAMING_BYTES
     if not isinstance(file, gzip.GzipFile) and end > os.fstat(file.fileno()).st_size:
         raise place.bad("the file is truncated")
     return length

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_AGENTS = 128
+_LARGEST_NUMBER = 1e7  # Metres: beyond this, float32 cannot tell cells apart.
 AGENT_TYPES = {"vehicles": 1, "pedestrians": 2, "cyclists": 3}
 
 
@@ -82,8 +83,8 @@ class Scene:
         if not (0 <= self.current < valid.shape[1] and valid[self.ego, self.current]):
             raise ValueError("the ego vehicle has no valid current state")
         numbers = [self.road.xy, self.lights.xy, *(field[valid] for field in self.tracks)]
-        if not all(np.isfinite(values).all() for values in numbers):
-            raise ValueError("a valid state or map point is not a finite number")
+        if not all((abs(values) < _LARGEST_NUMBER).all() for values in numbers):
+            raise ValueError("a valid state or map point is not a finite number of a plausible size")
 
     @property
     def has_future(self) -> bool:

@@ -1,0 +1,71 @@
+"""The cost of one full-size scene: from its record, from a prepared folder, and through the seven metrics."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.utils.data import default_collate
+
+from benchmarks.measure import cpu_seconds, matmul_seconds, print_table
+from jobs.occupancy_flow import Waypoints, score, task_config
+from jobs.occupancy_flow.batch import expand
+from jobs.occupancy_flow.data.dataset import SceneDataset
+from jobs.occupancy_flow.data.detect import open_source
+from jobs.occupancy_flow.data.prepare import prepare
+from jobs.occupancy_flow.simulate import simulate_scene, write_scenes
+
+REPEATS = 21
+
+
+def one_record(folder: Path) -> tuple[Path, str]:
+    """A file of one scene, and what kind of scene that is."""
+    real = (
+        Path(__file__).parents[1]
+        / os.environ.get("WOMD_SAMPLES", "../shared/womd")
+        / "motion_data_one_example.tfrecord"
+    )
+    if real.exists():
+        return real, "Waymo's real test scene (128 agents)"
+    scene = simulate_scene(seed=0, number=1)
+    kind = f"a simulated scene ({len(scene.agent_types)} agents; real ones are busier, see WOMD_SAMPLES)"
+    return write_scenes(folder / "scene.tfrecord", [scene], road_points=20_000), kind
+
+
+def megabytes(tensors: list[object]) -> str:
+    return f"{sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor)) / 1e6:.1f} MB"
+
+
+def measure(folder: Path) -> None:
+    matmul, config = matmul_seconds(), task_config()
+    record, kind = one_record(folder)
+    prepare(open_source(record), folder / "prepared", config, workers=1)
+    raw, prepared = SceneDataset(record, config), SceneDataset(folder / "prepared", config)
+    compact = default_collate([raw[0]])
+    batch = expand(compact)
+    truth = Waypoints(*(grid[0] for grid in batch.truth))
+    prediction = Waypoints(*(0.6 * grid + 0.4 * torch.rand(grid.shape) ** 4 for grid in truth[:3]))
+
+    rows = []
+    for name, work, target in (
+        ("Raw record to a training sample", lambda: raw[0], "1.5"),
+        ("Prepared sample: load", lambda: prepared[0], "0.06"),
+        ("Expanding a sample (the device's work)", lambda: expand(compact), ""),
+        ("Seven metrics, one scene", lambda: score(truth, prediction), "0.3"),
+    ):
+        seconds = cpu_seconds(work, REPEATS)
+        rows.append([name, f"{seconds * 1000:.1f} ms", f"{seconds / matmul:.3f}", target])
+    stored = sum(shard.stat().st_size for shard in (folder / "prepared").glob("shard-*"))
+    rows += [
+        ["Prepared sample: size", f"{stored / 1000:.0f} kB", "", "120 kB"],
+        ["Sample as copied to the device", megabytes(list(compact.values())), "", ""],
+        ["Sample once expanded", megabytes([*batch, *batch.truth]), "", ""],
+    ]
+    title = f"Occupancy-flow data, for {kind}. CPU time on one thread, median of {REPEATS}; a matmul is {matmul:.3f} s."
+    print_table(title, ["Work", "Cost", "Matmuls", "Target"], rows)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        measure(Path(scratch))

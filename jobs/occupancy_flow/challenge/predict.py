@@ -1,0 +1,129 @@
+"""A trained job's predictions for a source, as a submission."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from jobs.occupancy_flow.challenge.submission import Method, encode_prediction, pack, write_shard
+from jobs.occupancy_flow.data.source import Source
+from jobs.occupancy_flow.raster.grids import Waypoints
+from jobs.occupancy_flow.raster.sample import Sample
+from jobs.occupancy_flow.task import TaskConfig
+from jobs.occupancy_flow.womd.files import SAME_SPLIT, check_ids
+from jobs.occupancy_flow.womd.records import Skips
+from launcher import UserError, load_job, map_shards
+
+logger = logging.getLogger(__name__)
+
+_GPU_BATCH = 8
+
+
+def load_model(run: str) -> Any:
+    job = load_job(run)
+    if not hasattr(job, "predict") or not hasattr(job, "config"):
+        raise UserError(f"{run} trained a {type(job).__name__}, which predicts no occupancy flow. Name another run.")
+    return job
+
+
+@torch.no_grad()
+def predict_samples(job: Any, samples: list[Sample]) -> list[Waypoints]:
+    """Each sample's prediction, as NumPy arrays. The truth never reaches the model."""
+    device = next(job.parameters()).device
+    batch = default_collate([{key: sample[key] for key in sample if not key.startswith("true_")} for sample in samples])
+    prediction = job.predict(
+        {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
+    )
+    return [Waypoints(*grids) for grids in zip(*(grid.float().cpu().numpy() for grid in prediction[:3]), strict=True)]
+
+
+@dataclass(frozen=True)
+class _Predictor:
+    run: str
+    folder: Path
+    ids: frozenset[str] | None
+    method: Method
+    use_gpu: bool
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / "weights.pt"
+
+    def shard_path(self, number: int) -> Path:
+        return self.folder / f"{number:05d}.binproto"
+
+    def __call__(self, shard: tuple[int, Source]) -> list[str]:
+        number, source = shard
+        if self.use_gpu and not torch.cuda.is_available():
+            raise UserError(
+                "A GPU was asked for, but torch finds none. Install a CUDA build of torch, or give --gpus 0."
+            )
+        job = load_model(self.run)
+        job.load_state_dict(torch.load(self.weights, weights_only=True))
+        job.to(f"cuda:{number % torch.cuda.device_count()}" if self.use_gpu else "cpu")
+        parameters = sum(parameter.numel() for parameter in job.parameters())
+        return write_shard(self.shard_path(number), self._predictions(job, source), self.method, parameters)
+
+    def _predictions(self, job: Any, source: Source) -> Iterator[Any]:
+        samples = source.samples(job.config, self.ids, Skips(hint=False))
+        while batch := list(islice(samples, _GPU_BATCH if self.use_gpu else 1)):
+            for sample, prediction in zip(batch, predict_samples(job, batch), strict=True):
+                yield encode_prediction(sample["scenario_id"], prediction)
+
+
+def predict(
+    run: str,
+    source: Source,
+    out: Path,
+    method: Method,
+    *,
+    ids: frozenset[str] | None = None,
+    workers: int | None = None,
+    cluster: str | None = None,
+    gpus: int | None = None,
+) -> int:
+    """Writes `out` with a message for each shard of the source, and returns the number of scenes."""
+    if not out.name.endswith(".tar.gz") or out.is_dir():
+        raise UserError(f"The challenge takes a .tar.gz file, which {out} is not. Change --out.")
+    job = load_model(run)
+    source.check_config(job.config)
+    if differences := job.config.differences(TaskConfig()):
+        logger.warning("This run has %s, so the file is for `score` and not for the leaderboard.", differences)
+    if not method.account_name:
+        logger.warning("The leaderboard needs the e-mail address of your Waymo account: give --account-name.")
+    if gpus is None:
+        gpus = 0 if cluster else torch.cuda.device_count()
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{out.name}.parts-", dir=out.parent))  # Where every node can see it.
+    predictor = _Predictor(str(Path(run).absolute()) if Path(run).exists() else run, folder, ids, method, gpus > 0)
+    shards = list(enumerate(source.shards()))
+    try:
+        torch.save(
+            job.state_dict(), predictor.weights
+        )  # A run that is still training must not change under the shards.
+        written = map_shards(
+            predictor,
+            shards,
+            workers=workers or (gpus if gpus and not cluster else None),
+            cluster=cluster,
+            gpus=gpus,
+            folder=folder / "slurm",
+            description="Predicting",
+        )
+        found = [name for shard in written for name in shard]
+        check_ids(found, ids, str(source), f"Nothing was written. {SAME_SPLIT}" if ids else "Give each file once.")
+        pack(out, [predictor.shard_path(number) for number, _ in shards])
+    except BaseException:
+        if cluster is None:  # An array's logs are kept, since its error points at them.
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder, ignore_errors=True)
+    return len(found)
