@@ -4,23 +4,49 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launcher.api.control import cancel, status
+    from launcher.api.scripting import create, resume, submit
     from launcher.backends.shards import map_shards
     from launcher.errors import UserError
+    from launcher.training.callbacks import Callback
     from launcher.training.dynamic_batch import DynamicBatchSize
     from launcher.training.job import Job, Output, Progress
+    from launcher.training.trainer import Trainer
     from launcher.training.weights import load_job
 
-__all__ = ["DynamicBatchSize", "Job", "Output", "Progress", "UserError", "load_job", "map_shards"]
+__all__ = [
+    "Callback",
+    "DynamicBatchSize",
+    "Job",
+    "Output",
+    "Progress",
+    "Trainer",
+    "UserError",
+    "cancel",
+    "create",
+    "load_job",
+    "map_shards",
+    "resume",
+    "status",
+    "submit",
+]
 
 # Imported on first use, so that `status` and the supervisor never pay for torch.
 _HOMES = {
+    "Callback": "training.callbacks",
     "DynamicBatchSize": "training.dynamic_batch",
     "Job": "training.job",
     "Output": "training.job",
     "Progress": "training.job",
+    "Trainer": "training.trainer",
     "UserError": "errors",
+    "cancel": "api.control",
+    "create": "api.scripting",
     "load_job": "training.weights",
     "map_shards": "backends.shards",
+    "resume": "api.scripting",
+    "status": "api.control",
+    "submit": "api.scripting",
 }
 
 

@@ -1,5 +1,23 @@
+from collections.abc import Iterable
+
+EXIT_FAILED = 1
+EXIT_BAD_USAGE = 2
+EXIT_RESUMABLE = 75
+EXIT_CTRL_C = 130
+
+
 class UserError(Exception):
     """A mistake in the user's config, data or command. It is shown without a traceback and never retried.
 
     The message names the file, key or record at fault, and the fix.
     """
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """A sentence that names the choice closest to a misspelt word, or else all of them."""
+    import difflib
+
+    options = sorted(choices)
+    if close := difflib.get_close_matches(str(word), options, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(options[:30])}." if options else "There is none to choose from."

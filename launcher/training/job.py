@@ -65,7 +65,7 @@ class Job(nn.Module):
         By default, every `Path` in `params` must exist or match a file as a glob.
         """
         for key, path in paths_in(params).items():
-            if not path.exists() and next(glob.iglob(str(path), recursive=True), None) is None:  # noqa: PTH207
+            if not path.exists() and next(glob.iglob(str(path), recursive=True), None) is None:
                 raise UserError(f"params.{dotted(key)}: nothing is at {path}. Correct the path.")
         return None
 

@@ -1,0 +1,51 @@
+"""`submit`, `create` and `resume` for scripts. The arguments are the commands' flags, and bad input raises `UserError`."""
+
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.api import launching
+from launcher.api.layers import Flags, override_words
+from launcher.api.planning import Plan, plan_resume, plan_submit
+
+Overrides = Mapping[str, Any] | Sequence[str]
+
+
+def submit(
+    config: str | Path,
+    overrides: Overrides = (),
+    *,
+    run_dir: str | Path | None = None,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
+    **flags: Any,
+) -> Path:
+    """Queues a run or a sweep and returns its folder. With `local=True` it returns once the run has ended.
+
+    `flags` are `nodes`, `gpus`, `procs`, `local`, `cluster`, `partition` and `time`.
+    """
+    sweeps = [
+        word.replace("=[", "=", 1)[:-1]
+        for word in override_words({key: list(values) for key, values in (sweep or {}).items()})
+    ]
+    return _start(plan_submit(config, override_words(overrides), Flags(**flags), run_dir, sweeps))
+
+
+def create(config: str | Path, overrides: Overrides = (), *, run_dir: str | Path | None = None) -> Path:
+    """Makes a run without starting it, for `Trainer` or `launcher worker`. Returns its folder."""
+    plan = plan_submit(config, override_words(overrides), Flags(), run_dir)
+    launching.create(plan)
+    return plan.folder
+
+
+def resume(run: str | Path, overrides: Overrides = (), *, new_code: bool = False, **flags: Any) -> Path:
+    """Continues a run, or what is unfinished of a sweep. `flags` are as for `submit`, by default those last used."""
+    return _start(plan_resume(run, override_words(overrides), Flags(**flags), new_code))
+
+
+def _start(plan: Plan) -> Path:
+    if plan.runs and not plan.is_local:
+        launching.queue(plan)
+    elif plan.runs and (number := launching.run_here(plan)) in (signal.SIGINT, signal.SIGTERM):
+        signal.raise_signal(number)  # the run is saved; the signal was meant for the script too
+    return plan.folder

@@ -1,0 +1,38 @@
+"""Ranks as child processes on this machine."""
+
+import os
+import signal
+import subprocess
+import sys
+
+from launcher.backends.processes import signal_descendants
+from launcher.backends.supervisor import with_threads
+from launcher.runs.directory import Run
+
+
+class LocalRanks:
+    def __init__(self, run: Run, count: int) -> None:
+        self.run, self.count = run, count
+
+    def start(self, environment: dict[str, str]) -> list[subprocess.Popen[bytes]]:
+        shared = with_threads(environment, len(os.sched_getaffinity(0)) // self.count)
+        shared.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        return [self._start(rank, shared) for rank in range(self.count)]
+
+    def _start(self, rank: int, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+        with self.run.rank_log(rank).open("ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "launcher.backends.keeper", "launcher.training"],
+                env=environment | {"LAUNCHER_RANK": str(rank), "LAUNCHER_RANKS": str(self.count)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C goes to the supervisor alone
+            )
+
+    def kill(self, process: subprocess.Popen[bytes]) -> None:
+        # The keeper is stopped first, or it would report our kill as a failure.
+        process.send_signal(signal.SIGSTOP)
+        signal_descendants(process.pid, signal.SIGKILL)
+        process.kill()
+        process.wait()

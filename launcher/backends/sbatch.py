@@ -1,0 +1,150 @@
+"""Writes and submits sbatch scripts, through submitit."""
+
+import io
+import math
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import DelayedSubmission, FailedJobError, FailedSubmissionError, temporary_save_path
+
+from launcher.backends.scheduler import SlurmError
+from launcher.config.durations import to_seconds
+from launcher.config.schema import Resources, Slurm
+from launcher.errors import UserError
+
+MAX_ARRAY_TASKS = 1000  # SLURM's default MaxArraySize is 1001
+
+_SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
+
+
+class Executor(submitit.SlurmExecutor):
+    """submitit's executor with a site's settings, and without the directives that the site has removed."""
+
+    def __init__(self, folder: Path, name: str, site: Slurm, resources: Resources, cpus: int, python: str) -> None:
+        if match := re.search(r"[%\\\x00-\x1f\x7f]", str(folder)):
+            raise UserError(f"SLURM would misread the {match[0]!r} in {str(folder)!r}. Choose a path without it.")
+        super().__init__(folder, python=python)
+        seconds = to_seconds(site.time)
+        directives = {
+            "partition": site.partition,
+            "account": site.account,
+            "qos": site.qos,
+            "constraint": site.constraint,
+            "mem": site.mem,
+            "requeue": True,
+            "wckey": None,
+            **_gpu_directives(site, resources),
+            **site.sbatch,
+        }
+        self._directives = {key: value for key, value in directives.items() if value is not None and value is not False}
+        self._removed = tuple(f"#SBATCH --{key}" for key in directives.keys() - self._directives.keys())
+        self.update_parameters(
+            job_name=name,
+            nodes=resources.nodes,
+            ntasks_per_node=resources.ranks_per_node,
+            cpus_per_task=cpus,
+            time=math.ceil(seconds / 60),
+            signal_delay_s=max(1, min(site.warning_seconds, int(seconds / 4))),
+            array_parallelism=site.max_parallel,
+            setup=[*site.setup, *(f"export {key}={shlex.quote(value)}" for key, value in site.env.items())],
+            stderr_to_stdout=True,
+            use_srun=False,
+        )
+        # A key that submitit has too must be spelt its way, or the script would hold both.
+        self.update_parameters(
+            additional_parameters={
+                key if key == "open-mode" else key.replace("-", "_"): value for key, value in self._directives.items()
+            }
+        )
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # a dry run needs no SLURM
+
+    def script(self, tasks: int = 1) -> str:
+        with self._as_array(tasks):
+            return self._make_submission_file_text(self._submitit_command_str, "")
+
+    def queue(self, tasks: Sequence[Callable[[], Any]]) -> list[submitit.Job[Any]]:
+        """Submits one job, or an array."""
+        require_slurm()
+        try:
+            with self._environment(), redirect_stderr(io.StringIO()):  # submitit would print the refusal as well
+                return [self.submit(tasks[0])] if len(tasks) == 1 else self._queue_array(tasks)
+        except (FailedJobError, FailedSubmissionError) as error:
+            raise SlurmError(f"SLURM refused the job, so nothing was queued:\n{error}") from None
+
+    def _queue_array(self, tasks: Sequence[Callable[[], Any]]) -> list[submitit.Job[Any]]:
+        """submitit's own arrays go through a new stock executor, which would put the removed directives back."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._as_array(len(tasks)):
+            array_id = self._submit_command(self._submitit_command_str).job_id
+        jobs: list[submitit.Job[Any]] = [self.job_class(self.folder, f"{array_id}_{n}") for n in range(len(tasks))]
+        for job, task in zip(jobs, tasks, strict=True):
+            with temporary_save_path(job.paths.submitted_pickle) as path:
+                DelayedSubmission(task).dump(path)
+        return jobs
+
+    def _as_array(self, tasks: int) -> AbstractContextManager[None]:
+        return _patched(self.parameters, {"map_count": tasks} if tasks > 1 else {})
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        lines = super()._make_submission_file_text(command, uid).split("\n")
+        return "\n".join(line for line in lines if line.partition("=")[0] not in self._removed)
+
+    @contextmanager
+    def _environment(self) -> Iterator[None]:
+        """An outer job's variables would override our directives. The site's own must stay."""
+        keep = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"]
+        keep += [f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in self._directives]
+        kept = {name: os.environ[name] for name in keep if name in os.environ}
+        outer = ["LAUNCHER_RUN", "LAUNCHER_ATTEMPT", "LAUNCHER_RANK", "LAUNCHER_RANKS", "TORCHELASTIC_RUN_ID"]
+        if "SLURM_JOB_ID" in os.environ:
+            outer += ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"]
+        with submitit.helpers.clean_env(outer), _patched(os.environ, kept):
+            yield
+
+
+def require_slurm() -> None:
+    if not shutil.which("sbatch"):
+        raise SlurmError("sbatch was not found: SLURM is not on this machine. Add --local to run here instead.")
+
+
+def rank_python(site: Slurm) -> str:
+    """The shell command for the Python that runs on the nodes. `-P` keeps the working directory from hiding modules."""
+    return f"{site.python or shlex.quote(sys.executable)} -P"
+
+
+def option_words(options: Mapping[str, Any]) -> list[str]:
+    kept = {key: value for key, value in options.items() if value is not None and value is not False}
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
+
+
+def _gpu_directives(site: Slurm, resources: Resources) -> dict[str, str]:
+    if not resources.gpus:
+        return {}
+    kind = f"{site.gpu_type}:" if site.gpu_type else ""
+    value = {
+        "gpus-per-node": f"{kind}{resources.gpus}",
+        "gres": f"gpu:{kind}{resources.gpus}",
+        "gpus-per-task": f"{kind}1",
+    }
+    return {site.gpu_request: value[site.gpu_request]}
+
+
+@contextmanager
+def _patched(mapping: Any, additions: Mapping[str, Any]) -> Iterator[None]:
+    mapping.update(additions)
+    try:
+        yield
+    finally:
+        for key in additions:
+            del mapping[key]

@@ -1,0 +1,35 @@
+"""The commands: parse, call, print. Each imports what it needs when it runs, so that `status` starts quickly."""
+
+import os
+import sys
+
+import typer
+
+from launcher.cli import inspect, start
+from launcher.errors import EXIT_BAD_USAGE, EXIT_CTRL_C, UserError
+
+app = typer.Typer(
+    help="Train a PyTorch model on SLURM or a workstation, and end with the same weights whatever interrupts it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (start.submit, start.resume, inspect.status, inspect.logs, inspect.cancel):
+    app.command()(command)
+app.command("eval")(start.evaluate)
+for command in (inspect.report, inspect.export, inspect.doctor, start.create, start.worker):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="launcher")
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(EXIT_BAD_USAGE)
+    except KeyboardInterrupt:
+        sys.exit(EXIT_CTRL_C)
+    except BrokenPipeError:  # as in `launcher logs RUN | head`
+        os._exit(0)

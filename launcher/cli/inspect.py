@@ -1,0 +1,100 @@
+"""The commands that look at runs and at the machine."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from launcher.cli.start import Cluster, Gpus, Nodes, Partition, RunName
+
+
+def status(
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="A run or a sweep. Default: all under runs/.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON: an object for a run, a list for several.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep it up to date until no run is live.")] = False,
+) -> None:
+    """Show the state of runs."""
+    from launcher.backends.status import statuses
+    from launcher.cli import views
+    from launcher.runs.directory import RUNS, find_runs, locate, runs_under
+
+    def look() -> tuple[str, bool]:
+        folder = RUNS if run is None else locate(run)
+        found = statuses(runs_under(RUNS) if run is None else find_runs(folder))
+        single = bool(found) and found[0].run.path == folder
+        if as_json:
+            text = json.dumps(
+                found[0].as_dict() if single else [each.as_dict() for each in found], indent=None if watch else 2
+            )
+        else:
+            text = views.details(found[0]) if single else views.overview(found, folder)
+        return text, any(each.is_live for each in found)
+
+    if watch:
+        from launcher.cli import live
+
+        live.watch(look, redraw=not as_json)
+    else:
+        print(look()[0])
+
+
+def logs(
+    run: RunName,
+    rank: Annotated[int, Option(min=0, help="The rank whose output to show.")] = 0,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends, across requeues.")] = False,
+) -> None:
+    """Show a rank's output."""
+    from launcher.cli import live
+    from launcher.runs.directory import Run
+
+    live.print_log(Run.find(run), rank, follow)
+
+
+def cancel(run: RunName) -> None:
+    """Save and stop a run or a sweep. `resume` continues it."""
+    from launcher.api.control import cancel_live
+    from launcher.backends.status import statuses
+    from launcher.cli import text
+    from launcher.runs.directory import find_runs, locate
+
+    found = statuses(find_runs(run))
+    if live := cancel_live(found):
+        what = live[0].run.name if len(found) == 1 else f"{len(live)} of {len(found)} runs"
+        print(f"Cancelling {what}; whatever is running saves first. To go on: {text.command('resume', locate(run))}")
+    else:
+        print(f"Nothing to cancel: {run} is {' or '.join(sorted({each.state for each in found}))}.")
+
+
+def report(
+    run: RunName, out: Annotated[Path | None, Option(help="Default: report.html in the run directory.")] = None
+) -> None:
+    """Write one HTML page: curves, previews, attempts, and where the time went."""
+    from launcher.api.report import write_report
+    from launcher.runs.directory import Run
+
+    print(write_report(Run.find(run), out))
+
+
+def export(
+    run: Annotated[str, Argument(metavar="RUN|CHECKPOINT")],
+    out: Annotated[Path, Option(help="The file to write.")] = Path("weights.pt"),
+) -> None:
+    """Write the weights alone, as a plain state dict."""
+    from launcher.training.weights import export_weights
+
+    print(f"Wrote the weights of step {export_weights(run, out)} to {out}.")
+
+
+def doctor(nodes: Nodes = None, gpus: Gpus = None, cluster: Cluster = None, partition: Partition = None) -> None:
+    """Report on torch, CUDA and the site's SLURM settings. With --nodes, also test an all-reduce across nodes."""
+    from launcher.api import doctor
+    from launcher.api.layers import Flags
+    from launcher.cli import text
+
+    flags = Flags(nodes=nodes, gpus=gpus, cluster=cluster, partition=partition)
+    print(text.table(doctor.findings(flags)), flush=True)
+    if nodes is not None:
+        passed, message = doctor.test_all_reduce(flags, lambda line: print(line, flush=True))
+        print(message)
+        raise Exit(0 if passed else 1)

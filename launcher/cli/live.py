@@ -1,0 +1,168 @@
+"""Output that goes on while a run does: the progress bar, followed logs, and `status --watch`."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from launcher.backends.status import status_of, statuses
+from launcher.cli import views
+from launcher.cli.text import command, number, short_path, warn
+from launcher.errors import EXIT_FAILED, EXIT_RESUMABLE, UserError
+from launcher.runs.directory import Run
+from launcher.runs.goodput import duration
+from launcher.runs.history import read_history
+from launcher.runs.logs import Tail
+
+READ_SECONDS = 0.5
+ASK_SECONDS = 5.0  # between calls to the scheduler, which all of a site's users share
+
+
+class _Echo:
+    """Passes on a rank's new output, and a line for each attempt that ends."""
+
+    def __init__(self, run: Run, rank: int, from_end: bool) -> None:
+        self.run, self.tail = run, Tail(run.rank_log(rank), from_end)
+        self.told = {attempt.number for attempt in read_history(run).attempts if attempt.action}
+
+    def __call__(self) -> None:
+        attempts = read_history(self.run).attempts
+        text = self.tail.read()
+        for attempt in attempts:
+            if attempt.action in ("restart", "requeue") and attempt.number not in self.told:
+                self.told.add(attempt.number)
+                why = f" ({attempt.failure.message.splitlines()[0][:200]})" if attempt.failure else ""
+                text += f"Attempt {attempt.number} ended: {attempt.reason}{why}. Next: {attempt.action}.\n"
+        sys.stdout.write(text)
+        sys.stdout.flush()
+
+
+@contextmanager
+def progress_of(run: Run) -> Iterator[Callable[[], None]]:
+    """Rank 0's output, and on a terminal a bar below it."""
+    echo = _Echo(run, 0, from_end=True)
+
+    def quietly(show: Callable[[], None]) -> Callable[[], None]:
+        def refresh() -> None:
+            with suppress(OSError):  # a closed terminal or pipe must not end the run
+                show()
+
+        return refresh
+
+    if not sys.stdout.isatty():
+        yield quietly(echo)
+        quietly(echo)()
+        return
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    with Progress(BarColumn(), TextColumn("{task.description}", markup=False), transient=True) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def show() -> None:
+            echo()
+            status = status_of(run)
+            if status.latest and status.latest is status.history.attempts[-1]:
+                loss = f"  loss {number(status.metrics['train/loss'])}" if "train/loss" in status.metrics else ""
+                eta = f"  {duration(status.eta_seconds)} left" if status.eta_seconds else ""
+                steps = f"step {status.step}" + (f"/{status.total_steps}" if status.total_steps else "")
+                bar.update(task, completed=status.step, total=status.total_steps, description=steps + loss + eta)
+
+        yield quietly(show)
+        quietly(echo)()
+
+
+def print_log(run: Run, rank: int, keep_going: bool) -> None:
+    ranks = max((attempt.ranks or 0 for attempt in read_history(run).attempts), default=0)
+    if rank >= ranks > 0:
+        raise UserError(f"--rank {rank}: the run has had ranks 0 to {ranks - 1}. Choose one of them.")
+    if keep_going:
+        _follow_log(run, rank, from_end=False)
+    else:
+        sys.stdout.write(Tail(run.rank_log(rank)).read())
+    if not run.rank_log(rank).exists():
+        status = status_of(run)
+        submission = status.history.submissions[-1] if status.history.submissions else None
+        if submission and submission.log and (text := Tail(Path(submission.log)).read()):
+            print(
+                f"No rank has written anything. This is the batch script's output, from {submission.log}:\n{text}",
+                end="",
+            )
+        elif submission and submission.backend == "external":
+            warn("This run was started by your own srun, torchrun or submitit, and its output went where that sent it.")
+        else:
+            warn(f"There is no output yet: the run is {status.state}.")
+
+
+def follow(runs: list[Run]) -> None:
+    warn("Following it. Ctrl-C leaves the job running.")
+    if len(runs) == 1:
+        _follow_log(runs[0], 0, from_end=True)
+        return
+
+    def look() -> tuple[str, bool]:
+        found = statuses(runs)
+        return views.overview(found, runs[0].path.parent), any(status.is_live for status in found)
+
+    watch(look, redraw=True)
+
+
+def _follow_log(run: Run, rank: int, from_end: bool) -> None:
+    echo, told = _Echo(run, rank, from_end), None
+    while (status := status_of(run)).is_live:
+        if status.state == "pending" and status.detail not in (told, None):
+            warn(f"Pending ({(told := status.detail)}).")
+        for _ in range(int(ASK_SECONDS / READ_SECONDS)):
+            echo()
+            time.sleep(READ_SECONDS)
+    echo()
+
+
+def watch(look: Callable[[], tuple[str, bool]], redraw: bool) -> None:
+    """`look` gives the text, and whether it may still change."""
+    from rich.live import Live
+    from rich.text import Text
+
+    text, is_live = look()
+    if redraw and sys.stdout.isatty():
+        with Live(auto_refresh=False) as screen:
+            screen.update(Text(text, no_wrap=True), refresh=True)
+            while is_live:
+                time.sleep(ASK_SECONDS / 2)
+                text, is_live = look()
+                screen.update(Text(text, no_wrap=True), refresh=True)
+        return
+    print(text, flush=True)
+    while is_live:
+        time.sleep(ASK_SECONDS)
+        previous, (text, is_live) = text, look()
+        if text != previous:
+            print(text, flush=True)
+
+
+def print_outcome(folder: Path, runs: list[Run]) -> int:
+    """Says how the runs ended, and returns the exit code for that."""
+    found = statuses(runs)
+    states = {status.state for status in found}
+    first = found[0]
+    if first.run.path != folder:
+        print(f"\n{views.overview(found, folder)}")
+    elif first.state == "completed":
+        if results := first.run.last_results():
+            print(f"\n{views.results(results)}")
+        print(f"\nCompleted at step {first.step}. Results: {short_path(first.run.results)}")
+    elif first.state == "failed":
+        warn("\n" + "\n".join(filter(None, [views.failure(first), first.detail and f"Gave up: {first.detail}."])))
+    else:
+        print(
+            f"\n{first.state.capitalize()}, saved at step {first.step}."
+            if first.step
+            else f"\n{first.state.capitalize()} before its first save."
+        )
+    if states == {"completed"}:
+        return 0
+    crashed = any(status.state == "failed" and status.failure and status.failure.traceback for status in found)
+    print(
+        f"To go on{' after fixing the code' if crashed else ''}: {command('resume', folder, *['--new-code'] * crashed)}"
+    )
+    return EXIT_FAILED if "failed" in states else EXIT_RESUMABLE

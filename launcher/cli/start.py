@@ -1,0 +1,163 @@
+"""The commands that start runs."""
+
+from __future__ import annotations
+
+import re
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from launcher.errors import EXIT_CTRL_C, UserError
+
+if TYPE_CHECKING:
+    from launcher.api.planning import Plan
+
+RunName = Annotated[str, Argument(metavar="RUN", help="A run directory, or its name under runs/.")]
+Words = Annotated[
+    list[str] | None,
+    Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A config file or a shipped config's name, then overrides."),
+]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.workers=8.")]
+Nodes = Annotated[int | None, Option(help="Nodes to ask for.")]
+Gpus = Annotated[int | None, Option(help="GPUs per node, with one rank on each.")]
+Procs = Annotated[int | None, Option(help="Ranks per node, without GPUs.")]
+Local = Annotated[bool, Option("--local", help="Run on this machine, in the foreground.")]
+Cluster = Annotated[str | None, Option(metavar="NAME|FILE", help="A cluster profile. Default: $LAUNCHER_CLUSTER.")]
+Partition = Annotated[str | None, Option(help="The SLURM partition.")]
+Time = Annotated[str | None, Option(help="The time limit of each allocation, such as 12:00:00 or 90m.")]
+RunDir = Annotated[Path | None, Option(help="The new run's folder. Default: one under runs/.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and the sbatch script, and start nothing.")]
+Follow = Annotated[bool, Option("--follow", help="Show the log until the run ends.")]
+NewCode = Annotated[bool, Option("--new-code", help="Use the job's code as it is today, not the run's copy.")]
+
+
+def submit(
+    words: Words = None,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
+    procs: Procs = None,
+    local: Local = False,
+    cluster: Cluster = None,
+    partition: Partition = None,
+    time: Time = None,
+    run_dir: RunDir = None,
+    sweep: Annotated[
+        list[str] | None, Option(metavar="KEY=A,B", help="Make a run per combination. Repeatable.")
+    ] = None,
+    dry_run: DryRun = False,
+    follow: Follow = False,
+) -> None:
+    """Start a run, on SLURM or with --local."""
+    from launcher.api.layers import Flags
+    from launcher.api.planning import plan_submit
+
+    flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
+    _start(plan_submit(*_config_and_overrides(words), flags, run_dir, sweep or ()), dry_run, follow)
+
+
+def resume(
+    run: RunName,
+    overrides: Overrides = None,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
+    procs: Procs = None,
+    local: Local = False,
+    cluster: Cluster = None,
+    partition: Partition = None,
+    time: Time = None,
+    from_step: Annotated[int | None, Option(help="Go on from this step's checkpoint, in a new run.")] = None,
+    run_dir: RunDir = None,
+    new_code: NewCode = False,
+    dry_run: DryRun = False,
+    follow: Follow = False,
+) -> None:
+    """Continue a run, or what is unfinished of a sweep."""
+    from launcher.api.layers import Flags
+    from launcher.api.planning import plan_branch, plan_resume
+
+    flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
+    if from_step is not None:
+        plan = plan_branch(run, from_step, overrides or (), flags, run_dir, new_code)
+    elif run_dir:
+        raise UserError("--run-dir names the new run that --from-step makes. Add --from-step, or drop --run-dir.")
+    else:
+        plan = plan_resume(run, overrides or (), flags, new_code)
+    _start(plan, dry_run, follow)
+
+
+def evaluate(
+    run: Annotated[
+        str, Argument(metavar="RUN|CHECKPOINT", help="A run, for its newest checkpoint, or a checkpoint file.")
+    ],
+    overrides: Overrides = None,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
+    procs: Procs = None,
+    local: Local = False,
+    cluster: Cluster = None,
+    partition: Partition = None,
+    time: Time = None,
+    run_dir: RunDir = None,
+    new_code: NewCode = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Validate a run's weights without training; print a table and write JSON."""
+    from launcher.api.layers import Flags
+    from launcher.api.planning import plan_eval
+
+    flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
+    _start(plan_eval(run, overrides or (), flags, run_dir, new_code), dry_run, follow=True)
+
+
+def create(words: Words = None, run_dir: RunDir = None) -> None:
+    """Make a run for `worker` without starting it, and print its folder."""
+    from launcher.api import scripting
+
+    print(scripting.create(*_config_and_overrides(words), run_dir=run_dir))
+
+
+def worker(run: RunName) -> None:
+    """Be one rank of your own srun or torchrun."""
+    from launcher.training.trainer import Trainer
+
+    Trainer(run)()
+
+
+def _config_and_overrides(words: list[str] | None) -> tuple[str, list[str]]:
+    from launcher.cli.text import warn
+    from launcher.config.files import DEFAULT_CONFIG
+
+    if words and (
+        not re.match(r"[\w.-]+=", words[0]) or (words[0].endswith((".yaml", ".yml")) and Path(words[0]).is_file())
+    ):
+        return words[0], words[1:]
+    warn(f"No config given, so this is {DEFAULT_CONFIG}.")
+    return DEFAULT_CONFIG, words or []
+
+
+def _start(plan: Plan, dry_run: bool, follow: bool) -> None:
+    from launcher.api import launching
+    from launcher.cli import live, text, views
+
+    for note in plan.notes:
+        print(note)
+    if not plan.runs:
+        return
+    print(views.plan(plan), flush=True)
+    for warning in plan.warnings:
+        text.warn(f"Warning: {warning}")
+    if dry_run:
+        print("", *([] if plan.is_local else launching.scripts(plan)), "Dry run: nothing was started.", sep="\n")
+        return
+    runs, interrupted = [planned.run for planned in plan.runs], False
+    if plan.is_local:
+        interrupted = launching.run_here(plan, live.progress_of) == signal.SIGINT
+    else:
+        print(views.queued(plan, launching.queue(plan)), flush=True)
+        if not follow:
+            return
+        live.follow(runs)
+    code = live.print_outcome(plan.folder, runs)
+    raise Exit(EXIT_CTRL_C if interrupted and code else code)

@@ -1,0 +1,168 @@
+"""Plans, states and results as text."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.backends.status import Status
+from launcher.cli.text import command, number, plural, short_path, table
+from launcher.runs.goodput import duration
+
+if TYPE_CHECKING:
+    from launcher.api.planning import Plan
+
+
+def plan(plan: Plan) -> str:
+    first = plan.runs[0]
+    config, train, resources = first.config, first.config.train, first.config.resources
+    ranks = resources.ranks
+    on = "this machine" if resources.local else plural(resources.nodes, "node")
+    if resources.gpus:
+        where = f"{on} x {plural(resources.gpus, 'GPU')} = {plural(ranks, 'GPU')} in total"
+        where += " (but train.device is cpu)" if train.device == "cpu" else ""
+    else:
+        where = f"on {on}, without GPUs"
+    each = " or ".join(map(str, sorted({train.batch_size // ranks, math.ceil(train.batch_size / ranks)})))
+    pieces = (
+        f", {train.micro_batch_size} at a time"
+        if (train.micro_batch_size or math.inf) < train.batch_size / ranks
+        else ""
+    )
+    rows: list[tuple[str, object]] = [("sweep" if plan.is_sweep else "run", short_path(plan.folder))]
+    if plan.is_sweep:
+        pace = "one after another" if plan.is_local else f"at most {config.slurm.max_parallel} at once"
+        rows.append(("runs", f"{len(plan.runs):,}, {pace}; the first one is shown"))
+    rows += [("job", config.job), ("ranks", f"{ranks}: {where}")]
+    if not config.validation.only:
+        rows += [("batch", f"{train.batch_size}: {each} per rank{pieces}"), ("steps", _length(plan))]
+    if first.scaling:
+        rows.append(("scaling", first.scaling))
+    if not resources.local:
+        site = config.slurm
+        memory = site.mem or next(
+            (f"{value} ({key})" for key, value in site.sbatch.items() if key.startswith("mem") and value), None
+        )
+        rows += [
+            ("time", f"{site.time} per allocation, requeued until done"),
+            ("CPUs", f"{config.cpus_per_rank} per rank, with {plural(train.workers, 'loader worker')}"),
+            ("memory", f"{memory} per node" if site.mem else memory or "the site's default"),
+            ("partition", site.partition or "the site's default"),
+        ]
+    return table(rows)
+
+
+def _length(plan: Plan) -> str:
+    first = plan.runs[0]
+    train = first.config.train
+    start = first.status.step if first.status else first.checkpoint_step
+    total = first.total_steps or (
+        first.status.total_steps if first.status and not train.steps and first.status.state != "completed" else None
+    )
+    if total:
+        length = f"{total:,}"
+    elif train.epochs:
+        length = plural(train.epochs, "epoch") + (f", or {train.steps:,} steps if fewer" if train.steps else "")
+        length += "; the data's size is not known yet"
+    else:
+        length = "no limit"
+    return length + (f", going on from {start:,}" if start else "")
+
+
+def queued(plan: Plan, job_ids: list[str]) -> str:
+    hints = [("state", command("status", plan.folder)), ("stop", command("cancel", plan.folder))]
+    if not plan.is_sweep:
+        hints.insert(1, ("output", command("logs", plan.folder, "--follow")))
+    return f"\nQueued as job {', '.join(job_ids)}.\n{table(hints)}"
+
+
+def overview(found: list[Status], folder: Path) -> str:
+    if not found:
+        return f"There are no runs under {folder}/. Start one with `launcher submit`, or name a run directory."
+    rows: list[tuple[object, ...]] = [("RUN", "STATE", "STEP", "ETA", "RESTARTS", "GOODPUT", "JOB", "LATEST")]
+    for status in found:
+        losses = [f"{key} {number(value)}" for key, value in status.metrics.items() if key.endswith("/loss")]
+        why = status.detail
+        if status.state == "failed" and status.failure:
+            why = status.failure.message.partition("\n")[0]
+        goodput = status.time.goodput
+        rows.append(
+            (
+                str(status.run.path).removeprefix(f"{folder}/"),
+                status.state,
+                _progress(status),
+                duration(status.eta_seconds) if status.eta_seconds else None,
+                max(0, len(status.history.attempts) - 1),
+                None if goodput is None else f"{goodput:.0%}",
+                status.job_id,
+                "  ".join([*losses[:2], *([f"({why[:90]})"] if why else [])]),
+            )
+        )
+    return table(rows)
+
+
+def details(status: Status) -> str:
+    spent = status.time
+    rows: list[tuple[str, object]] = [
+        ("run", short_path(status.run.path)),
+        ("state", status.state + (f" ({status.detail})" if status.detail else "")),
+        ("step", _progress(status) + (f", about {duration(status.eta_seconds)} to go" if status.eta_seconds else "")),
+    ]
+    if status.job_id:
+        rows.append(("job", status.job_id))
+    if spent.goodput is not None:
+        uses = ", ".join(f"{use} {duration(seconds)}" for use, seconds in spent.seconds.items() if seconds >= 0.5)
+        rows += [("goodput", f"{spent.goodput:.0%} of {duration(spent.allocated)}: {uses}")]
+    if spent.queued:
+        rows.append(("queued", duration(spent.queued)))
+    blocks = [table(rows)]
+    if attempts := status.as_dict()["attempts"]:
+        lines: list[tuple[object, ...]] = [("ATTEMPT", "STEPS", "TIME", "RANKS", "NODES", "ENDED")]
+        for index, attempt in enumerate(attempts, 1):
+            ended = "; ".join([attempt["reason"] or "still running", *attempt["notes"]])
+            steps = f"{attempt['start_step']}-{attempt['end_step']}"
+            lines.append(
+                (
+                    index,
+                    steps,
+                    duration(attempt["end_time"] - attempt["start_time"]),
+                    attempt["ranks"],
+                    attempt["nodes"],
+                    ended,
+                )
+            )
+        blocks.append(table(lines))
+    if status.metrics:
+        blocks.append(results(status.metrics))
+    return "\n\n".join([*blocks, *filter(None, [failure(status)])])
+
+
+def failure(status: Status) -> str | None:
+    if (found := status.failure) is None:
+        return None
+    place = "" if found.rank is None else f" on rank {found.rank} (node {found.node})"
+    when = "" if found.step is None else f" after step {found.step}"
+    title = "Failed" if status.state == "failed" else "The last failure was"
+    body = (found.traceback or found.message).rstrip()
+    if found.traceback and found.message.partition("\n")[0] not in body:
+        body += f"\n{found.message}"
+    return f"{title}{place}{when}:\n{textwrap.indent(body, '  ')}"
+
+
+def results(values: Mapping[str, float | None]) -> str:
+    """A row per key. `val/SET/baseline/NAME` stands beside `val/SET/NAME`, in a column of its own."""
+    rows: dict[str, dict[str, str]] = {}
+    for key, value in values.items():
+        *front, column, name = key.split("/") if key.count("/") >= 3 else ("", key)
+        plain = "/".join([*front, name])
+        rows.setdefault(plain if plain in values else key, {})[column if plain in values else ""] = number(value)
+    columns = sorted({column for row in rows.values() for column in row})
+    header = [("", *(column or "value" for column in columns))] if len(columns) > 1 else []
+    return table([*header, *((name, *(row.get(column, "") for column in columns)) for name, row in rows.items())])
+
+
+def _progress(status: Status) -> str:
+    return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)

@@ -1,0 +1,46 @@
+"""Asks `launcher.training.preflight` about configs."""
+
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.config.schema import Config
+from launcher.config.section import Key
+from launcher.config.tree import Tree
+from launcher.errors import UserError
+
+
+@dataclass(frozen=True)
+class Question:
+    tree: Tree
+    config: Config
+    code: Path | None = None  # a snapshot to import from, in place of today's files
+    is_new: bool = True
+    resumes: Path | None = None  # a run whose training data must be the same as before
+    old_params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Answer:
+    params: dict[str, Any]  # with defaults filled in and paths made absolute
+    path_keys: set[Key]
+    samples: int | None
+    sources: list[Path]
+    local_gpus: int
+
+
+def ask(questions: Sequence[Question]) -> list[Answer]:
+    command = [sys.executable, "-B", "-P", "-m", "launcher.training.preflight"]
+    done = subprocess.run(command, input=pickle.dumps(questions), stdout=subprocess.PIPE, check=False)
+    if done.returncode or not done.stdout:
+        raise UserError(
+            f"Python ended with code {done.returncode} while importing {questions[0].config.job}. Try importing it yourself."
+        )
+    result = pickle.loads(done.stdout)
+    if isinstance(result, UserError):
+        raise result
+    return result

@@ -1,0 +1,254 @@
+"""Every config key. docs/config.md describes them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from launcher.config.durations import to_clock
+from launcher.config.section import Section
+from launcher.errors import UserError
+
+
+def _one_line(text: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f\\]", text):
+        raise ValueError(
+            f"{text!r} has a line break, control character or backslash, which sbatch misreads. Remove it."
+        )
+    return text
+
+
+def _memory(value: Any) -> str:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])I?B?)?", str(value).strip().upper())):
+        raise ValueError(f"{value!r} is not an amount of memory. Write 64G or 500M.")
+    amount, unit = float(match[1]), match[2] or "M"
+    if amount.is_integer():
+        return f"{int(amount)}{unit}"
+    return f"{max(1, round(amount * 1024.0 ** ('KMGT'.index(unit) - 1)))}M"  # SLURM takes no fractions
+
+
+def _option_names(options: dict[str, Any]) -> dict[str, Any]:
+    for name in options:
+        if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]+", name):
+            raise ValueError(f"{name!r} is not an option's long name. Write it as in `mail-type: END`.")
+    return {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
+
+
+def _variable_names(variables: dict[str, str]) -> dict[str, str]:
+    for name in variables:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"{name!r} is not a variable's name. Use letters, digits and underscores.")
+    return variables
+
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Line = Annotated[str, AfterValidator(_one_line)]
+Duration = Annotated[str, BeforeValidator(to_clock)]
+Options = Annotated[dict[str, bool | int | Line | None], AfterValidator(_option_names)]
+
+
+class Named(Section):
+    """Names a class; the keys that are not fields become its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Schedule(Named):
+    name: str = "one_cycle"
+    interval: Literal["step", "epoch"] = "step"
+    warmup_steps: NonNegativeInt = 0
+    monitor: str | None = None
+
+    @property
+    def spans_the_run(self) -> bool:
+        """Whether its shape depends on the run's length."""
+        return self.name == "one_cycle" or (self.name == "cosine" and "T_max" not in self.arguments)
+
+
+class Optimizer(Named):
+    name: str = "adamw"
+    lr: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-4
+    schedule: Schedule = Schedule()
+
+
+class CallbackEntry(Named):
+    name: str
+
+
+class Train(Section):
+    batch_size: PositiveInt = 64
+    micro_batch_size: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    workers: NonNegativeInt = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    tf32: bool = True
+    compile: bool = False
+    deterministic: bool = False
+    clip_grad_norm: Positive | None = None
+    init_from: Path | None = None
+
+    def total_steps(self, samples: int | None) -> int | None:
+        """None if the run has no limit, or if the limit depends on a number of samples that is not known."""
+        if self.epochs is None:
+            return self.steps
+        if samples is None:
+            return None
+        by_epochs = self.epochs * (samples // self.batch_size)
+        return min(by_epochs, self.steps or by_epochs)
+
+    def check_sizes(self, samples: int | None, ranks: int) -> None:
+        batch = self.batch_size
+        if ranks > batch:
+            raise UserError(
+                f"train.batch_size: {ranks} ranks cannot share a batch of {batch}. Use fewer ranks or a larger batch."
+            )
+        if samples is not None and samples < batch:
+            raise UserError(
+                f"train.batch_size: the training data has {samples} samples, fewer than a batch of {batch}. Lower it."
+            )
+
+
+class Cadence(Section):
+    every_steps: PositiveInt | None = None
+    every_epochs: PositiveInt | None = None
+
+    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+        if self.every_steps and step % self.every_steps == 0:
+            return True
+        return self.every_epochs is not None and step % (self.every_epochs * steps_per_epoch) == 0
+
+
+class Validation(Cadence):
+    batch_size: PositiveInt | None = None
+    only: bool = False
+
+    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+        if self.every_steps is None and self.every_epochs is None:
+            return step % steps_per_epoch == 0
+        return super().is_due(step, steps_per_epoch)
+
+
+class Checkpoint(Cadence):
+    every_minutes: Positive | None = 15.0
+    keep: PositiveInt = 3
+    best: str | None = None
+    best_mode: Literal["min", "max"] = "min"
+
+
+class Log(Cadence):
+    trace_steps: tuple[PositiveInt, PositiveInt] | None = None
+
+    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+        if self.every_steps is None and self.every_epochs is None:
+            return step % 20 == 0
+        return super().is_due(step, steps_per_epoch)
+
+    @model_validator(mode="after")
+    def _trace_in_order(self) -> Self:
+        if self.trace_steps and self.trace_steps[0] > self.trace_steps[1]:
+            raise ValueError("trace_steps is [first, last]. Put the smaller step first.")
+        return self
+
+
+class Recovery(Section):
+    hang_timeout: Duration = "00:20:00"
+    max_failures: PositiveInt = 5
+    max_nonfinite_steps: PositiveInt = 10
+
+
+class Scaling(Section):
+    tuned_for_ranks: PositiveInt | None = None
+    enabled: bool = False
+    lr: Literal["linear", "sqrt", "fixed"] = "linear"
+
+    @model_validator(mode="after")
+    def _has_reference(self) -> Self:
+        if self.enabled and self.tuned_for_ranks is None:
+            raise ValueError("scaling needs the number of ranks that the config was tuned for. Set tuned_for_ranks.")
+        return self
+
+
+class Resources(Section):
+    local: bool = False
+    nodes: PositiveInt = 1
+    gpus: NonNegativeInt | None = None
+    procs: PositiveInt | None = None
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.gpus or self.procs or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.gpus and self.procs:
+            raise ValueError(
+                "--gpus starts a rank per GPU and --procs is for ranks without one. Give only one of them."
+            )
+        if self.local and self.nodes > 1:
+            raise ValueError("--local uses this one machine. Drop --nodes or --local.")
+        return self
+
+
+class Slurm(Section):
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    time: Duration = "04:00:00"
+    warning_seconds: Annotated[int, Field(gt=0, le=65535)] = 180
+    cpus_per_task: PositiveInt | None = None
+    mem: Annotated[str, BeforeValidator(_memory)] | None = None
+    gpu_request: Literal["gpus-per-node", "gres", "gpus-per-task"] = "gpus-per-node"
+    gpu_type: Line | None = None
+    max_parallel: PositiveInt = 16
+    setup: list[str] = Field(default_factory=list)
+    env: Annotated[dict[str, str], AfterValidator(_variable_names)] = Field(default_factory=dict)
+    python: str | None = None
+    sbatch: Options = Field(default_factory=dict)
+    srun: Options = Field(default_factory=dict)
+
+
+class Config(Section):
+    job: str
+    params: dict[str, Any] | None = None
+    train: Train = Train()
+    optimizers: dict[str, Optimizer] = Field(default={"default": Optimizer()}, min_length=1)
+    validation: Validation = Validation()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    callbacks: list[CallbackEntry] = Field(default_factory=list)
+    recovery: Recovery = Recovery()
+    scaling: Scaling = Scaling()
+    resources: Resources = Resources()
+    slurm: Slurm = Slurm()
+
+    def class_names(self) -> list[str]:
+        optimizers = self.optimizers.values()
+        return [
+            self.job,
+            *(named.name for named in (*self.callbacks, *optimizers, *(each.schedule for each in optimizers))),
+        ]
+
+    @property
+    def cpus_per_rank(self) -> int:
+        return self.slurm.cpus_per_task or 1 + self.train.workers

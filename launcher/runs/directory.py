@@ -1,0 +1,162 @@
+"""Where things are in a run directory. docs/formats.md describes the files."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.errors import UserError, suggestion
+from launcher.runs.files import RESERVE, RESERVE_BYTES, Record, write_json
+
+if TYPE_CHECKING:
+    from launcher.config.schema import Config
+
+FORMAT = 1
+RUNS = Path("runs")
+SWEEP_FILE = "sweep.json"
+
+_CHECKPOINT = re.compile(r"step-(\d+)\.pt")
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @classmethod
+    def create(cls, path: Path, config: Config) -> Run:
+        run = cls(path)
+        for folder in (run.events, run.checkpoints, run.logs):
+            folder.mkdir(parents=True, exist_ok=True)
+        write_json(path / "config.json", {"format": FORMAT, **config.model_dump(mode="json")})
+        return run
+
+    @classmethod
+    def find(cls, name: str | Path) -> Run:
+        """The run in a directory, or of that name under runs/."""
+        path = locate(name)
+        if (path / SWEEP_FILE).exists():
+            raise UserError(f"{name} is a sweep. Name one of its runs, such as {find_runs(path)[0].path}.")
+        return find_runs(path)[0]
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.json"
+
+    @property
+    def previews(self) -> Path:
+        return self.path / "previews"
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.events / "heartbeat"
+
+    def rank_log(self, rank: int | str) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def submission_file(self, number: int, kind: str = "jsonl") -> Path:
+        return self.events / f"submission-{number:04}.{kind}"
+
+    def attempt_file(self, number: int, kind: str = "jsonl") -> Path:
+        return self.events / f"attempt-{number:04}.{kind}"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09}.pt"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first."""
+        found = (_CHECKPOINT.fullmatch(path.name) for path in self.checkpoints.glob("step-*.pt"))
+        return sorted(int(match[1]) for match in found if match)
+
+    def code(self) -> Path:
+        """The newest snapshot of the job's code."""
+        return max(self.path.glob("code-[0-9][0-9][0-9][0-9]"), default=self.path / "code")
+
+    def config(self) -> Config:
+        """The config as the latest submission left it."""
+        from launcher.config.schema import Config  # pydantic is too slow to import for `status`
+        from launcher.config.validation import parse
+
+        values = read_versioned(max(self.events.glob("submission-*.config.json"), default=self.path / "config.json"))
+        del values["format"]
+        return parse(Config, values)
+
+    def store_config(self, submission: int, config: Config) -> None:
+        write_json(
+            self.submission_file(submission, "config.json"), {"format": FORMAT, **config.model_dump(mode="json")}
+        )
+
+    def last_results(self) -> dict[str, float]:
+        """Of the validation that ended the run."""
+        values = json.loads(self.results.read_bytes()) if self.results.exists() else {}
+        return {key: float("nan") if value is None else value for key, value in values.items() if key != "step"}
+
+    def fill_reserve(self) -> None:
+        # Random bytes, since a file system that compresses would give zeros no room.
+        (self.events / RESERVE).write_bytes(os.urandom(RESERVE_BYTES))
+
+
+def read_versioned(path: Path) -> Record:
+    try:
+        values: Any = json.loads(path.read_bytes())
+        version = int(values["format"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(
+            f"{path} is not a file that launcher wrote, or it is damaged ({error!r}). Restore it."
+        ) from None
+    if version > FORMAT:
+        raise UserError(f"{path} has format {version}; this launcher reads up to {FORMAT}. Upgrade launcher.")
+    return values
+
+
+def locate(name: str | Path) -> Path:
+    """The folder of a run or a sweep."""
+    for path in (Path(os.path.expanduser(name)), RUNS / name):
+        if (path / "config.json").is_file() or (path / SWEEP_FILE).is_file():
+            return path.resolve()
+    known = [path.name for path in RUNS.glob("*")]
+    hint = suggestion(Path(name).name, known) if known else "Give the path of a run directory."
+    raise UserError(f"There is no run {str(name)!r} here or under {RUNS}/. {hint}")
+
+
+def find_runs(name: str | Path) -> list[Run]:
+    """The named run, or all the runs of the named sweep."""
+    path = locate(name)
+    if (path / SWEEP_FILE).exists():
+        return [Run(path / member) for member in read_versioned(path / SWEEP_FILE)["runs"]]
+    read_versioned(path / "config.json")
+    return [Run(path)]
+
+
+def runs_under(folder: Path) -> list[Run]:
+    """Every run in a folder of runs and sweeps, by name."""
+    runs = []
+    for path in sorted(folder.iterdir(), key=lambda path: path.name) if folder.is_dir() else []:
+        if os.path.isdir(f"{path}/events"):  # twice as quick, for a thousand runs
+            runs.append(Run(path))
+        elif (path / SWEEP_FILE).is_file():
+            runs += runs_under(path)
+    return runs

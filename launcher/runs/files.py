@@ -1,0 +1,81 @@
+"""Writes that survive a kill at any moment, without locks, which network file systems do not all honour."""
+
+import errno
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+Record = dict[str, Any]
+
+RESERVE = "reserve"
+RESERVE_BYTES = 64 * 1024
+
+
+@contextmanager
+def publishing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """A file that appears at `path` whole or not at all. A durable one also survives a power cut."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable:
+        with suppress(OSError):  # some file systems cannot sync a folder
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    with publishing(path, durable) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def read_records(path: Path | str) -> list[Record]:
+    """The whole lines of a JSON-lines file; a writer that was killed may have left half of one."""
+    try:
+        with open(path, "rb") as file:
+            lines = file.read().splitlines()
+    except FileNotFoundError:
+        return []
+    records = []
+    for line in lines:
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            continue
+    return records
+
+
+def record_event(path: Path, event: str, /, *, first: bool = False, **fields: Any) -> None:
+    """Appends an event. With `first`, raises FileExistsError unless this call is the one that creates the file."""
+    line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"
+    try:
+        with path.open("xb" if first else "ab") as file:
+            file.write(line)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        # The reserve exists so that a run can still say why it ended.
+        path.with_name(RESERVE).unlink(missing_ok=True)
+        with path.open("ab") as file:
+            file.write(b"\n" + line)
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -1,0 +1,31 @@
+"""Writing and reading the plain-text logs."""
+
+import codecs
+import logging
+import sys
+from pathlib import Path
+
+
+def log_plainly(level: int = logging.INFO) -> None:
+    """Timestamped lines on standard output, for a process that belongs to a run."""
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", stream=sys.stdout)
+    logging.getLogger().setLevel(level)
+
+
+class Tail:
+    """Reads what has been added to a file, which need not exist yet."""
+
+    def __init__(self, path: Path, from_end: bool = False) -> None:
+        self.path = path
+        self._position = path.stat().st_size if from_end and path.exists() else 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def read(self) -> str:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self._position)
+                data = file.read()
+        except FileNotFoundError:
+            return ""
+        self._position += len(data)
+        return self._decoder.decode(data)

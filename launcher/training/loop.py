@@ -1,0 +1,239 @@
+"""The one loop that trains every job."""
+
+import logging
+import math
+import time
+from contextlib import ExitStack, suppress
+
+from launcher.errors import UserError
+from launcher.runs.directory import Run
+from launcher.runs.files import write_json
+from launcher.training.callbacks import result_named
+from launcher.training.checkpoints import CheckpointWriter
+from launcher.training.curves import Curves
+from launcher.training.data import loading
+from launcher.training.job import Job
+from launcher.training.monitor import Monitor
+from launcher.training.seeding import Use, mix, seed_all
+from launcher.training.state import TrainingState
+from launcher.training.step import Verdict
+from launcher.training.tally import combine, means
+from launcher.training.world import World
+
+log = logging.getLogger(__name__)
+
+
+class Loop(ExitStack):
+    def __init__(self, run: Run, attempt: int, world: World, signals: set[str]) -> None:
+        super().__init__()
+        self.run, self.world, self.signals = run, world, signals
+        self.config = config = run.config()
+        self.monitor = Monitor(run, attempt, config, world)
+        logging.getLogger().addHandler(self.monitor)
+        self.callback(logging.getLogger().removeHandler, self.monitor)
+        self.state = state = TrainingState(run, config, world, self.monitor.tick)
+        self.position, self.job, self.callbacks = state.position, state.job, state.callbacks
+        self._has_hooks = bool(state.callbacks.all) or any(
+            getattr(type(self.job), hook) is not getattr(Job, hook) for hook in ("before_step", "after_step")
+        )
+        self._skipped_in_a_row = 0
+        self._counts: dict[str, float] = {}
+        self._last_save = time.monotonic()
+        if world.is_first:
+            self.curves = Curves(run, attempt, self.step + (not self.position.validation_due))
+            self.writer = CheckpointWriter(run, config.checkpoint.keep, self.monitor.note_durable)
+            self.callback(self._close_files)
+            self.monitor.state["metrics"] = dict(self.curves.latest)
+
+    @property
+    def step(self) -> int:
+        return self.position.step
+
+    @property
+    def is_at_the_end(self) -> bool:
+        return self.position.ended_early or self.step >= (self.state.total_steps or math.inf)
+
+    def train(self) -> bool:
+        """Returns whether the run has completed. If it has not, it has saved."""
+        state, position, config = self.state, self.position, self.config
+        self._hook("on_train_start")
+        self.monitor.begin(self.step, state.total_steps, remarks=state.notes)
+        # A warning that came during start-up must not stop the first piece of work, or the run might never get on.
+        stop = position.validation_due and self._close_step(Verdict(), {"SIGTERM", "SIGINT"}, save=True)
+        if not stop and not self.is_at_the_end:
+            loader = self.enter_context(loading(state.batches, state.sampler, config.train.workers, self.world.device))
+            batches = self.monitor.timing(loader)
+        while not stop and not self.is_at_the_end:
+            step = position.step
+            if config.log.trace_steps:
+                self.monitor.trace(step + 1)
+            if self._has_hooks:
+                self._before_step()
+            verdict = state.stepper(step, batches, self._vote)
+            state.set_step(step + 1)
+            if self._has_hooks:
+                self._after_step()
+            if verdict.skipped or self._skipped_in_a_row:
+                self._count_skipped(verdict)
+            position.validation_due = self.is_at_the_end or (
+                bool(state.validator.datasets) and config.validation.is_due(step + 1, state.steps_per_epoch)
+            )
+            stop = self._close_step(verdict)
+        return self._finish()
+
+    def _close_step(self, verdict: Verdict, urgent: set[str] | None = None, save: bool = False) -> bool:
+        """Logs, validates and saves, as each is due. Returns whether to stop."""
+        config, position, step, per_epoch = self.config, self.position, self.step, self.state.steps_per_epoch
+        stop = verdict.stop
+        self.monitor.tick(step)
+        if position.validation_due or config.log.is_due(step, per_epoch):
+            if urgent is None:
+                position.unlogged_values |= self._training_values()
+            if position.validation_due and not stop:
+                stop = self._validate(urgent)
+                save |= position.best_step == step
+            if not position.validation_due:
+                self._write_line()
+        if save or stop or verdict.save or self.is_at_the_end or config.checkpoint.is_due(step, per_epoch):
+            self._save()
+        elif self.world.is_first:
+            self.writer.check()
+        return stop
+
+    def _finish(self) -> bool:
+        completed = self.is_at_the_end and not self.position.validation_due
+        self.monitor.trace(None)
+        if self.world.is_first:
+            with self.monitor.phase("saving"):
+                self.writer.wait()
+            if completed:
+                results = {key: value if math.isfinite(value) else None for key, value in self.position.results.items()}
+                write_json(self.run.results, {"step": self.step, **results})
+            self.monitor.report()
+            log.info(
+                "%s at step %d. Time: %s.", "Completed" if completed else "Stopped", self.step, self.monitor.summary()
+            )
+        if completed:
+            self._hook("on_train_end")
+        return completed
+
+    def _vote(self) -> tuple[bool, bool]:
+        """Whether this rank wants to stop, and whether to save. Only rank 0's clock counts."""
+        minutes = self.config.checkpoint.every_minutes
+        save = minutes is not None and self.world.is_first and time.monotonic() - self._last_save >= 60 * minutes
+        if save:
+            self._last_save = time.monotonic()
+        return bool(self.signals), save
+
+    def _before_step(self) -> None:
+        self._seed_hooks(0)
+        if self.step % self.state.steps_per_epoch == 0:
+            self.callbacks.call("on_epoch_start")
+        self.callbacks.call("on_step_start")
+        self.job.before_step()
+
+    def _after_step(self) -> None:
+        self._seed_hooks(1)
+        self.job.after_step()
+        self.callbacks.call("on_step_end")
+        if self.step % self.state.steps_per_epoch == 0:
+            self.callbacks.call("on_epoch_end")
+        self.position.ended_early |= self.callbacks.want_to_finish
+
+    def _hook(self, name: str, *arguments: object) -> None:
+        self._seed_hooks(2)
+        self.callbacks.call(name, *arguments)
+
+    def _seed_hooks(self, moment: int) -> None:
+        seed_all(mix(self.config.train.seed, Use.HOOK, self.step, moment), self.world.device)
+
+    def _count_skipped(self, verdict: Verdict) -> None:
+        stepper = self.state.stepper
+        if verdict.skipped:
+            values = self.position.unlogged_values
+            values["train/skipped_steps"] = values.get("train/skipped_steps", 0) + 1
+        if not verdict.skipped or (verdict.loss_is_finite and stepper.scaler and stepper.scaler.get_scale() > 1):
+            self._skipped_in_a_row = 0  # fp16 overflows on purpose, to find its scale
+            return
+        self._skipped_in_a_row += 1
+        own = {name for losses in stepper.last_losses for name, loss in losses.items() if not loss.isfinite()}
+        terms = sorted(set().union(*self.world.gather(own)))
+        what = f"the loss {' and '.join(map(repr, terms))}" if terms else "a gradient"
+        log.warning("Step %d was skipped: %s is not finite.", self.step, what)
+        if self._skipped_in_a_row >= min(self.config.recovery.max_nonfinite_steps, self.state.total_steps or math.inf):
+            raise UserError(
+                f"At step {self.step}, {what} has not been finite for {self._skipped_in_a_row} steps in a row. None of "
+                "them changed the weights. Check the data and the loss, or start again with a lower learning rate."
+            )
+
+    def _collect(self) -> None:
+        """Brings the ranks' sums together on rank 0."""
+        stepper = self.state.stepper
+        parts = self.world.gather_on_first((stepper.values.take(), stepper.counts.take()))
+        self.position.unlogged_sums = combine([self.position.unlogged_sums, *(values for values, _ in parts)])
+        for name, (total, _) in combine(counts for _, counts in parts).items():
+            self._counts[name] = self._counts.get(name, 0.0) + total
+
+    def _training_values(self) -> dict[str, float]:
+        self._collect()
+        values = means(self.position.unlogged_sums, "train/")
+        values |= {f"lr/{name}": float(group.lr) for name, group in self.state.groups.items()}
+        values |= {
+            f"dynamic_batch/{controller.count}": controller.size for controller in self.state.stepper.controllers
+        }
+        values |= self.monitor.speed(self.step, self._counts)
+        self.position.unlogged_sums, self._counts = {}, {}
+        return values
+
+    def _validate(self, urgent: set[str] | None) -> bool:
+        """Returns whether to stop. Cut short, the validation stays due."""
+        position, validator = self.position, self.state.validator
+        if not validator.datasets:
+            position.validation_due = False
+            return False
+        with self.monitor.phase("validation"):
+            self._hook("on_validation_start")
+            results = validator(lambda: bool(self.signals & urgent if urgent else self.signals))
+            self._hook("on_validation_end", results or {})
+        if results is None:
+            return True
+        position.validation_due, position.results = False, results
+        position.unlogged_values |= results
+        position.ended_early |= self.callbacks.want_to_finish
+        for group in self.state.groups.values():
+            if group.settings.monitor:
+                group.schedule.step(result_named(group.settings.monitor, results, "schedule.monitor"))
+        if self.config.checkpoint.best and not self.config.validation.only:
+            value = result_named(self.config.checkpoint.best, results, "checkpoint.best")
+            sign = 1 if self.config.checkpoint.best_mode == "min" else -1
+            if math.isfinite(value) and (position.best_value is None or sign * value < sign * position.best_value):
+                position.best_step, position.best_value = self.step, value
+        return urgent is None and any(self.world.gather(bool(self.signals)))
+
+    def _write_line(self) -> None:
+        values = self.position.unlogged_values | self.callbacks.logged
+        if self.world.is_first:
+            self.curves.write(self.step, values)
+            for name, picture in self.state.validator.previews.items():
+                self.curves.write_picture(self.step, name, picture)
+            self.monitor.state["metrics"] = dict(self.curves.latest)
+            self.monitor.print_line(self.step, values)
+        for waiting in (self.position.unlogged_values, self.callbacks.logged, self.state.validator.previews):
+            waiting.clear()
+
+    def _save(self) -> None:
+        if self.config.validation.only:
+            return
+        with self.monitor.phase("saving"):
+            self._collect()
+            self.position.unlogged_values |= self.callbacks.logged
+            if self.world.is_first:
+                self.writer.save(self.state.state_dict(), self.position.best_step)
+        self._last_save = time.monotonic()
+
+    def _close_files(self) -> None:
+        """After a crash too, a write in flight is worth finishing, and the last step worth reporting."""
+        with suppress(Exception):
+            self.writer.wait()
+            self.monitor.report()
+        self.curves.close()

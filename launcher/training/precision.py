@@ -1,0 +1,43 @@
+"""Number formats and determinism."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from launcher.config.schema import Train
+from launcher.errors import UserError
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def set_up_arithmetic(train: Train, device: torch.device) -> None:
+    if train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when cuBLAS is first used
+        torch.use_deterministic_algorithms(True)
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = not train.deterministic
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
+    if train.precision != "fp32" and not _supports(train, device):
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "This CPU"
+        other = "fp16 or fp32" if device.type == "cuda" else "fp32"
+        raise UserError(f"{name} cannot train in {train.precision}. Set train.precision to {other}.")
+
+
+def _supports(train: Train, device: torch.device) -> bool:
+    if device.type == "cuda":
+        return train.precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    weight = torch.ones(2, 2, 3, 3, requires_grad=True)
+    try:
+        with autocast(train, device):
+            result = functional.conv2d(torch.ones(2, 2, 4, 4), weight)
+        result.sum().backward()
+    except RuntimeError:  # some processors have the forward kernels only
+        return False
+    return True
+
+
+def autocast(train: Train, device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, _DTYPES[train.precision]) if train.precision in _DTYPES else nullcontext()

@@ -1,0 +1,137 @@
+"""The checks that need the job's code. They run in a process of their own, so that `submit` imports none of it."""
+
+import json
+import os
+import pickle
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.config.checks import Answer, Question
+from launcher.config.schema import Config
+from launcher.config.section import Key, paths_in
+from launcher.config.tree import Tree
+from launcher.config.validation import validate
+from launcher.errors import UserError
+from launcher.runs.directory import Run
+from launcher.training import checkpoints
+from launcher.training.callbacks import build_callback
+from launcher.training.fingerprint import describe_data
+from launcher.training.importing import SHIPPED_JOBS, import_class
+from launcher.training.job import Job
+from launcher.training.optimizers import Group, SettingError, check_group_names
+from launcher.training.weights import read_weights
+
+_known: dict[str, Any] = {}  # the runs of a sweep mostly share their answers
+
+
+def answer(question: Question) -> Answer:
+    tree, config, code = question.tree, question.config, question.code
+    with _blaming(tree, ("job",)):
+        kind = import_class(config.job, Job, code)
+    params = validate(kind.Params, tree, ("params",))
+    values = params.model_dump(mode="json", by_alias=True)
+    samples, groups = _once(["job", config.job, values], lambda: (kind.check_data(params), _group_names(kind, params)))
+    with _blaming(tree, ("optimizers",)):
+        check_group_names(config, config.optimizers if groups is None else groups)
+    length = config.train.steps or (config.train.epochs and 1000)
+    for name, settings in config.optimizers.items():
+        with _blaming(tree, ("optimizers", name)):
+            Group(settings, [torch.nn.Parameter(torch.zeros(2, 2))], length, 1, code)
+    for index, entry in enumerate(config.callbacks):
+        with _blaming(tree, ("callbacks", index)):
+            build_callback(entry, code)
+    if config.train.init_from and question.is_new:
+        with _blaming(tree, ("train", "init_from")):
+            _once(["weights", str(config.train.init_from)], lambda: len(read_weights(str(config.train.init_from))))
+    paths = paths_in(params)
+    if question.resumes and any(str(path) != Tree(question.old_params).get(key) for key, path in paths.items()):
+        _check_same_data(kind(params), Run(question.resumes))
+    return Answer(
+        values, set(paths), samples, _sources(config), torch.cuda.device_count() if config.resources.local else 0
+    )
+
+
+def _once(key: list[Any], compute: Any) -> Any:
+    text = json.dumps(key)
+    if text not in _known:
+        _known[text] = compute()
+    return _known[text]
+
+
+@contextmanager
+def _blaming(tree: Tree, key: Key) -> Iterator[None]:
+    try:
+        yield
+    except SettingError as error:
+        raise tree.error((*key, *error.key), error.problem) from None
+    except UserError as error:
+        raise tree.error(key, str(error)) from None
+
+
+def _group_names(kind: type[Job], params: Any) -> list[str] | None:
+    if kind.parameter_groups is Job.parameter_groups:
+        return ["default"]
+    # The meta device takes no memory. A job that cannot be built on it is checked when it starts.
+    with suppress(Exception), torch.device("meta"):
+        return list(kind(params).parameter_groups())
+    return None
+
+
+def _check_same_data(job: Job, run: Run) -> None:
+    if path := checkpoints.newest_whole(run)[0]:
+        describe_data(job, job.train_data(), torch.load(path, weights_only=True, mmap=True)["data"])
+
+
+def _sources(config: Config) -> list[Path]:
+    """The user's code: what lies beside each file that the config names, and all they import that is not installed."""
+    paths = sysconfig.get_paths()
+    launcher = Path(__file__).parents[1]
+    named = [Path(spec.rpartition(":")[0]) for spec in config.class_names() if ".py:" in spec]
+    sources = [path.parent / "*" for path in named if not (path.parent / "__init__.py").exists()]
+    for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] == "jobs"):
+        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        if not isinstance(file, str) or not os.path.isabs(file) or name == "__main__":
+            continue
+        installed = file.startswith((paths["stdlib"], paths["platstdlib"], f"{launcher}/")) or "-packages/" in file
+        if installed and not file.startswith(f"{SHIPPED_JOBS}/"):
+            continue
+        path = Path(file)
+        depth = name.count(".") + (path.stem == "__init__")
+        top = path.parents[depth - 1] if 0 < depth <= len(path.parents) else path
+        if top.is_file() or top.name == name.partition(".")[0]:
+            sources.append(top)
+    return list(dict.fromkeys(sources))
+
+
+def _in_user_code(error: BaseException) -> str:
+    """The traceback without our own frames and importlib's."""
+    ours = (str(Path(__file__).parents[1]), "<frozen", os.path.dirname(os.__file__) + "/importlib")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
+
+
+def main() -> None:
+    reply = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what the job prints must not get into the reply
+    result: list[Answer] | UserError
+    try:
+        result = [answer(question) for question in pickle.load(sys.stdin.buffer)]
+    except UserError as error:
+        result = UserError(str(error))
+    except (Exception, SystemExit) as error:
+        result = UserError(f"The job's code failed while it was being checked:\n{_in_user_code(error)}")
+    with reply:
+        pickle.dump(result, reply)
+    sys.stdout.flush()
+    os._exit(0)  # unloading torch takes half a second
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.support.cluster import INSTALL_HINT, Cluster
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+def has_slurm():
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    return all(shutil.which(program, path=path) for program in ("slurmctld", "slurmd", "munged", "sbatch"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slurm") and not has_slurm():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(INSTALL_HINT)
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            (pytest.fail if item.config.option.markexpr == "gpu" else pytest.skip)("torch can use no GPU here")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    """No test may reach the developer's caches, profiles or real cluster."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_", "LAUNCHER_"))]:
+            patch.delenv(name)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        empty = tmp_path_factory.mktemp("no-cluster") / "slurm.conf"
+        empty.touch()
+        patch.setenv("SLURM_CONF", str(empty))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        yield
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs `python -m launcher ...` in the test's folder."""
+
+    def run(*arguments, check=True, **options):
+        command = [sys.executable, "-m", "launcher", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, **{"cwd": tmp_path, **options})
+        assert not check or done.returncode == 0, f"exit code {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def running_cluster():
+    with Cluster() as started:
+        yield started
+
+
+@pytest.fixture
+def cluster(running_cluster, monkeypatch):
+    """The test cluster, with no jobs and all nodes up. Each test process has one of its own."""
+    for name, value in running_cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    yield running_cluster
+    running_cluster.reset()

@@ -1,0 +1,75 @@
+"""Drives slurm/testcluster."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import wait_until
+
+SCRIPT = Path(__file__).parents[2] / "slurm" / "testcluster"
+INSTALL_HINT = (
+    "SLURM is not installed. On Debian or Ubuntu: "
+    "sudo apt-get install slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge"
+)
+
+
+class Cluster:
+    def __init__(self, extra_conf=""):
+        self.extra_conf = extra_conf
+        self.dead_nodes = set()
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # pytest's own paths are too long for a socket
+        environment = os.environ | {"TESTCLUSTER_CONF": self.extra_conf}
+        exports = subprocess.check_output([SCRIPT, "up", self.folder], text=True, env=environment)
+        self.environment = dict(shlex.split(line)[1].split("=", 1) for line in exports.splitlines())
+        return self
+
+    def __exit__(self, *error):
+        subprocess.run([SCRIPT, "down", self.folder], check=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __call__(self, *words, check=True):
+        done = subprocess.run(list(map(str, words)), env=os.environ | self.environment, capture_output=True, text=True)
+        assert not check or done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def job(self, job_id, field):
+        words = self("scontrol", "show", "job", job_id).split()
+        return next(word.partition("=")[2] for word in words if word.startswith(f"{field}="))
+
+    def preempt(self):
+        """Takes all nodes for a moment, with a job of a higher tier."""
+        urgent = ("--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--parsable")
+        return self("sbatch", *urgent, "--wrap=true")
+
+    def kill_node(self, name):
+        """Ends the node's slurmd and everything that runs on it, as a power cut would."""
+        victims = [psutil.Process(int((self.folder / "run" / f"{name}.pid").read_text()))]
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                variables = process.environ()
+                if variables.get("SLURM_CONF") == self.environment["SLURM_CONF"] and variables.get("SLURMD_NODENAME") == name:
+                    victims += [*[up for up in process.parents() if up.name() == "slurmstepd"], process]
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for victim in victims:
+                with suppress(psutil.Error):
+                    act(victim)
+        self.dead_nodes.add(name)
+
+    def reset(self):
+        while self.dead_nodes:
+            subprocess.run([SCRIPT, "node", self.dead_nodes.pop(), self.folder], check=True)
+
+        def is_idle():
+            self("scancel", "--me", check=False)
+            self("scontrol", "update", "NodeName=n[1-3]", "State=RESUME", check=False)
+            return not self("squeue", "--noheader") and self("sinfo", "-h", "-p", "main", "-o", "%D %t") == "3 idle"
+
+        wait_until(is_idle, "an idle cluster", pause=0.3)
