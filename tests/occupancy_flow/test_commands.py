@@ -12,7 +12,6 @@ from PIL import Image
 from jobs.occupancy_flow.challenge.predict import predict
 from jobs.occupancy_flow.challenge.submission import Method, read_predictions
 from jobs.occupancy_flow.data.detect import open_source
-from jobs.occupancy_flow.metrics import METRICS
 from jobs.occupancy_flow.show import show
 from jobs.occupancy_flow.simulate import write_scenes
 from jobs.occupancy_flow.womd.protos import ChallengeSubmission
@@ -35,7 +34,9 @@ def run(home):
     settings = ["params.train=val", "params.val=val", "train.steps=8", "train.batch_size=2", "train.workers=0"]
     submit = ["submit", "occupancy_flow/demo", *settings, "--local", "--run-dir", "runs/small"]
     subprocess.run([sys.executable, "-m", "launcher", *submit], cwd=home, check=True)
-    return home / "runs" / "small"
+    run = home / "runs" / "small"
+    (run / "code" / "jobs" / "occupancy_flow" / "challenge" / "predict.py").write_text("")  # As after an upgrade.
+    return run
 
 
 def shards_of(path):
@@ -57,14 +58,16 @@ def test_predictions_from_the_test_split_score_as_the_runs_own_validation(home, 
     )
 
     task = load_job(run).config
-    printed = occupancy_flow("score", "out/entry.tar.gz", "val", "--task", task, "--json", cwd=home).stdout
+    printed = occupancy_flow(
+        "score", "out/entry.tar.gz", "val", "--task", task, "--workers", 1, "--json", cwd=home
+    ).stdout
     logged = {
         key: value
         for line in (run / "metrics.jsonl").read_text().splitlines()
         for key, value in json.loads(line).items()
     }
-    for name in METRICS:  # They differ by the submission's rounding.
-        assert json.loads(printed)["overall"][name] == pytest.approx(logged[f"val/scenes/{name}"], abs=0.02, rel=0.05)
+    for name in ("vehicles_observed_iou", "vehicles_occluded_iou", "vehicles_flow_epe"):  # Least moved by rounding.
+        assert json.loads(printed)["overall"][name] == pytest.approx(logged[f"val/scenes/{name}"], rel=0.03)
 
 
 @pytest.mark.slow

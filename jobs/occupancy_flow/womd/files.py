@@ -44,7 +44,7 @@ def _expand(path: Path) -> list[Path]:
         name, count = sharded[1], int(sharded[2])
         return [_existing_shard(path.with_name(f"{name}-{i:05d}-of-{count:05d}"), path) for i in range(count)]
     # gsutil leaves .gstmp files behind when a download is interrupted.
-    matches = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    matches = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]
     files = [match for match in matches if match.is_file() and not match.name.endswith(".gstmp")]
     if not matches or not (files or any(match.is_dir() for match in matches)):
         raise UserError(f"No data is at {path}. Correct the path.")
@@ -58,7 +58,7 @@ def _existing_shard(shard: Path, pattern: Path) -> Path:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    names = sorted(name for name in os.listdir(folder) if _DATA_NAME.search(name) and name[0] != ".")  # noqa: PTH208
+    names = sorted(name for name in os.listdir(folder) if _DATA_NAME.search(name) and name[0] != ".")
     if not names:
         raise UserError(
             f"{folder} holds no .tfrecord or .npz files and is not a prepared folder. "
