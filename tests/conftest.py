@@ -1,5 +1,7 @@
+import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -69,3 +71,45 @@ def cluster(running_cluster, monkeypatch):
         monkeypatch.setenv(name, value)
     yield running_cluster
     running_cluster.reset()
+
+
+@pytest.fixture
+def orders(tmp_path, monkeypatch):
+    """Steers the toy job. It ends the ranks that a failed test has left waiting."""
+    from tests.support.runs import Orders, processes_of
+
+    monkeypatch.setenv("TOY_ORDERS", str(tmp_path / "orders"))
+    yield Orders(tmp_path / "orders")
+    for process in processes_of(tmp_path / "run"):
+        process.kill()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory, isolated_environment):
+    """Gives the toy's run on a number of ranks, made once, that nothing has interrupted."""
+    import launcher
+    from tests.support.runs import TOY
+
+    @functools.cache
+    def run_on(ranks):
+        folder = tmp_path_factory.mktemp("undisturbed") / "run"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TOY_ORDERS", raising=False)
+            return launcher.submit(TOY, local=True, procs=ranks, run_dir=folder)
+
+    return run_on
+
+
+@pytest.fixture(autouse=True)
+def own_signal_handlers():
+    """A Trainer that was interrupted keeps its handlers, since its process is about to leave."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+    handlers = [signal.getsignal(number) for number in numbers]
+    yield
+    for number, handler in zip(numbers, handlers, strict=True):
+        signal.signal(number, handler)

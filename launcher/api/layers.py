@@ -1,6 +1,7 @@
 """Stacks the config's layers: files, the cluster profile, overrides, flags."""
 
 import itertools
+import json
 import math
 import os
 import re
@@ -90,13 +91,23 @@ def stored(config: Config, place: Path) -> Tree:
 
 def override_words(overrides: Mapping[str, Any] | Sequence[str]) -> list[str]:
     """Scripts may give a mapping of dotted keys to values."""
-    import json
-
     if isinstance(overrides, str):
         return [overrides]
     if isinstance(overrides, Mapping):
-        return [f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in overrides.items()]
+        return [f"{key}={_as_yaml(value)}" for key, value in overrides.items()]
     return list(overrides)
+
+
+def _as_yaml(value: Any) -> str:
+    """JSON is YAML, but for infinity and a few characters that YAML wants escaped."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value).replace("inf", ".inf").replace("nan", ".nan")
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_as_yaml, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{_as_yaml(key)}: {_as_yaml(item)}' for key, item in value.items())}}}"
+    text = json.dumps(value, default=os.fspath, ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
 
 
 def combinations(sweeps: Sequence[str]) -> list[tuple[str, ...]]:

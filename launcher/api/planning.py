@@ -61,7 +61,8 @@ class Plan:
         if self.is_local or not f"{self.folder}/".startswith(_NODE_LOCAL):
             return []
         return [
-            f"{self.folder} looks node-local, and the nodes must all see it. If they do not, choose --run-dir on a shared file system."
+            f"{self.folder} looks node-local, and the nodes must all see it. "
+            "If they do not, choose --run-dir on a shared file system."
         ]
 
 

@@ -1,4 +1,4 @@
-"""`submit`, `create` and `resume` for scripts. The arguments are the commands' flags, and bad input raises `UserError`."""
+"""`submit`, `create` and `resume` for scripts. Bad input raises `UserError`."""
 
 import signal
 from collections.abc import Mapping, Sequence

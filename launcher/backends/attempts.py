@@ -8,7 +8,7 @@ from itertools import count
 from launcher.backends.decision import Decision, Evidence, decide
 from launcher.backends.scheduler import Allocation, Notice, SlurmError
 from launcher.runs.directory import Run
-from launcher.runs.files import record_event
+from launcher.runs.files import Record, record_event
 from launcher.runs.history import Failure, first_failure, rank_records, read_history, read_progress
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class OpenAttempt:
             self.notice = notice._replace(requeued=True)
 
     def close(self, signalled: bool = False, failure: Failure | None = None) -> Decision:
-        """Decides what comes next, records it, and requeues if that is due. `failure` counts if no rank recorded one."""
+        """Decides what comes next, records it, and requeues if due. `failure` counts if no rank recorded one."""
         notice = self.notice or (self.allocation.notice() if self.allocation else None)
         evidence = self._evidence(notice, signalled, failure)
         decision = decide(evidence)
@@ -52,7 +52,7 @@ class OpenAttempt:
         progress.pop("time", None)
 
         def record(decision: Decision) -> None:
-            fields = decision._asdict() | {"failure": shown and asdict(shown), "end_time": time.time()}
+            fields: Record = decision._asdict() | {"failure": shown and asdict(shown), "end_time": time.time()}
             record_event(self.run.attempt_file(self.number), "ended", **progress, **fields)
 
         # Recorded first: a requeue ends this very process.

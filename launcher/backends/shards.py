@@ -48,7 +48,7 @@ def map_shards(
 
     Without `cluster`, it runs in `workers` local processes, by default one per core. With a cluster profile's name or
     file, it runs as a SLURM array of at most `workers` tasks at once, with `gpus` each. Their logs go to `folder`,
-    which the nodes must see. A task that is preempted or runs out of time is run again, so `function` must be repeatable.
+    which the nodes must see. A task that is preempted or lost is run again, so `function` must be repeatable.
     """
     items = list(shards)
     if cluster is None:

@@ -198,7 +198,7 @@ def _unsettled(
     if awaited and submission.job_id:
         return (
             "cancelled",
-            "its job left the queue without starting; if it was not cancelled, check that the nodes see the run directory",
+            "its job left the queue unstarted; if nobody cancelled it, check that the nodes see the run directory",
         )
     return "failed" if attempt and attempt.failure else "stopped", "its processes are gone"
 

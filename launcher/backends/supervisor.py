@@ -99,7 +99,7 @@ class Supervisor:
                 deadline = min(deadline, now + LAST_WORDS_SECONDS)
             elif events & {"completed", "stopped"}:
                 deadline = min(deadline, now + EXIT_SECONDS)
-            elif watchdog.has_tripped():
+            elif watchdog.has_tripped(starting=not self.run.attempt_file(attempt.number, "progress.json").exists()):
                 log.warning("No rank has made progress for %g s. Their stacks are in %s.", limit, self.run.logs)
                 _signal_all(processes, DUMP_STACKS)
                 time.sleep(LAST_WORDS_SECONDS)

@@ -16,11 +16,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (start.submit, start.resume, inspect.status, inspect.logs, inspect.cancel):
-    app.command()(command)
+app.command()(start.submit)
+app.command()(start.resume)
 app.command("eval")(start.evaluate)
-for command in (inspect.report, inspect.export, inspect.doctor, start.create, start.worker):
-    app.command()(command)
+app.command()(inspect.status)
+app.command()(inspect.logs)
+app.command()(inspect.cancel)
+app.command()(inspect.report)
+app.command()(inspect.export)
+app.command()(inspect.doctor)
+app.command()(start.create)
+app.command()(start.worker)
 
 
 def main() -> None:

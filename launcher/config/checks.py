@@ -13,6 +13,9 @@ from launcher.config.section import Key
 from launcher.config.tree import Tree
 from launcher.errors import UserError
 
+# Short-lived and nearly all imports, which are a third quicker without the garbage collector.
+_PROGRAM = "import gc; gc.disable(); from launcher.training.preflight import main; main()"
+
 
 @dataclass(frozen=True)
 class Question:
@@ -34,11 +37,12 @@ class Answer:
 
 
 def ask(questions: Sequence[Question]) -> list[Answer]:
-    command = [sys.executable, "-B", "-P", "-m", "launcher.training.preflight"]
+    command = [sys.executable, "-B", "-P", "-c", _PROGRAM]
     done = subprocess.run(command, input=pickle.dumps(questions), stdout=subprocess.PIPE, check=False)
     if done.returncode or not done.stdout:
         raise UserError(
-            f"Python ended with code {done.returncode} while importing {questions[0].config.job}. Try importing it yourself."
+            f"Python ended with code {done.returncode} while importing {questions[0].config.job}. "
+            "Try importing it yourself."
         )
     result = pickle.loads(done.stdout)
     if isinstance(result, UserError):

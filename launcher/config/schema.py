@@ -61,6 +61,8 @@ class Named(Section):
 
     model_config = ConfigDict(extra="allow")
 
+    name: str
+
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
@@ -82,10 +84,6 @@ class Optimizer(Named):
     name: str = "adamw"
     lr: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-4
     schedule: Schedule = Schedule()
-
-
-class CallbackEntry(Named):
-    name: str
 
 
 class Train(Section):
@@ -236,7 +234,7 @@ class Config(Section):
     validation: Validation = Validation()
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
-    callbacks: list[CallbackEntry] = Field(default_factory=list)
+    callbacks: list[Named] = Field(default_factory=list)
     recovery: Recovery = Recovery()
     scaling: Scaling = Scaling()
     resources: Resources = Resources()

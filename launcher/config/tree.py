@@ -18,6 +18,8 @@ MAX_FILE_BYTES = 2**20
 MAX_VALUES = 50_000
 MAX_DEPTH = 40
 
+_TEXT = ("str", "timestamp", "value", "merge")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -127,6 +129,10 @@ def read_override(word: str) -> Tree:
     return tree
 
 
+def _kind(node: Node) -> str:
+    return str(node.tag).removeprefix("tag:yaml.org,2002:")
+
+
 class _Reader:
     """Turns YAML nodes into plain values. ruamel's own loader would drop the lines and expand aliases without end."""
 
@@ -145,6 +151,10 @@ class _Reader:
             raise UserError(
                 f"{self.place(node)}: the config expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels. "
                 "Remove the aliases that repeat or contain each other."
+            )
+        if _kind(node) not in (*_TEXT, "int", "float", "bool", "null", "map", "seq"):
+            raise UserError(
+                f"{self.place(node)}: the tag {_kind(node)} is not supported. Remove it, or quote the text."
             )
         text = node.value if isinstance(node, ScalarNode) else None
         self.origins[key] = Origin(self.place(name_node or node), self.folder, text)
@@ -178,11 +188,8 @@ class _Reader:
         return values
 
     def scalar(self, node: Node) -> Any:
-        kind = str(node.tag).removeprefix("tag:yaml.org,2002:")
-        if kind in ("str", "timestamp", "value", "merge"):
+        if _kind(node) in _TEXT:
             return node.value
-        if kind not in ("int", "float", "bool", "null"):
-            raise UserError(f"{self.place(node)}: the tag {kind} is not supported. Remove it, or quote the text.")
         try:
             return self.constructor.construct_object(node)
         except (ValueError, LookupError):

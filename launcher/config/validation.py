@@ -33,7 +33,7 @@ def validate(model: type[Model], tree: Tree, at: Key = ()) -> Model:
             errors = failure.errors()
         if not any(_reread(tree, _key_of(error, tree, at), error) for error in errors):
             # A misspelt key also makes the right one missing; the misspelling is the one to tell.
-            first = min(errors, key=lambda error: error["type"] != "extra_forbidden")
+            first = min(errors, key=lambda error: (error["type"] != "extra_forbidden", error["type"] != "value_error"))
             raise _describe(first, model, tree, at)
     relative = {key: path for key, path in paths_in(section).items() if not path.is_absolute()}
     if not relative:

@@ -6,6 +6,9 @@ from contextlib import suppress
 
 from launcher.runs.directory import Run
 
+# Imports from a cold network file system can take minutes, and give no sign of life.
+START_UP_SECONDS = 300
+
 
 class Heartbeat:
     """One hung rank soon blocks all the others, so a single file is enough to notice it."""
@@ -30,17 +33,15 @@ class Watchdog:
         self._stamp = last_beat(run)
         self._quiet_seconds = 0.0
         self._last_look = time.monotonic()
-        # Importing torch from a cold network file system can take minutes, and gives no sign of life.
-        self._allowed = max(hang_seconds, 300)
 
-    def has_tripped(self) -> bool:
+    def has_tripped(self, starting: bool) -> bool:
         now = time.monotonic()
         # A long gap between looks means that the whole job was suspended, this process too.
         self._quiet_seconds += min(now - self._last_look, 2.0)
         self._last_look = now
         if (stamp := last_beat(self._run)) != self._stamp:
-            self._stamp, self._quiet_seconds, self._allowed = stamp, 0.0, self._limit
-        return self._quiet_seconds > self._allowed
+            self._stamp, self._quiet_seconds = stamp, 0.0
+        return self._quiet_seconds > max(self._limit, START_UP_SECONDS * starting)
 
 
 def last_beat(run: Run) -> float:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from launcher.config.schema import CallbackEntry
+from launcher.config.schema import Named
 from launcher.errors import UserError, suggestion
 from launcher.training.importing import import_class
 from launcher.training.job import Job, Progress
@@ -137,7 +137,7 @@ def result_named(name: str, results: Mapping[str, float], setting: str) -> float
     return results[name]
 
 
-def build_callback(entry: CallbackEntry, code: Path | None) -> Callback:
+def build_callback(entry: Named, code: Path | None) -> Callback:
     shipped = {"early_stopping": EarlyStopping, "ema": Ema}
     if entry.name not in shipped and ":" not in entry.name:
         raise SettingError(
@@ -147,7 +147,7 @@ def build_callback(entry: CallbackEntry, code: Path | None) -> Callback:
 
 
 class Callbacks:
-    def __init__(self, entries: list[CallbackEntry], job: Job, is_first_rank: bool, code: Path) -> None:
+    def __init__(self, entries: list[Named], job: Job, is_first_rank: bool, code: Path) -> None:
         self.all = [build_callback(entry, code) for entry in entries]
         self.logged: dict[str, float] = {}
         for callback in self.all:

@@ -125,7 +125,7 @@ def load(path: Path) -> dict[str, Any]:
 
 def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
     """The checkpoint to go on from, or None for a run that has never saved; and the newer ones that are damaged."""
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for step in reversed(run.checkpoint_steps()):
         path = run.checkpoint(step)
         if (damage := damage_in(path)) is None:

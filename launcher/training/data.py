@@ -75,6 +75,8 @@ class Batches(Dataset):
                 samples = [
                     self._seeded(index, position) for position, index in enumerate(request.indices, request.position)
                 ]
+            elif fetch_all := getattr(self.dataset, "__getitems__", None):
+                samples = fetch_all(request.indices)
             else:
                 dataset = self.dataset
                 samples = [dataset[index] for index in request.indices]

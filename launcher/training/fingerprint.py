@@ -27,7 +27,7 @@ def describe_data(job: Job, dataset: Dataset, before: dict[str, Any] | None) -> 
     if before and (before["samples"], before["digest"]) != (size, digest):
         how = "other samples" if before["samples"] == size else f"{size} samples, not {before['samples']}"
         raise UserError(
-            f"{' and '.join(moved) or 'train_data()'}: the training data is not what the run started with: it has {how}. "
+            f"{' and '.join(moved) or 'train_data()'}: this is not the data that the run started with: it has {how}. "
             "Resume with the same data, or submit a new run with train.init_from=RUN."
         )
     return {"samples": size, "digest": digest, "paths": paths}

@@ -40,7 +40,7 @@ def _import_module(name: str, own_jobs: Path | None = None) -> ModuleType:
             # `jobs` is a likely name for a user's package too, so theirs and the shipped one share it.
             path = importlib.import_module("jobs").__path__
             folders = [own_jobs, *path, SHIPPED_JOBS, Path.cwd() / "jobs"]
-            path[:] = dict.fromkeys(str(folder) for folder in folders if folder)  # type: ignore[index]
+            path[:] = dict.fromkeys(str(folder) for folder in folders if folder)
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Monitor(logging.Handler):
-    """It is a logging handler because a log message counts as a sign of life: slow set-up can keep the watchdog quiet."""
+    """A logging handler, because a log message is a sign of life: that is how slow set-up keeps the watchdog quiet."""
 
     def __init__(self, run: Run, attempt: int, config: Config, world: World) -> None:
         super().__init__()

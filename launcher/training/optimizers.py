@@ -66,7 +66,8 @@ class Group:
         if self.settings.spans_the_run and length is None:
             raise SettingError(
                 ("schedule",),
-                f"{name} needs the run's length. Set train.epochs or train.steps, or choose a schedule that needs none, such as constant.",
+                f"{name} needs the run's length. Set train.epochs or train.steps, "
+                "or choose a schedule that needs none, such as constant.",
             )
         if name == "one_cycle" and length:
             if self.settings.warmup_steps:

@@ -3,6 +3,8 @@
 import os
 from typing import Literal, NamedTuple
 
+_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
+
 
 class Placement(NamedTuple):
     starter: Literal["local", "torchrun", "submitit", "srun", "alone"]
@@ -10,6 +12,11 @@ class Placement(NamedTuple):
     size: int = 1
     local_rank: int = 0
     launch: str = ""  # the same on all ranks of this start, and different from any other start
+
+    def gpu_index(self, visible: int) -> int:
+        """Into CUDA_VISIBLE_DEVICES. With --gpus-per-task, SLURM shows each rank only its own GPU."""
+        bound = any("gpu" in f"{name}={os.environ[name]}".lower() for name in _BINDING if name in os.environ)
+        return 0 if bound and visible == 1 and self.starter in ("submitit", "srun") else self.local_rank
 
 
 def find_placement() -> Placement:
@@ -19,8 +26,8 @@ def find_placement() -> Placement:
         rank = int(env["LAUNCHER_RANK"])
         return Placement("local", rank, int(env["LAUNCHER_RANKS"]), rank, env["LAUNCHER_ATTEMPT"])
     if "TORCHELASTIC_RUN_ID" in env:
-        numbers = (int(env[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        return Placement("torchrun", *numbers, launch=env.get("TORCHELASTIC_RESTART_COUNT", "0"))  # type: ignore[misc]
+        rank, size, local_rank = (int(env[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        return Placement("torchrun", rank, size, local_rank, env.get("TORCHELASTIC_RESTART_COUNT", "0"))
     step = ".".join(env.get(name, "0") for name in ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID"))
     if "SUBMITIT_FOLDER" in env:
         import submitit

@@ -97,7 +97,7 @@ def _sources(config: Config) -> list[Path]:
     sources = [path.parent / "*" for path in named if not (path.parent / "__init__.py").exists()]
     for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] == "jobs"):
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if not isinstance(file, str) or not os.path.isabs(file) or name == "__main__":
+        if not isinstance(file, str) or not os.path.isabs(file):
             continue
         installed = file.startswith((paths["stdlib"], paths["platstdlib"], f"{launcher}/")) or "-packages/" in file
         if installed and not file.startswith(f"{SHIPPED_JOBS}/"):
@@ -131,7 +131,3 @@ def main() -> None:
         pickle.dump(result, reply)
     sys.stdout.flush()
     os._exit(0)  # unloading torch takes half a second
-
-
-if __name__ == "__main__":
-    main()

@@ -14,7 +14,7 @@ from launcher.training.callbacks import Callbacks
 from launcher.training.data import Batches, StepSampler, size_of
 from launcher.training.fingerprint import describe_data
 from launcher.training.job import Progress
-from launcher.training.optimizers import build_groups
+from launcher.training.optimizers import Group, build_groups
 from launcher.training.precision import set_up_arithmetic
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.step import Stepper
@@ -110,7 +110,7 @@ class TrainingState:
         self.total_steps: int | None = progress.total_steps
         self.steps_per_epoch = progress.steps_per_epoch
         self.position = Position(progress.step, validation_due=True, ended_early=True)
-        self.groups = {}
+        self.groups: dict[str, Group] = {}
 
     def _prepare_training(self, run: Run, dataset: Any, saved: dict[str, Any] | None) -> None:
         train, world = self.config.train, self.world

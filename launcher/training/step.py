@@ -150,7 +150,7 @@ class Stepper:
                     stop, save = vote()
                     ddp.module.ballot.grad = None
                     mine = torch.cat((self._votes[int(stop), int(save)], total.reshape(1).float()))
-                    torch.autograd.backward((scaled, ballot), (None, mine))  # type: ignore[arg-type]
+                    torch.autograd.backward((scaled, ballot), (None, mine))
                 else:
                     scaled.backward()
             self.values.add({**output.losses, **output.metrics, "loss": detached}, len(piece))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 import logging
 import os
 import re
@@ -9,7 +11,7 @@ import sys
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from launcher.backends.attempts import OpenAttempt
 from launcher.backends.claims import claim_external
@@ -74,6 +76,7 @@ class _Rank:
         return self.run.last_results()
 
     def _join(self) -> World:
+        _import_torch()
         from launcher.training.world import World
 
         world = World(self.run, self.run.config(), self.placement, self.supervised)
@@ -111,8 +114,18 @@ class _Rank:
             print(failure.traceback or f"Error: {failure.message}", file=sys.stderr, flush=True)
             os._exit(EXIT_FAILED)  # an orderly exit would wait for loader workers and broken collectives
 
-    def _record(self, event: str, **fields: object) -> None:
+    def _record(self, event: str, **fields: Any) -> None:
         record_event(self.run.attempt_file(self.attempt, f"rank-{self.placement.rank}.jsonl"), event, **fields)
+
+
+def _import_torch() -> None:
+    """A third of the import's time would go to collecting garbage among objects that all stay."""
+    if "torch" not in sys.modules and gc.isenabled():
+        gc.disable()
+        for name in ("launcher.training.loop", "torch._dynamo"):  # every optimizer imports the second
+            importlib.import_module(name)
+        gc.freeze()
+        gc.enable()
 
 
 def _describe(error: Exception, run: Run, rank: int, step: int | None) -> Failure:

@@ -96,7 +96,8 @@ def initialise(job: Job, source: Path) -> str:
     for key in weights.keys() & own.keys():
         if (shape := getattr(weights[key], "shape", None)) != (wanted := getattr(own[key], "shape", None)):
             raise UserError(
-                f"train.init_from: {key} is {shape} in {source} but {wanted} in the job. Match the sizes, or remove the key from the file."
+                f"train.init_from: {key} is {shape} in {source} but {wanted} in the job. "
+                "Match the sizes, or remove the key from the file."
             )
     result = job.load_state_dict(weights, strict=False)
     return (

@@ -117,9 +117,7 @@ def choose_device(config: Config, placement: Placement, supervised: bool) -> tor
     if config.train.device == "cpu" or (config.train.device == "auto" and not asked):
         return torch.device("cpu")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    # With --gpus-per-task, SLURM shows each rank only its own GPU. Otherwise the ranks share the node's list.
-    bound = placement.starter in ("submitit", "srun") and count == 1 and _gpus_are_bound()
-    index = 0 if bound else placement.local_rank
+    index = placement.gpu_index(count)
     if index < count:
         return torch.device("cuda", index)
     problem = (
@@ -130,13 +128,6 @@ def choose_device(config: Config, placement: Placement, supervised: bool) -> tor
         raise UserError(f"{problem} Install a CUDA build of torch, or set train.device=cpu.")
     # With a CUDA build the node may be at fault, so this counts as a crash and another node gets a try.
     raise RuntimeError(f"CUDA error: {problem} Check the driver and the GPUs asked for, or set train.device=cpu.")
-
-
-def _gpus_are_bound() -> bool:
-    return any("gpu" in f"{name}={os.environ[name]}".lower() for name in _BINDING if name in os.environ)
-
-
-_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
 
 
 def _meet(run: Run, placement: Placement) -> dist.Store:

@@ -55,7 +55,10 @@ class Cluster:
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 variables = process.environ()
-                if variables.get("SLURM_CONF") == self.environment["SLURM_CONF"] and variables.get("SLURMD_NODENAME") == name:
+                if (
+                    variables.get("SLURM_CONF") == self.environment["SLURM_CONF"]
+                    and variables.get("SLURMD_NODENAME") == name
+                ):
                     victims += [*[up for up in process.parents() if up.name() == "slurmstepd"], process]
         for act in (psutil.Process.suspend, psutil.Process.kill):
             for victim in victims:

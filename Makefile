@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# Most tests wait for SLURM or for processes, so more workers than cores pay off.
+WORKERS ?= 4
+
+.PHONY: venv demo test quick lint chaos conformance bench test-gpu
+
+venv: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: venv
+	$(BIN)/python -m launcher submit --local
+
+test: venv
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu'
+
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not slurm and not gpu'
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: venv
+	CHAOS_FAULTS=50 $(BIN)/pytest --capture=no tests/test_chaos.py
+
+conformance: venv
+	$(BIN)/python conformance/run.py
+
+# DEVICE=cuda measures the model on a GPU.
+DEVICE ?= cpu
+bench: venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
+	set -e; for name in occupancy_data occupancy_scaling loop recovery status goodput; do $(BIN)/python -m benchmarks.$$name; done
+
+# With no .venv it uses the Python on the PATH, since a GPU machine often has its own build of torch.
+test-gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m pytest -m gpu

@@ -1,0 +1,149 @@
+"""What the loop costs on a model so small that little else does, beside a bare loop and the peers."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+
+STEPS = 1000
+ROUNDS = 5
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+
+
+def loader(sharded=True):
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    from benchmarks import mlp
+
+    data = mlp.dataset()
+    order = {"sampler": DistributedSampler(data)} if RANKS > 1 and sharded else {"shuffle": True}
+    return DataLoader(data, mlp.BATCH, **order)
+
+
+def bare(folder):
+    import torch
+
+    from benchmarks import mlp
+
+    wrapped = model = mlp.Mlp()
+    if RANKS > 1:
+        torch.distributed.init_process_group("gloo")
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = mlp.optimizer(model)
+    for batch in islice(loader(), STEPS):
+        optimizer.zero_grad()
+        wrapped(batch).backward()
+        optimizer.step()
+    model.report()
+
+
+def ours(folder):
+    import launcher
+
+    launcher.Trainer(folder)()
+    sys.modules["benchmarks.mlp"].MlpJob.model.report()
+
+
+def lightning(folder):
+    import lightning
+
+    from benchmarks import mlp
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.mlp = mlp.Mlp()
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.mlp(batch))
+            return loss
+
+        def configure_optimizers(self):
+            return mlp.optimizer(self)
+
+    options = {"accelerator": "cpu", "devices": RANKS, "default_root_dir": folder, "enable_progress_bar": False}
+    lightning.Trainer(max_steps=STEPS, **options).fit(module := Module(), loader(sharded=False))
+    module.mlp.report()
+
+
+def accelerate(folder):
+    from accelerate import Accelerator
+
+    from benchmarks import mlp
+
+    accelerator, model = Accelerator(cpu=True), mlp.Mlp()
+    wrapped, optimizer, batches = accelerator.prepare(model, mlp.optimizer(model), loader(sharded=False))
+    for batch in islice(batches, STEPS):
+        optimizer.zero_grad()
+        accelerator.backward(wrapped(batch))
+        optimizer.step()
+    model.report()
+
+
+CONTENDERS = {
+    "bare loop": bare,
+    "launcher": ours,
+    "launcher, seeding each sample": ours,
+    **{name: run for name, run in (("accelerate", accelerate), ("lightning", lightning)) if find_spec(name)},
+}
+
+
+def seconds_per_step(name, ranks):
+    from benchmarks.mlp import BATCH
+    from benchmarks.runs import make_run
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = make_run(
+            Path(scratch) / "run",
+            job="benchmarks.mlp:MlpJob",
+            params={"draws": "seeding" in name},
+            train={"batch_size": BATCH * ranks, "steps": STEPS, "device": "cpu"},
+        )
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
+        command = [sys.executable, *(torchrun if ranks > 1 else []), "-m", "benchmarks.loop", name, folder]
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        )
+    assert done.returncode == 0, done.stderr
+    return float(re.search(r"seconds per step: (\S+)", done.stdout)[1])
+
+
+def main():
+    from benchmarks.measure import print_table
+
+    rows = []
+    for ranks in (1, 2):
+        rounds = [{name: seconds_per_step(name, ranks) for name in CONTENDERS} for _ in range(ROUNDS)]
+        for name in CONTENDERS:
+            ratios = sorted(each[name] / each["bare loop"] for each in rounds)
+            microseconds = 1e6 * statistics.median(each[name] for each in rounds)
+            rows.append(
+                (
+                    ranks,
+                    name,
+                    f"{microseconds:.0f}",
+                    f"{statistics.median(ratios):.2f}",
+                    f"{ratios[0]:.2f} to {ratios[-1]:.2f}",
+                )
+            )
+    print_table(
+        "Loop cost (targets: 1.15 on one rank, 1.2 on two)", ("ranks", "loop", "us a step", "ratio", "range"), rows
+    )
+
+
+if __name__ == "__main__":
+    CONTENDERS[sys.argv[1]](sys.argv[2]) if len(sys.argv) > 1 else main()

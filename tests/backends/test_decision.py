@@ -1,0 +1,67 @@
+import pytest
+
+from launcher.backends.decision import Evidence, decide
+from launcher.backends.scheduler import Notice
+from launcher.runs.history import Attempt, Failure
+
+RUNNING = Notice()
+BUG = Failure("crashed", "ValueError: bad shape at 0x7f01", rank=1, node="n2", step=7)
+ECC = Failure("crashed", "RuntimeError: CUDA error: ECC", rank=1, node="n2", step=7, hardware=True)
+KILL = Failure("killed", "SIGKILL", rank=1, node="n2", hardware=True)
+
+
+def after(*failures, saved=0, **changes):
+    return tuple(
+        Attempt(1, start_step=0, saved_step=saved, reason=failure.kind, failure=Failure(**vars(failure) | changes))
+        for failure in failures
+    )
+
+
+def timed_out(times, saved):
+    return (Attempt(1, start_step=0, saved_step=saved, reason="time_limit"),) * times
+
+
+TABLE = [
+    ("finish completed", Evidence(completed=True, notice=Notice("preempted"), cancel_requested=True)),
+    ("cancel cancelled", Evidence(notice=Notice("cancelled"), rank_signal="SIGUSR2", failure=BUG)),
+    ("cancel cancelled", Evidence(notice=Notice("preempted"), cancel_requested=True)),
+    ("requeue preempted", Evidence(notice=Notice("preempted"), failure=KILL, earlier=after(*[KILL] * 9))),
+    ("requeue requeued", Evidence(notice=Notice("requeued", True), supervisor_signalled=True)),
+    ("requeue node_failure", Evidence(notice=Notice("node_failure", True))),
+    ("fail node_failure", Evidence(notice=Notice("node_failure", True), earlier=(Attempt(1),) * 4)),
+    ("requeue time_limit", Evidence(notice=Notice("time_limit"), supervisor_signalled=True)),
+    ("requeue time_limit", Evidence(notice=RUNNING, rank_signal="SIGUSR2", supervised=False)),
+    ("requeue time_limit", Evidence(notice=RUNNING, rank_signal="SIGUSR2", earlier=timed_out(100, saved=5))),
+    (
+        "requeue time_limit",
+        Evidence(notice=RUNNING, rank_signal="SIGUSR2", earlier=timed_out(4, 0), made_progress=True),
+    ),
+    ("fail time_limit", Evidence(notice=RUNNING, rank_signal="SIGUSR2", earlier=timed_out(4, saved=0))),
+    ("stop signal", Evidence(supervisor_signalled=True, failure=KILL)),
+    ("stop signal", Evidence(notice=RUNNING, supervisor_signalled=True)),
+    ("stop signal", Evidence(rank_signal="SIGUSR2")),
+    ("stop signal", Evidence(notice=RUNNING, rank_signal="SIGTERM", supervised=False)),
+    ("restart signal", Evidence(notice=RUNNING, rank_signal="SIGTERM")),
+    ("fail error", Evidence(notice=Notice("preempted"), failure=Failure("error", "bad data"))),
+    ("restart crashed", Evidence(notice=RUNNING, failure=BUG, rank_signal="SIGTERM")),
+    ("requeue crashed", Evidence(notice=RUNNING, failure=BUG, rank_signal="SIGUSR2")),
+    ("fail crashed", Evidence(failure=BUG, supervised=False)),
+    ("fail crashed", Evidence(failure=BUG, earlier=after(BUG, message="ValueError: bad shape at 0x55aa"))),
+    ("fail crashed", Evidence(notice=RUNNING, failure=BUG, earlier=after(BUG), node_can_be_spared=True)),
+    ("restart crashed", Evidence(failure=BUG, earlier=after(BUG, step=6))),
+    ("restart crashed", Evidence(failure=BUG, earlier=after(BUG, message="KeyError: x"))),
+    ("requeue crashed n2", Evidence(notice=RUNNING, failure=ECC, earlier=after(ECC), node_can_be_spared=True)),
+    ("fail crashed", Evidence(notice=RUNNING, failure=ECC, earlier=after(ECC))),
+    ("fail crashed", Evidence(notice=RUNNING, failure=ECC, earlier=after(ECC, node="n1"), node_can_be_spared=True)),
+    ("restart killed", Evidence(notice=RUNNING, failure=KILL, earlier=after(KILL), node_can_be_spared=True)),
+    ("requeue killed n2", Evidence(notice=RUNNING, failure=KILL, earlier=after(KILL, KILL), node_can_be_spared=True)),
+    ("restart killed", Evidence(failure=KILL, earlier=after(*[KILL] * 20, saved=3))),
+    ("fail killed", Evidence(failure=KILL, earlier=after(*[KILL] * 4))),
+    ("restart hung", Evidence(failure=Failure("hung", "no progress"))),
+]
+
+
+@pytest.mark.parametrize(("expected", "evidence"), TABLE)
+def test_decision(expected, evidence):
+    decision = decide(evidence)
+    assert " ".join(filter(None, (decision.action, decision.reason, decision.exclude))) == expected

@@ -1,0 +1,64 @@
+"""SLURM's output, as recorded from 22.05, and with the lines that later versions add."""
+
+import pytest
+
+from launcher.api.doctor import explain_site
+from launcher.backends.scheduler import Notice, parse_fields, read_notice
+
+JOB = """JobId=7 JobName=tricky JobState=RUNNING Restarts=9
+   UserId=ada(1000) GroupId=ada(1000) MCS_label=N/A
+   JobState={state} Reason={reason} Dependency=(null)
+   Requeue=1 Restarts={restarts} BatchFlag=1 Reboot=0 ExitCode=0:0
+   {preempt}
+   ReqTRES=cpu=2,mem=250G,node=2,billing=2,gres/gpu=16
+   StdErr=/home/my runs/a=b/7_0_log.out
+"""
+GRACE = "PreemptEligibleTime=2026-01-01T10:00:00 PreemptTime=2026-01-01T10:05:00"
+
+
+def said(cause, job="JOB 7", prefix="slurmstepd-n1: "):
+    return f"{prefix}error: *** {job} ON n1 CANCELLED AT 2026-01-01T10:05:00{cause and ' DUE '}{cause} ***\n"
+
+
+@pytest.mark.parametrize(
+    ("job", "log", "expected"),
+    [
+        ({"state": "RUNNING"}, "", Notice()),
+        ({"state": "RUNNING"}, said("", "STEP 7.0"), Notice()),
+        ({"state": "RUNNING", "preempt": GRACE}, "", Notice("preempted")),
+        ({}, said(""), Notice("cancelled")),
+        ({}, said("to SIGNAL Terminated", prefix="[2026-01-01T10:05:00.1] "), Notice("cancelled")),
+        ({}, "", Notice("cancelled")),
+        ({}, said("TO PREEMPTION", "JOB 71"), Notice("cancelled")),
+        ({"preempt": GRACE}, said(""), Notice("cancelled")),
+        ({"preempt": GRACE}, said("TO PREEMPTION"), Notice("preempted")),
+        ({"preempt": GRACE}, "", Notice("preempted")),
+        ({"restarts": 1}, said("TO PREEMPTION"), Notice("preempted", True)),
+        ({"restarts": 1}, said("TO JOB REQUEUE"), Notice("requeued", True)),
+        ({"restarts": 1}, said("TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS"), Notice("node_failure", True)),
+        ({"reason": "TimeLimit"}, "", Notice("time_limit")),
+        ({}, said("TO TIME LIMIT", "STEP 7.0"), Notice("time_limit")),
+    ],
+)
+def test_what_slurm_is_doing_to_a_job(job, log, expected):
+    values = {
+        "state": "COMPLETING",
+        "reason": "None",
+        "restarts": 0,
+        "preempt": "PreemptEligibleTime=None PreemptTime=None",
+    }
+    fields = parse_fields(JOB.format(**values | job))
+    assert fields["StdErr"] == "/home/my runs/a=b/7_0_log.out"
+    assert read_notice(fields, 0, log) == expected
+
+
+def test_with_the_controller_down_only_the_log_counts():
+    assert read_notice({}, 0, said("TO TIME LIMIT")) == Notice("time_limit")
+    assert read_notice({}, 0, "") == Notice()
+
+
+def test_a_site_with_the_defaults():
+    config = "ClusterName = a\nSLURM_VERSION = 25.11.0\nKillWait = 30 sec\n"
+    config += "AuthInfo = (null)\nPreemptType = (null)\nPreemptMode = OFF"
+    found = dict(explain_site(config, "PartitionName=gpu GraceTime=0 MaxTime=2-00:00:00 PreemptMode=OFF"))
+    assert "120 s" in found["requeue"] and found["partition gpu"] == "not preempted; time limit 2-00:00:00"

@@ -1,0 +1,304 @@
+"""The commands as a user types them, without SLURM."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+
+import launcher
+from launcher import UserError
+from tests.support.runs import (
+    EXTRAS,
+    LINE,
+    TOY,
+    assert_same_bits,
+    attempts,
+    last_checkpoint,
+    make_run,
+    metrics,
+    train_here,
+    train_with_stops,
+)
+
+ROOT = Path(__file__).parents[2]
+slow = pytest.mark.slow
+
+
+def test_a_dry_run_prints_the_plan_and_the_script_and_makes_nothing(cli, tmp_path):
+    (tmp_path / "site.yaml").write_text(
+        "slurm: {account: lab, sbatch: {mail-type: END, exclusive: true, requeue: null, time: null}}"
+    )
+    arguments = (
+        "train.batch_size=40",
+        "train.workers=3",
+        "--nodes",
+        2,
+        "--gpus",
+        8,
+        "--time",
+        "90m",
+        "--cluster",
+        "site.yaml",
+    )
+    output = cli("submit", TOY, *arguments, "--dry-run", env={"PATH": ""}).stdout
+    for line in (
+        "2 nodes x 8 GPUs = 16 GPUs in total",
+        "40: 2 or 3 per rank",
+        "01:30:00",
+        "4 per rank",
+        "steps      12",
+    ):
+        assert line in output
+    directives = set(re.findall(r"^#SBATCH --(.*)", output, re.MULTILINE))
+    assert {
+        "nodes=2",
+        "ntasks-per-node=8",
+        "gpus-per-node=8",
+        "cpus-per-task=4",
+        "account=lab",
+        "mail-type=END",
+        "exclusive",
+    } <= directives
+    assert not [directive for directive in directives if directive.startswith(("requeue", "time", "wckey"))]
+    assert [path.name for path in tmp_path.iterdir()] == ["site.yaml"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["params.widht=3"], "the command line: params.widht: unknown key. Did you mean 'width'?"),
+        (["params.data=missing.txt"], "params.data: nothing is at"),
+        (["job=nowhere:Job"], "There is no module 'nowhere'"),
+        (["job=broken.py:Mine"], 'broken.py", line 1'),
+        (
+            ["optimizers.body.weight_dekay=1"],
+            "optimizers.body.weight_dekay: unknown key for AdamW. Did you mean 'weight_decay'?",
+        ),
+        (["optimizers.haed.lr=1"], "no such parameter group. Did you mean 'head'?"),
+        (["train.steps=null"], "toy.yaml:6: optimizers.body.schedule: one_cycle needs the run's length"),
+        (["--nodes", 2, "--gpus", 8], "16 ranks cannot share a batch of 13"),
+        ([], "Add --local"),
+        (["--run-dir", "broken.py/run"], "is not a writable folder"),
+        (["--run-dir", "100%", "--dry-run"], "SLURM would misread the '%'"),
+        (["--run-dir", "a\nb"], "control character"),
+        (["--local", "--gpus", 64], "needs 64 GPU(s)"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_bad_input_gets_one_error_before_anything_is_made(cli, tmp_path, arguments, message):
+    (tmp_path / "broken.py").write_text("import not_installed")
+    done = cli("submit", TOY, *arguments, check=False, env={"PATH": ""})
+    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["broken.py"]
+
+
+def test_looking_at_runs_imports_no_torch(cli, tmp_path):
+    train_with_stops(tmp_path / "runs" / "first", [2], config=LINE)
+    for arguments in (["--help"], ["status"], ["status", "first"], ["logs", "first"], ["cancel", "first"]):
+        imported = cli(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+        assert "typer" in imported and not re.search(r"\| +(torch|numpy|pydantic)$", imported, re.MULTILINE)
+    status = json.loads(cli("status", "first", "--json").stdout)
+    assert [status[key] for key in ("state", "step", "total_steps", "job_id")] == ["completed", 8, 8, None]
+    assert re.search(r"first +completed +8/8 +- +1 +\d+% +- +train/loss", cli("status", "--watch").stdout)
+    assert "Did you mean 'first'?" in cli("status", "frist", check=False).stderr
+
+
+@slow
+def test_a_terminal_gets_a_progress_bar_and_the_log_does_not(run):
+    terminal, line = pty.openpty()
+    command = [sys.executable, "-m", "launcher", "submit", TOY, "params.pause=0.1", "--local", "--run-dir", run]
+    with subprocess.Popen(command, stdout=line, stderr=line, env=os.environ | {"TERM": "xterm", "PATH": ""}) as process:
+        os.close(line)
+        shown = subprocess.run(["cat"], stdin=terminal, capture_output=True).stdout.decode()
+    os.close(terminal)
+    assert process.returncode == 0 and re.search("\u2501.*step \\d+/12", shown) and "val/points/loss" in shown
+    assert "\x1b" not in (run / "logs" / "rank-0.log").read_text()
+
+
+@slow
+def test_a_run_keeps_its_code_until_resume_asks_for_todays(cli, tmp_path, run):
+    project = tmp_path / "project"
+    for folder in ("data", "lib", "env"):
+        (project / folder).mkdir(parents=True)
+    (project / "data" / "labels.json").write_text("[]")
+    (project / "env" / "pyvenv.cfg").touch(), (project / "env" / "site.py").touch()
+    (project / "lib" / "late.py").write_text("LIMIT = 100")
+    job = "from extras import Line\nclass Mine(Line):\n    def before_step(self):\n"
+    job += "        from lib.late import LIMIT\n        assert self.progress.step < LIMIT, 'a bug'\n"
+    (project / "mine.py").write_text(job)
+    shutil.copy(EXTRAS, project)
+    git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
+        subprocess.run([*git, *words], check=True)
+    (project / "lib" / "late.py").write_text("LIMIT = 5")
+
+    done = cli(
+        "submit",
+        LINE,
+        "job=project/mine.py:Mine",
+        "checkpoint.every_steps=2",
+        "recovery.max_failures=1",
+        "--local",
+        "--run-dir",
+        run,
+        check=False,
+    )
+    assert done.returncode == 1 and "--new-code" in done.stdout
+    assert {
+        str(path.relative_to(run / "code")) for path in (run / "code").rglob("[!.]*.*") if path.suffix != ".pyc"
+    } == {"mine.py", "extras.py", "lib/late.py"}
+    recorded = json.loads((run / "code" / ".environment.json").read_text())
+    assert recorded["commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    assert recorded["uncommitted_changes"] and recorded["packages"]["torch"].startswith(
+        torch.__version__.partition("+")[0]
+    )
+
+    (project / "lib" / "late.py").write_text("LIMIT = 100")
+    assert cli("resume", run, check=False).returncode == 1
+    cli("resume", run, "--new-code")
+    assert attempts(run)[-1] == (4, 8, "completed")
+
+
+def test_too_much_code_is_refused(tmp_path):
+    from launcher.runs.snapshot import MAX_BYTES, code_files
+
+    with (tmp_path / "huge.so").open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(UserError, match=r"over 50 MB.*huge\.so"):
+        code_files([tmp_path / "*"])
+
+
+@slow
+def test_resume_takes_the_same_data_at_another_path_and_no_other(tmp_path, run, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, shift in (("first", "0.5"), ("moved", "0.5"), ("other", "0.7")):
+        Path(name).write_text(shift)
+    launcher.submit(
+        TOY,
+        {"params.data": "first", "callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": [5]}]},
+        local=True,
+        run_dir=run,
+    )
+    Path("first").unlink()
+    for change, message in [
+        ("params.data=other", "params.data: this is not the data"),
+        ("params.width=8", "params.width cannot change from 24 to 8"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            launcher.resume(run, [change])
+    launcher.resume(run, ["params.data=moved", "train.workers=1", "checkpoint.keep=1"])
+    assert attempts(run) == [(0, 5, "signal"), (5, 12, "completed")]
+    assert json.loads((run / "config.json").read_text())["params"]["data"] == str(tmp_path / "first")
+
+
+@slow
+def test_more_steps_a_branch_an_evaluation_and_an_export(cli, tmp_path, run):
+    settings = {"checkpoint": {"every_steps": 3, "keep": 9}, "log.every_steps": 1}
+    launcher.submit(LINE, {**settings, "train.steps": 6}, local=True, run_dir=run)
+    assert "past the new length" in cli("resume", run, "train.steps=4", check=False).stderr
+    cli("resume", run, "train.steps=9")
+    assert_same_bits(run, train_here(tmp_path / "straight", {**settings, "train.steps": 9}, LINE))
+
+    assert "Choose from: 3, 6, 9" in cli("resume", run, "--from-step", 4, check=False).stderr
+    cli("resume", run, "--from-step", 3, "--run-dir", "branch")
+    assert attempts(tmp_path / "branch") == [(3, 9, "completed")]
+    assert_same_bits(tmp_path / "branch", run)
+
+    shutil.copy(run / "checkpoints" / "step-000000006.pt", tmp_path / "lone.pt")
+    assert "val/same/loss" in cli("eval", "lone.pt", "--run-dir", "scores").stdout
+    scores = json.loads((tmp_path / "scores" / "results.json").read_text())
+    assert scores == {key: value for key, value in metrics(run)[5].items() if key == "step" or key.startswith("val/")}
+
+    cli("export", run, "--out", "final.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "final.pt", weights_only=True), last_checkpoint(run)["model"])
+
+
+@slow
+def test_a_local_sweep_runs_one_after_another(tmp_path):
+    sweep = launcher.submit(LINE, sweep={"optimizers.default.lr": [0.1, 0.2]}, local=True, run_dir=tmp_path / "sweep")
+    first, second = launcher.status(sweep)
+    assert [Path(each["run"]).name for each in (first, second)] == ["0-lr=0.1", "1-lr=0.2"]
+    assert first["attempts"][0]["end_time"] <= second["attempts"][0]["start_time"]
+    assert second["metrics"]["val/same/loss"] == pytest.approx(2 * first["metrics"]["val/same/loss"])
+
+
+def test_the_report_is_one_page_in_which_text_stays_text(cli, tmp_path):
+    run = make_run(tmp_path / "<script>\"'&", {"callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": [5]}]})
+    with pytest.raises(SystemExit):
+        launcher.Trainer(run)()
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "<script>$\\\\x$": 1}\n')
+    page = Path(cli("report", run).stdout.strip()).read_text()
+    tags, texts = [], []
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append((tag, dict(attributes)))
+
+        def handle_data(self, data):
+            texts.append(data)
+
+    Reader().feed(page)
+    assert run.name in texts and "signal" in texts and "repeated work" in texts
+    assert not {"script", "link"} & {tag for tag, _ in tags}
+    images = {attributes["alt"].partition(":")[0]: attributes["src"] for tag, attributes in tags if tag == "img"}
+    assert {"train/loss", "val-points-errors"} <= images.keys() and all(
+        source.startswith("data:") for source in images.values()
+    )
+
+
+@slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(tmp_path, source):
+    """The new environment borrows this one's dependencies, to spare a download of torch."""
+    import site
+    import venv
+
+    checkout, home, python = tmp_path / "checkout", tmp_path / "home", tmp_path / "env" / "bin" / "python"
+    for name in ("launcher", "jobs", "configs"):
+        shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, checkout)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "git":
+        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
+            subprocess.run(
+                ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words], cwd=checkout, check=True
+            )
+    origin = f"git+file://{checkout}" if source == "git" else checkout
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, origin], check=True)
+    shutil.rmtree(checkout)
+    venv.create(tmp_path / "env", symlinks=True)
+    subprocess.run([*pip, "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl")], check=True)
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+
+    for folder in ("jobs", "configs/occupancy_flow"):
+        (home / folder).mkdir(parents=True)
+    (home / "jobs" / "__init__.py").touch()
+    (home / "jobs" / "parts.py").write_text(EXTRAS.read_text())
+    (home / "jobs" / "digits.py").write_text("from .parts import Line as Mine")
+    (home / "configs" / "occupancy_flow" / "demo.yaml").write_text("job: wrong")
+    if source == "wheel":
+        command = [
+            python,
+            "-m",
+            "launcher",
+            "submit",
+            "--local",
+            "train.steps=2",
+            "params.simulated={train: 16, val: 2}",
+        ]
+    else:
+        command = [python.with_name("launcher"), "submit", LINE, "job=jobs/digits.py:Mine", "--local"]
+    done = subprocess.run(command, cwd=home, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("vehicles_observed_auc" if source == "wheel" else "val/same/loss") in done.stdout

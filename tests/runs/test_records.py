@@ -1,0 +1,81 @@
+import os
+
+import pytest
+
+from launcher import UserError
+from launcher.backends.claims import claim
+from launcher.backends.status import status_of
+from launcher.runs.directory import Run
+from launcher.runs.files import publishing, read_records
+from launcher.runs.goodput import time_spent
+from launcher.runs.heartbeat import Heartbeat, Watchdog
+from launcher.runs.history import Attempt, History, Submission, first_failure
+from tests.support.runs import make_run
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    (path := tmp_path / "file").write_text("old")
+    with pytest.raises(RuntimeError), publishing(path) as file:
+        file.write(b"half")
+        raise RuntimeError
+    assert path.read_text() == "old" and os.listdir(tmp_path) == ["file"]
+
+
+def test_half_a_line_is_passed_over(tmp_path):
+    (path := tmp_path / "lines").write_bytes(b'{"a": 1}\n{"a": \n{"a": 3}\n{"a": "\xc3')
+    assert read_records(path) == [{"a": 1}, {"a": 3}]
+
+
+def test_of_two_commands_that_both_saw_a_stopped_run_one_gets_it(run):
+    seen = status_of(Run(make_run(run)))
+    assert claim(seen, "local") == 1
+    with pytest.raises(UserError, match="Another command has just started"):
+        claim(seen, "local")
+
+
+def test_the_first_failure_is_the_cause_even_if_its_echo_was_recorded_sooner():
+    records = [
+        {"event": "failed", "rank": 0, "kind": "peer", "message": "Connection closed by peer"},
+        {"event": "failed", "rank": 0, "kind": "crashed", "message": "The process exited with code 1"},
+        {"event": "failed", "rank": 2, "kind": "killed", "message": "SIGKILL"},
+    ]
+    assert first_failure(records).rank == 2
+
+
+def test_where_the_time_went():
+    def attempt(start, steps, **seconds):
+        length = sum(seconds.values()) + 6
+        phases = {"start-up": 5, **seconds}
+        return Attempt(
+            1, 1, start_time=start, end_time=start + length, start_step=steps[0], end_step=steps[1], seconds=phases
+        )
+
+    attempts = [
+        attempt(30, (0, 100), data=10, compute=90),
+        Attempt(2, 1, start_time=140, end_time=143),
+        attempt(150, (80, 200), compute=120, saving=2, validation=7),
+    ]
+    spent = time_spent(History([Submission(1, time=0, job_id="7")], attempts), kept_step=200)
+    assert spent.seconds == pytest.approx(
+        {"useful steps": 200, "repeated work": 20, "validation": 7, "saving": 2, "start-up": 13, "other": 2}
+    )
+    assert spent.queued == 30 + 4 + 7 and spent.goodput == pytest.approx(200 / 244)
+
+
+def test_the_watchdog_counts_silence_but_not_a_suspension_or_a_slow_start(run, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    watchdog = Watchdog(run := Run(make_run(run)), hang_seconds=10)
+
+    def trips_within(seconds, starting=False):
+        for _ in range(seconds):
+            clock[0] += 1
+            if watchdog.has_tripped(starting):
+                return True
+        return False
+
+    assert not trips_within(100, starting=True)
+    Heartbeat(run, 10).beat()
+    assert not trips_within(5)
+    clock[0] += 3600
+    assert not trips_within(2) and trips_within(5)

@@ -1,0 +1,158 @@
+"""Sample order, transfer, checkpoint files and weights."""
+
+import collections
+import os
+import socket
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import launcher
+from launcher import UserError
+from launcher.config.schema import Config, Resources
+from launcher.config.section import leaves
+from launcher.training import checkpoints
+from launcher.training.data import StepSampler
+from launcher.training.placement import Placement
+from launcher.training.seeding import mix
+from launcher.training.transfer import map_tensors
+from launcher.training.validation import flatten
+from launcher.training.weights import export_weights, initialise
+from launcher.training.world import _listen, choose_device
+from tests.support.runs import last_checkpoint, train_here
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train_here(tmp_path_factory.mktemp("trained") / "run", {"params.width": 4})
+
+
+def samples_by_position(batch, ranks, micro, start):
+    found = {}
+    for rank in range(ranks):
+        sampler = StepSampler(range(37), batch, micro, 5, rank, ranks)
+        sampler.start_step, sampler.stop_step = start, 20
+        for position, indices in sampler:
+            assert not found.keys() & range(position, position + len(indices))
+            found |= dict(enumerate(indices, position))
+    return found
+
+
+@given(st.integers(1, 9), st.integers(0, 9), st.none() | st.integers(1, 4), st.integers(0, 19))
+def test_steps_see_the_same_samples_on_any_ranks_from_any_start(ranks, extra, micro, start):
+    batch = ranks + extra
+    whole = samples_by_position(batch, 1, None, 0)
+    assert samples_by_position(batch, ranks, micro, start) == {
+        key: whole[key] for key in range(start * batch, 20 * batch)
+    }
+
+
+def test_neighbouring_positions_get_unrelated_seeds():
+    seeds = {
+        mix(seed, use, step, piece)
+        for seed in range(4)
+        for use in range(7)
+        for step in range(100)
+        for piece in range(8)
+    }
+    assert len(seeds) == 4 * 7 * 100 * 8 and max(seeds) < 2**32
+
+
+def test_tensors_are_reached_in_any_nesting():
+    @dataclass(frozen=True)
+    class Box:
+        content: object
+
+    Pair = collections.namedtuple("Pair", "left right")
+    one = torch.ones(1)
+    batch = collections.UserDict(a=[one, ("text", one)], b=Box({"c": Pair(one, None)}))
+    moved = map_tensors(lambda tensor: tensor.to("meta"), batch)
+    assert type(moved) is collections.UserDict and moved["a"][1][0] == "text" and batch["a"][0] is one
+    assert all(tensor.is_meta for tensor in (moved["a"][0], moved["a"][1][1], moved["b"].content["c"].left))
+
+
+def test_nested_results_are_flattened_and_must_be_numbers():
+    assert flatten({"a": {"b": torch.tensor([2]), 3: np.float32(0.5)}}, "val/x/") == {
+        "val/x/a/b": 2.0,
+        "val/x/a/3": 0.5,
+    }
+    for value in ("1.5", None, torch.zeros(2), [1, 2]):
+        with pytest.raises(UserError, match=r"val/x/a/b .* not a single number"):
+            flatten({"a": {"b": value}}, "val/x/")
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_a_flipped_bit_is_noticed_or_changes_nothing(trained, data):
+    whole = (trained / "checkpoints" / "step-000000012.pt").read_bytes()
+    changed = bytearray(whole)
+    changed[data.draw(st.integers(0, len(whole) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    (path := trained / "flipped.pt").write_bytes(changed)
+    if checkpoints.damage_in(path) is None:
+        assert repr(list(leaves(checkpoints.load(path)))) == repr(list(leaves(last_checkpoint(trained))))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda weights: weights,
+        lambda weights: {"epoch": 3, "model_state_dict": {f"module.{key}": value for key, value in weights.items()}},
+    ],
+)
+def test_starting_from_weights_reports_what_does_not_match(trained, tmp_path, wrap):
+    weights = {**last_checkpoint(trained)["model"], "old.bias": torch.zeros(1)}
+    del weights["head.bias"]
+    torch.save(wrap(weights), tmp_path / "weights.pt")
+    frozen = {
+        "optimizers.body.lr": 0,
+        "optimizers.head.lr": 0,
+        "params.width": 4,
+        "train.init_from": tmp_path / "weights.pt",
+    }
+    run = train_here(tmp_path / "run", frozen)
+    assert torch.equal(last_checkpoint(run)["model"]["head.weight"], weights["head.weight"])
+    assert "Missing keys: head.bias. Unexpected keys: old.bias." in launcher.status(run)["attempts"][0]["notes"][0]
+
+
+def test_weights_that_cannot_be_used_are_refused_by_name(trained, tmp_path):
+    job, path = launcher.load_job(trained), tmp_path / "weights.pt"
+    for content, message in [
+        ({"head.weight": torch.zeros(9)}, r"head.weight is .*\[9\]"),
+        ({"other": torch.zeros(1)}, "no key of .* matches"),
+        ([1, 2], "holds no state dict"),
+        ({"head.weight": os.getcwd}, "not safe to load"),
+    ]:
+        torch.save(content, path)
+        with pytest.raises(UserError, match=message):
+            initialise(job, path)
+    torch.save(job.body.state_dict(), path)
+    assert "Missing keys: head.weight, head.bias." in initialise(job, path)
+
+
+def test_exported_weights_are_a_plain_state_dict(trained, tmp_path):
+    assert export_weights(trained, tmp_path / "out.pt") == 12
+    job = launcher.load_job(trained / "checkpoints" / "step-000000012.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt", weights_only=True), job.state_dict(), rtol=0, atol=0)
+    assert not job.training and job.progress.step == 12
+
+
+def test_the_device_is_an_index_into_the_visible_gpus(monkeypatch):
+    config = Config(job="", resources=Resources(gpus=4))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert choose_device(config, Placement("submitit", 6, 8, 2), True) == torch.device("cuda", 2)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises((UserError, RuntimeError), match=r"needs GPU 2.*set train\.device=cpu"):
+        choose_device(config, Placement("submitit", 6, 8, 2), True)
+
+
+def test_rank_0_listens_only_on_the_address_that_it_publishes():
+    with _listen("127.0.0.1") as first, _listen("127.0.0.1") as second:
+        assert first.family == socket.AF_INET and first.getsockname()[0] == "127.0.0.1"
+        assert first.getsockname()[1] != second.getsockname()[1]
