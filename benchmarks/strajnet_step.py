@@ -1,7 +1,14 @@
-"""The cost of a full-size STrajNet training step."""
+"""What a STrajNet training step costs on one CPU thread or, with --device cuda, the trainer's speed on one GPU."""
 
+import argparse
+import json
 import resource
+import statistics
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.measure import cpu_seconds, matmul_seconds, print_table
 from jobs.occupancy_flow import OccupancyFlow
 from jobs.occupancy_flow.raster.sample import make_sample
-from jobs.occupancy_flow.simulate import simulate_scene
+from jobs.occupancy_flow.simulate import simulate_scene, simulated_records
+from launcher.config.files import load_config
+
+PATHS = {
+    "eager fp32": ["train.precision=fp32", "train.tf32=false", "train.compile=false"],
+    "tuned: bf16, TF32, compiled": ["train.precision=bf16", "train.tf32=true", "train.compile=true"],
+}
 
 
 class OperationCounter(TorchDispatchMode):
@@ -49,5 +62,58 @@ def step_cost() -> None:
     )
 
 
+def run_module(*arguments: object) -> None:
+    if code := subprocess.run([sys.executable, "-m", *map(str, arguments)], stdout=sys.stderr).returncode:
+        sys.exit(code)
+
+
+def prepared_scenes(config: str, folder: Path) -> Path:
+    """Prepared, because a few loader workers cannot rasterise raw records as fast as a GPU takes them."""
+    task = load_config(config).values.get("params", {}).get("task", "")
+    run_module("jobs.occupancy_flow", "prepare", simulated_records(256, seed=0), "--out", folder, "--task", task)
+    return folder
+
+
+def speed(options: argparse.Namespace, data: Path, settings: list[str]) -> list[str]:
+    """Trains through the launcher and reads its log. The first half of the steps warms up, and compiles."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder) / "run"
+        run_module(
+            *("launcher", "submit", options.config, f"params.train={data}", f"train.device={options.device}"),
+            *(f"train.steps={options.steps}", "train.epochs=null", "log.every_steps=1", *settings, *options.overrides),
+            *("--local", "--run-dir", run, "--gpus" if options.device == "cuda" else "--procs", 1),
+        )
+        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][options.steps // 2 :]
+    return [
+        f"{statistics.harmonic_mean(line['speed/samples_per_second'] for line in lines):.1f}",
+        f"{1000 * statistics.mean(line['speed/data_wait_seconds'] for line in lines):.1f}",
+        f"{lines[-1]['speed/peak_memory_mb'] * 2**20 / 1e9:.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--speed", action="store_true", help="measure the trainer's speed, on the CPU too")
+    parser.add_argument("--config", default="occupancy_flow/strajnet", help="for the trainer's speed")
+    parser.add_argument("--steps", type=int, default=40, help="for the trainer's speed")
+    parser.add_argument("--data", type=Path, help="for the trainer's speed; simulated scenes by default")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as train.workers=12")
+    options = parser.parse_args()
+    if options.device == "cpu" and not options.speed:
+        step_cost()
+        return
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch can use no GPU here. Try --speed --config occupancy_flow/demo on the CPU.")
+    with tempfile.TemporaryDirectory() as folder:
+        data = options.data or prepared_scenes(options.config, Path(folder) / "scenes")
+        rows = [[name, *speed(options, data, settings)] for name, settings in PATHS.items()]
+    print_table(
+        f"{options.config} on {torch.cuda.get_device_name() if options.device == 'cuda' else 'the CPU'}",
+        ["Path", "Samples per second", "Data wait per step, ms", "Peak memory, GB"],
+        rows,
+    )
+
+
 if __name__ == "__main__":
-    step_cost()
+    main()

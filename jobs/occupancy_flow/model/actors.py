@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from jobs.occupancy_flow.model.settings import ModelParams
+from jobs.occupancy_flow.raster.actors import APPROACHING_ACTORS, NEAR_ACTORS
 
-NEAR, APPROACHING = 48, 16
+SEGMENTS = (NEAR_ACTORS, APPROACHING_ACTORS)
 STATE, KINDS = 5, 3
 # Typical sizes of x, y (m), vx, vy (m/s) and yaw, which bring all five near the unit range.
 STATE_SCALE = (20.0, 20.0, 10.0, 10.0, 1.0)
@@ -84,7 +85,7 @@ class TrajectoryEncoder(nn.Module):
 
     def forward(self, tracks: Tensor, valid: Tensor) -> Tensor:
         x = self._encode_tracks(tracks.flatten(0, 1), valid.flatten(0, 1)).unflatten(0, tracks.shape[:2])
-        segments = torch.cat([self.segments[0].expand(NEAR, -1), self.segments[1].expand(APPROACHING, -1)])
+        segments = torch.cat([self.segments[index].expand(count, -1) for index, count in enumerate(SEGMENTS)])
         query = x + segments
-        near, approaching = (query + self.over_actors(query, x, valid.any(2))).split([NEAR, APPROACHING], 1)
+        near, approaching = (query + self.over_actors(query, x, valid.any(2))).split(SEGMENTS, 1)
         return torch.cat([self.norm_near(near), self.norm_approaching(approaching)], 1)

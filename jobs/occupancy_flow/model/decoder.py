@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from jobs.occupancy_flow.model.settings import ModelParams
 from jobs.occupancy_flow.model.swin import Pyramid
 
-# About one cell in a hundred is occupied. Starting there spares the first steps the work of finding that out.
+# Few cells are occupied. Starting from a low probability spares the first steps the work of finding that out.
 OCCUPANCY_PRIOR = 0.01
 
 Maps = Iterable[Tensor]
