@@ -26,7 +26,7 @@ app = typer.Typer(
 
 Sources = Annotated[
     list[str],
-    typer.Argument(metavar="SRC...", help="Record files, folders, globs or name@1000; a prepared or .npz folder."),
+    typer.Argument(metavar="SRC", help="Record files, folders, globs or name@1000; a prepared or .npz folder."),
 ]
 Ids = Annotated[Path | None, typer.Option(help="Only the scenes in this list of scenario ids, one on each line.")]
 Task = Annotated[
