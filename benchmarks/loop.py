@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-STEPS = 1000
+STEPS = 800
 ROUNDS = 5
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 

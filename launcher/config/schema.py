@@ -98,6 +98,7 @@ class Train(Section):
     tf32: bool = True
     compile: bool = False
     deterministic: bool = False
+    unused_parameters: bool = False
     clip_grad_norm: Positive | None = None
     init_from: Path | None = None
 

@@ -14,6 +14,7 @@ from launcher.training.curves import Curves
 from launcher.training.data import loading
 from launcher.training.job import Job
 from launcher.training.monitor import Monitor
+from launcher.training.parallel import UNUSED_PARAMETERS_FIX, unused_names
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.state import TrainingState
 from launcher.training.step import Verdict
@@ -71,6 +72,8 @@ class Loop(ExitStack):
                 self._before_step()
             verdict = state.stepper(step, batches, self._vote)
             state.set_step(step + 1)
+            if step == 0 and not config.train.unused_parameters and (names := unused_names(self.job)):
+                log.warning("The loss did not depend on %s. %s", names, UNUSED_PARAMETERS_FIX)
             if self._has_hooks:
                 self._after_step()
             if verdict.skipped or self._skipped_in_a_row:
@@ -191,9 +194,13 @@ class Loop(ExitStack):
         if not validator.datasets:
             position.validation_due = False
             return False
+
+        def should_stop() -> bool:
+            return bool(self.signals & urgent if urgent else self.signals)
+
         with self.monitor.phase("validation"):
             self._hook("on_validation_start")
-            results = validator(lambda: bool(self.signals & urgent if urgent else self.signals))
+            results = validator(should_stop)
             self._hook("on_validation_end", results or {})
         if results is None:
             return True
@@ -208,7 +215,7 @@ class Loop(ExitStack):
             sign = 1 if self.config.checkpoint.best_mode == "min" else -1
             if math.isfinite(value) and (position.best_value is None or sign * value < sign * position.best_value):
                 position.best_step, position.best_value = self.step, value
-        return urgent is None and any(self.world.gather(bool(self.signals)))
+        return any(self.world.gather(should_stop()))
 
     def _write_line(self) -> None:
         values = self.position.unlogged_values | self.callbacks.logged

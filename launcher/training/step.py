@@ -1,7 +1,6 @@
 """One optimizer step: forward and backward over its micro-batches, the ranks' vote, and the update."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -9,17 +8,20 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.schema import Train
 from launcher.errors import UserError
 from launcher.training.dynamic_batch import DynamicBatchSize
 from launcher.training.job import Job, Output
+from launcher.training.losses import total_loss
 from launcher.training.optimizers import Group
+from launcher.training.parallel import Parallel
 from launcher.training.precision import autocast
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.tally import Tally, as_number
 from launcher.training.world import World
+
+Vote = Callable[[], tuple[bool, bool]]  # whether this rank wants to stop, and whether to save
 
 
 class Verdict(NamedTuple):
@@ -29,35 +31,6 @@ class Verdict(NamedTuple):
     save: bool = False
     skipped: bool = False  # the loss or a gradient was not finite
     loss_is_finite: bool = True
-
-
-def total_loss(output: Any) -> Tensor | None:
-    if not isinstance(output, Output):
-        raise UserError(f"forward returned a {type(output).__name__}. Return Output(losses={{'name': loss}}).")
-    if not isinstance(output.losses, Mapping):
-        raise UserError("Output.losses must map names to losses. Write Output(losses={'name': loss}).")
-    total = None
-    for name, loss in output.losses.items():
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            as_number(f"The loss {name!r}", loss)
-            raise UserError(f"The loss {name!r} is a plain number. Return the tensor, without .item().")
-        total = loss if total is None else total + loss
-    return total
-
-
-class _Objective(nn.Module):
-    """The job as DDP sees it. The ballot's gradient carries the votes, so that they need no collective of their own."""
-
-    def __init__(self, job: Job, forward: Callable[[Any], Output]) -> None:
-        super().__init__()
-        self.job = job
-        self.ballot = nn.Parameter(torch.zeros(3))
-        self.calls = [forward]  # in a list, so that a compiled module is not registered twice
-        self.outputs: list[Output] = []
-
-    def forward(self, batch: Any) -> tuple[Tensor | None, Tensor]:
-        self.outputs.append(self.calls[0](batch))
-        return total_loss(self.outputs[-1]), self.ballot.view(3)  # DDP would take a bare parameter for unused
 
 
 class Stepper:
@@ -79,17 +52,11 @@ class Stepper:
         self._late = (
             _LateReader() if device.type == "cuda" and all(group.can_skip_on_device for group in self.groups) else None
         )
-        self._votes = torch.tensor([[[0.0, 0.0], [0.0, 1.0]], [[1.0, 0.0], [1.0, 1.0]]], device=device)
-        self._ddp: DistributedDataParallel | None = None
-        if world.size > 1:
-            warnings.filterwarnings("ignore", message=".*find_unused_parameters=True was specified")
-            # Besides its named use, the flag stops DDP from regrouping the gradients after its first step.
-            # That would change the order of additions, and so the bits, after every resume.
-            objective = _Objective(job, self._forward).to(device)
-            self._ddp = DistributedDataParallel(objective, find_unused_parameters=True, gradient_as_bucket_view=True)
+        self._votes = [[torch.tensor([stop, save], device=device) for save in (0.0, 1.0)] for stop in (0.0, 1.0)]
+        self._parallel = Parallel(job, self._forward, device, train.unused_parameters) if world.size > 1 else None
 
-    def __call__(self, step: int, batches: Iterator[Any], vote: Callable[[], tuple[bool, bool]]) -> Verdict:
-        """Trains on `step`, counted from 0. `vote` says whether this rank wants to stop, and whether to save."""
+    def __call__(self, step: int, batches: Iterator[Any], vote: Vote) -> Verdict:
+        """Trains on `step`, counted from 0."""
         statistics = [buffer for layer in self._norm_layers for buffer in layer.buffers(recurse=False)]
         before = [torch.cat([buffer.reshape(-1).double() for buffer in statistics])] if statistics else []
         loss, ballot = self._accumulate(step, batches, vote)
@@ -109,61 +76,54 @@ class Stepper:
         if self.scaler:
             self.scaler.update()
         if self._late:
-            votes = self._votes[0, 0] if ballot is None else ballot
+            votes = self._votes[0][0] if ballot is None else ballot
             stop, save, bad, mean_loss = self._late.swap(torch.cat((votes, self._bad.view(1), loss)))
             return Verdict(*(vote() if ballot is None else (stop > 0, save > 0)), bad > 0, math.isfinite(mean_loss))
         stop, save = vote() if ballot is None else ballot.tolist()
         return Verdict(stop > 0, save > 0, skipped, not skipped or math.isfinite(loss.item()))
 
-    def _accumulate(
-        self, step: int, batches: Iterator[Any], vote: Callable[[], tuple[bool, bool]]
-    ) -> tuple[Tensor, Tensor | None]:
+    def _accumulate(self, step: int, batches: Iterator[Any], vote: Vote) -> tuple[Tensor, Tensor | None]:
         """Leaves the global batch's gradients in the parameters. Returns its loss and the votes, alike on all ranks."""
         for parameter in self._parameters:
             parameter.grad = None
-        ddp, train = self._ddp, self.train
+        parallel, counts = self._parallel, []
         self.last_losses.clear()
-        outputs = []
         total: Any = None
+        agreed = None
         for piece in self.micro_batches:
             batch = next(batches)
-            is_last = piece is self.micro_batches[-1]
-            seed_all(mix(train.seed, Use.FORWARD, step, piece.start), self.device)
-            with nullcontext() if is_last or ddp is None else ddp.no_sync():
-                with self._autocast:
-                    if ddp is None:
-                        loss = total_loss(output := self._forward(batch))
-                    else:
-                        loss, ballot = ddp(batch)
-                        output = ddp.module.outputs.pop()
-                if loss is None or not loss.requires_grad:
-                    raise UserError(
-                        "forward returned no loss that depends on the parameters. Put one in Output(losses=...)."
-                    )
+            syncs = piece is self.micro_batches[-1]
+            seed_all(mix(self.train.seed, Use.FORWARD, step, piece.start), self.device)
+            with parallel.no_sync() if parallel and not syncs else nullcontext():
+                output, loss = self._forward_pass(batch)
                 detached = loss.detach()
                 total = detached if total is None else total + detached
-                weight = len(piece) * self.world.size / train.batch_size  # DDP divides by the number of ranks
-                scaled = loss if weight == 1 else loss * weight
-                if self.scaler:
-                    scaled = self.scaler.scale(scaled)
-                if ddp is not None and is_last:
+                weight = len(piece) * self.world.size / self.train.batch_size  # DDP divides by the number of ranks
+                loss = loss if weight == 1 else loss * weight
+                loss = self.scaler.scale(loss) if self.scaler else loss
+                if parallel and syncs:
                     stop, save = vote()
-                    ddp.module.ballot.grad = None
-                    mine = torch.cat((self._votes[int(stop), int(save)], total.reshape(1).float()))
-                    torch.autograd.backward((scaled, ballot), (None, mine))
+                    agreed = parallel.backward(loss, torch.cat((self._votes[stop][save], total.reshape(1).float())))
                 else:
-                    scaled.backward()
+                    loss.backward()
             self.values.add({**output.losses, **output.metrics, "loss": detached}, len(piece))
             self.last_losses.append(output.losses)
             if output.counts:
-                outputs.append(output.counts)
+                counts.append(output.counts)
                 self.counts.add(output.counts, 1)
         if self.controllers:
-            self._resize(outputs)
-        if ddp is None:
-            return total.reshape(1).float(), None
-        agreed = ddp.module.ballot.grad
-        return agreed[2:], agreed[:2]
+            self._resize(counts)
+        return (total.reshape(1).float(), None) if agreed is None else (agreed[2:], agreed[:2])
+
+    def _forward_pass(self, batch: Any) -> tuple[Output, Tensor]:
+        with self._autocast:
+            if self._parallel:
+                output, loss = self._parallel.forward(batch)
+            else:
+                loss = total_loss(output := self._forward(batch))
+        if loss is None or not loss.requires_grad:
+            raise UserError("forward returned no loss that depends on the parameters. Put one in Output(losses=...).")
+        return output, loss
 
     def _check_gradients(self, loss: Tensor) -> None:
         """Unscales and clips them, and sets `_bad` unless they and the loss are all finite."""

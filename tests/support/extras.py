@@ -2,7 +2,6 @@
 
 import signal
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import nn
@@ -81,6 +80,20 @@ class Rays(Line):
         return output
 
 
+class Branches(Line):
+    """Uses its second weight in odd steps only."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.odd = nn.Parameter(torch.ones(()))
+
+    def forward(self, batch):
+        output = super().forward(batch)
+        if self.progress.step % 2:
+            output.losses["odd"] = self.odd.square()
+        return output
+
+
 @dataclass(frozen=True)
 class Nested:
     values: dict
@@ -89,8 +102,6 @@ class Nested:
 
 class Census(Line):
     """Records, through its evaluator, what each rank has been given."""
-
-    seen: ClassVar[list] = []
 
     def val_data(self):
         return {"many": TensorDataset(torch.arange(11.0)), "few": TensorDataset(torch.tensor([3.0, 5.0]))}
@@ -134,3 +145,13 @@ class Census(Line):
                 }
 
         return Count()
+
+
+class ForbidSyncs(Callback):
+    """Makes torch raise if the host waits for the GPU in the given steps."""
+
+    def __init__(self, first, last):
+        self.steps = range(first, last + 1)
+
+    def on_step_start(self):
+        torch.cuda.set_sync_debug_mode("error" if self.progress.step + 1 in self.steps else "default")

@@ -248,10 +248,8 @@ MISTAKES = {
 
 @pytest.mark.parametrize(("method", "message"), MISTAKES.items())
 def test_a_mistake_in_a_job_is_named(tmp_path, method, message):
-    imports = (
-        "import torch\nfrom pathlib import Path\nfrom launcher import Output\n"
+    imports = "import torch\nfrom pathlib import Path\nfrom launcher import Output\n"
     imports += "from tests.support.extras import Line\n"
-    )
     (tmp_path / "wrong.py").write_text(f"{imports}class Wrong(Line):\n    {method}")
     with pytest.raises(UserError, match=message):
         train_here(tmp_path / "run", {"job": f"{tmp_path}/wrong.py:Wrong"}, LINE)

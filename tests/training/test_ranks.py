@@ -69,6 +69,18 @@ def test_ranks_agree_on_the_dynamic_batch(tmp_path, run):
     torch.testing.assert_close(last_checkpoint(run)["model"], last_checkpoint(reference)["model"])
 
 
+def test_unused_parameters_are_named_and_then_allowed(tmp_path, run, caplog):
+    settings = {"job": f"{EXTRAS}:Branches", "optimizers.default.name": "adamw", "callbacks": STOP_AT_5}
+    launcher.submit(LINE, settings, local=True, procs=2, run_dir=run)
+    [attempt] = launcher.status(run)["attempts"]
+    assert "did not depend on odd in this step" in attempt["failure"]["message"] and attempt["end_step"] == 0
+    launcher.resume(run, {"train.unused_parameters": True})
+    launcher.resume(run)
+    reference = train_here(tmp_path / "one", {**settings, "callbacks": []}, LINE)
+    torch.testing.assert_close(last_checkpoint(run)["model"], last_checkpoint(reference)["model"])
+    assert "train.unused_parameters=true" in caplog.text
+
+
 def test_worker_under_torchrun(run, undisturbed, cli):
     assert cli("create", TOY, "--run-dir", run).stdout == f"{run}\n"
     torchrun = [
@@ -99,7 +111,8 @@ def test_accumulation_syncs_once_a_step(tmp_path):
         "from torch.nn.parallel import DistributedDataParallel as Ddp\n"
         "from tests.support.extras import Line\n"
         "forward = Ddp.forward\n"
-        "Ddp.forward = lambda self, batch: print('sync', self.require_backward_grad_sync) or forward(self, batch)\n"
+        "Ddp.forward = lambda self, batch, **more: (\n"
+        "    more or print('sync', self.require_backward_grad_sync), forward(self, batch, **more))[1]\n"
     )
     settings = {"job": f"{tmp_path}/counting.py:Line", "train": {"batch_size": 5, "micro_batch_size": 1, "steps": 2}}
     run = launcher.submit(LINE, settings, local=True, procs=2, run_dir=tmp_path / "run")
