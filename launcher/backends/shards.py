@@ -32,6 +32,7 @@ Result = TypeVar("Result")
 
 MAX_ROUNDS = 5
 QUEUE_POLL_SECONDS = 5
+LINE_SECONDS = 30
 
 
 def map_shards(
@@ -55,9 +56,21 @@ def map_shards(
         done = _locally(function, items, workers or len(os.sched_getaffinity(0)))
     else:
         done = _on_slurm(function, items, workers, cluster, gpus, Path(folder or "runs/.shards").absolute())
-    console = Console(stderr=True)
-    results = dict(track(done, description, total=len(items), console=console, disable=not console.is_terminal))
+    results = dict(_with_progress(done, description, len(items)))
     return [results[index] for index in range(len(items))]
+
+
+def _with_progress(done: Iterator[Result], description: str, total: int) -> Iterator[Result]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    if (console := Console(stderr=True)).is_terminal:
+        yield from track(done, description, total=total, console=console)
+        return
+    last_line = time.monotonic()
+    for count, item in enumerate(done, 1):
+        if count == total or time.monotonic() - last_line > LINE_SECONDS:
+            last_line = time.monotonic()
+            print(f"{description}: {count} of {total}", file=sys.stderr, flush=True)
+        yield item
 
 
 def _locally(function: Callable[[Any], Any], shards: Sequence[Any], workers: int) -> Iterator[tuple[int, Any]]:

@@ -18,7 +18,7 @@ def import_class(spec: str, base: type, code: Path | None = None) -> Any:
     location, _, name = spec.rpartition(":" if ":" in spec else ".")
     if not location or not name.isidentifier() or spec.endswith(".py"):
         raise UserError(f"{spec!r} does not name a class. Write path/to/file.py:Class or package.module:Class.")
-    if code and code.is_dir() and str(code) not in sys.path:
+    if code and code.is_dir() and sys.path[0] != str(code):
         sys.path.insert(0, str(code))
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # last, so that it hides nothing

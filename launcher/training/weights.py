@@ -1,7 +1,7 @@
 """A run's weights outside its training: loading a job, exporting, and starting another run from them."""
 
-import logging
 import pickle
+import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,8 +18,6 @@ from launcher.training import checkpoints
 from launcher.training.importing import import_class
 from launcher.training.job import Job, Progress
 
-log = logging.getLogger(__name__)
-
 
 def build_job(config: Config, code: Path | None) -> Job:
     kind = import_class(config.job, Job, code)
@@ -32,7 +30,12 @@ def build_job(config: Config, code: Path | None) -> Job:
 def load_job(run: str | Path, device: str | torch.device = "cpu") -> Job:
     """The trained job of a run or a checkpoint file, in eval mode, with the weights that validation saw."""
     path, state = read_checkpoint(run)
-    job = build_job(parse(Config, state["config"]), Run(path.parents[1]).code())
+    own = sys.path.copy()
+    try:
+        job = build_job(parse(Config, state["config"]), Run(path.parents[1]).code())
+    finally:
+        # The run's copy goes last: it serves the job's late imports, but must not hide the caller's modules.
+        sys.path[:] = own + [entry for entry in sys.path if entry not in own]
     job.load_state_dict(evaluation_weights(state))
     job.progress = Progress(*state["progress"])
     return job.to(device).eval()

@@ -20,8 +20,9 @@ def die_once(folder, shard):
     return shard, os.environ.get("SLURM_ARRAY_JOB_ID")
 
 
-def test_local_results_come_in_order_and_errors_come_through(tmp_path):
+def test_local_results_come_in_order_and_errors_come_through(tmp_path, capsys):
     assert map_shards(abs, range(0, -9, -1), workers=2) == list(range(9))
+    assert "Working: 9 of 9" in capsys.readouterr().err
     with pytest.raises(UserError, match="shard 2 is bad"):
         map_shards(check, range(4), workers=2)
     with pytest.raises(UserError, match="A worker process died"):

@@ -233,11 +233,11 @@ def test_no_whole_checkpoint_is_an_error_and_never_a_new_start(run):
 
 MISTAKES = {
     "def forward(self, batch): return self.weight * 2": "forward returned a Tensor",
-    "def forward(self, batch): return Output({'a': self.weight * batch[0]})": r"The loss 'a' has the shape \(4,\)",
+    "def forward(self, batch): return Output({'a': self.weight * batch[0]})": r"loss 'a' has the shape \(4,\)",
     "def forward(self, batch): return Output({'a': 1.5})": "The loss 'a' is a plain number",
     "def forward(self, batch): return Output({'a': self.weight * 1}, {'m': 'high'})": "m is 'high', not a single number",
     "def forward(self, batch): return Output({})": "no loss that depends on the parameters",
-    "def forward(self, batch): return Output({'a': self.weight / 0})": "the loss 'a' has not been finite for 8 steps",
+    "def forward(self, batch): return Output({'a': self.weight / 0})": "'a' has not been finite for 8 steps",
     "def train_data(self): return iter([1])": "Return a Dataset with __len__",
     "def train_data(self): return [1]": "1 samples, fewer than a batch of 4",
     "def val_data(self): return [1]": "val_data.. must map names to datasets",

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -93,9 +92,7 @@ def predict(
     """Writes `out` with a message for each shard of the source, and returns the number of scenes."""
     if not out.name.endswith(".tar.gz") or out.is_dir():
         raise UserError(f"The challenge takes a .tar.gz file, which {out} is not. Change --out.")
-    search_path = sys.path.copy()
     job = load_model(run)
-    sys.path[:] = search_path  # Or new workers would import this module from the run's older copy of the code.
     source.check_config(job.config)
     if differences := job.config.differences(TaskConfig()):
         logger.warning("This run has %s, so the file is for `score` and not for the leaderboard.", differences)
@@ -109,9 +106,8 @@ def predict(
     predictor = _Predictor(str(Path(run).absolute()) if Path(run).exists() else run, folder, ids, method, gpus > 0)
     shards = list(enumerate(source.shards()))
     try:
-        torch.save(
-            job.state_dict(), predictor.weights
-        )  # A run that is still training must not change under the shards.
+        # A run that is still training must not change under the shards.
+        torch.save(job.state_dict(), predictor.weights)
         written = map_shards(
             predictor,
             shards,
