@@ -1,5 +1,6 @@
 """The commands: parse, call, print. Each imports what it needs when it runs, so that `status` starts quickly."""
 
+import io
 import os
 import sys
 
@@ -30,6 +31,8 @@ app.command()(start.worker)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a login node's locale may be plain ASCII
     try:
         app(prog_name="launcher")
     except UserError as error:

@@ -37,7 +37,7 @@ class Tree:
         """This tree under the given ones. Mappings are merged key by key; anything else is replaced."""
         result = Tree(copy.deepcopy(self.values), dict(self.origins))
         for layer in layers:
-            _merge(result.values, layer.values)
+            _merge(result.values, layer, ())
             result.origins.update(layer.origins)
         return result
 
@@ -68,11 +68,13 @@ class Tree:
         section[key[-1]] = value
 
 
-def _merge(lower: dict[str, Any], upper: dict[str, Any]) -> None:
-    for name, value in upper.items():
+def _merge(lower: dict[str, Any], upper: Tree, key: Key) -> None:
+    for name, value in upper.get(key).items():
         old = lower.get(name)
+        if isinstance(old, dict) and value is None and upper.origin((*key, name)).text == "":
+            continue  # a section whose lines are all commented out
         if isinstance(old, dict) and isinstance(value, dict) and not _is_other_schedule(name, old, value):
-            _merge(old, value)
+            _merge(old, upper, (*key, name))
         else:
             lower[name] = copy.deepcopy(value)
 

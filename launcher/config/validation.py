@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from launcher.errors import UserError, suggestion
 Model = TypeVar("Model", bound=BaseModel)
 
 _YES_NO = {"yes": True, "on": True, "no": False, "off": False}
+_NUMBER = re.compile(r"[+-]?\d{1,15}(\.\d*)?([eE][+-]?\d+)?")
 _ABSENT = object()
 
 
@@ -70,8 +72,10 @@ def _reread(tree: Tree, key: Key, error: ErrorDetails) -> bool:
         meant = text
     elif kind == "bool_type" and isinstance(value, str) and value.lower() in _YES_NO:
         meant = _YES_NO[value.lower()]
-    elif kind == "model_type" and value is None and text == "":
-        meant = {}
+    elif kind in ("int_type", "float_type") and isinstance(value, str) and _NUMBER.fullmatch(value):
+        meant = float(value)
+    elif kind in ("model_type", "dict_type", "list_type") and value is None and text == "":
+        meant = [] if kind == "list_type" else {}
     else:
         return False
     tree.put(key, meant)
@@ -86,6 +90,8 @@ def _describe(error: ErrorDetails, model: type[BaseModel], tree: Tree, at: Key) 
         return tree.error(key, "this key is required. Add it.")
     if error["type"] in ("value_error", "assertion_error"):
         return tree.error(key, str(error["ctx"]["error"]))
+    if error["input"] is None and tree.origin(key).text == "":
+        return tree.error(key, "this key has no value. Give it one, or remove it.")
     wanted = error["msg"].replace("Input should", "it should").replace("an object", "a mapping of keys")
     return tree.error(key, f"{error['input']!r:.80} does not fit: {wanted.replace('a valid array', 'a list')}.")
 

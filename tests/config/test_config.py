@@ -35,6 +35,7 @@ def load(tmp_path, monkeypatch):
         ("train.steps", "1e5", 100_000),
         ("train.steps", "2.5e3", 2500),
         ("train.steps", "10_000", 10_000),
+        ("train.steps", "'12'", 12),
         ("train.clip_grad_norm", "1e-4", 0.0001),
         ("train.compile", "yes", True),
         ("slurm.time", "12:00:00", "12:00:00"),
@@ -98,6 +99,11 @@ def test_precedence(tmp_path, load, monkeypatch):
     assert load(text, local=True).train.steps == 2
 
 
+def test_a_section_left_empty_changes_nothing(load):
+    config = load("extends: digits\ntrain:\n  # epochs: 1\nslurm:\n  env:\ncallbacks:")
+    assert (config.train.epochs, config.slurm.env, config.callbacks) == (3, {}, [])
+
+
 def test_naming_another_schedule_drops_the_old_ones_arguments(load):
     text = "optimizers: {default: {lr: 1, schedule: {name: one_cycle, pct_start: 0.3}}}"
     optimizer = load(text, "optimizers.default.schedule.name=cosine").optimizers["default"]
@@ -120,6 +126,7 @@ BOMB = "params:\n  a0: &a0 [x, x]\n" + "".join(f"  a{n}: &a{n} [{f'*a{n - 1}, ' 
         ("train:\n  seed: 1\n  seed: 2", "my.yaml:4: train.seed is set twice"),
         ("train:\n  steps: many", "my.yaml:3: train.steps: 'many' does not fit: it should be a valid integer"),
         ("train:\n  steps: 1.5", "my.yaml:3: train.steps: 1.5 does not fit"),
+        ("train:\n  seed:", "my.yaml:3: train.seed: this key has no value"),
         ("train: {steps: 0}", "greater than 0"),
         ("train: {precision: half}", "'fp32', 'bf16' or 'fp16'"),
         ("train: 3", "it should be a mapping of keys"),

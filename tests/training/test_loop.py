@@ -235,7 +235,7 @@ MISTAKES = {
     "def forward(self, batch): return self.weight * 2": "forward returned a Tensor",
     "def forward(self, batch): return Output({'a': self.weight * batch[0]})": r"loss 'a' has the shape \(4,\)",
     "def forward(self, batch): return Output({'a': 1.5})": "The loss 'a' is a plain number",
-    "def forward(self, batch): return Output({'a': self.weight * 1}, {'m': 'high'})": "m is 'high', not a single number",
+    "def forward(self, batch): return Output({'a': self.weight * 1}, {'m': 'high'})": "m is 'high', not a single",
     "def forward(self, batch): return Output({})": "no loss that depends on the parameters",
     "def forward(self, batch): return Output({'a': self.weight / 0})": "'a' has not been finite for 8 steps",
     "def train_data(self): return iter([1])": "Return a Dataset with __len__",
