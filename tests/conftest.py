@@ -4,7 +4,9 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -75,13 +77,15 @@ def cluster(running_cluster, monkeypatch):
 
 @pytest.fixture
 def orders(tmp_path, monkeypatch):
-    """Steers the toy job. It ends the ranks that a failed test has left waiting."""
-    from tests.support.runs import Orders, processes_of
+    """Steers the toy job. It ends the commands that a failed test has left waiting."""
+    from tests.support.runs import Orders
 
     monkeypatch.setenv("TOY_ORDERS", str(tmp_path / "orders"))
     yield Orders(tmp_path / "orders")
-    for process in processes_of(tmp_path / "run"):
-        process.kill()
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(str(tmp_path) in word for word in child.cmdline()):
+                child.kill()
 
 
 @pytest.fixture

@@ -10,4 +10,4 @@ slurm:
     cpu-bind: none    # any srun option, by its long name
   sbatch:
     exclusive: true   # an option without a value
-    signal: null      # removes a directive that launcher would add
+    job-name: null    # removes a directive that launcher would add

@@ -11,6 +11,9 @@ from launcher.runs.directory import Run
 from launcher.runs.files import Record, record_event
 from launcher.runs.history import Failure, first_failure, rank_records, read_history, read_progress
 
+REQUEUE_TRIES = 10
+REQUEUE_PAUSE_SECONDS = 5
+
 log = logging.getLogger(__name__)
 
 
@@ -36,7 +39,7 @@ class OpenAttempt:
         if self.allocation is None or (notice := self.allocation.notice()).cause is None:
             return
         self.notice = notice
-        decision = decide(self._evidence(notice, False, None))
+        decision = decide(self._evidence(notice, saving=True))
         record_event(self.run.attempt_file(self.number), "ending", reason=decision.reason)
         if decision.action == "requeue" and self._requeue(decision, notice) == decision:
             self.notice = notice._replace(requeued=True)
@@ -62,7 +65,9 @@ class OpenAttempt:
         log.info("Attempt %d ended: %s. Next: %s.", self.number, decision.reason, decision.action)
         return decision
 
-    def _evidence(self, notice: Notice | None, signalled: bool, fallback: Failure | None) -> Evidence:
+    def _evidence(
+        self, notice: Notice | None, signalled: bool = False, fallback: Failure | None = None, saving: bool = False
+    ) -> Evidence:
         records = rank_records(self.run, self.number)
         progress = read_progress(self.run, self.number)
         signals = {name for record in records for name in record.get("signals", ())}
@@ -76,7 +81,7 @@ class OpenAttempt:
             rank_signal=max(signals, default=None),  # SIGUSR2 sorts last, and says the most
             failure=failure,
             # With the ranks still saving, the steps that they have done are about to count.
-            made_progress=(progress.get("saved_step" if records else "end_step") or 0) > progress.get("start_step", 0),
+            made_progress=(progress.get("end_step" if saving else "saved_step") or 0) > progress.get("start_step", 0),
             node_can_be_spared=bool(
                 self.allocation
                 and failure
@@ -89,11 +94,18 @@ class OpenAttempt:
         )
 
     def _requeue(self, decision: Decision, notice: Notice) -> Decision:
+        """A busy or restarting controller gets more tries, and between them a `scancel` still wins."""
         assert self.allocation
-        try:
-            if not notice.requeued:
-                self.allocation.requeue(decision.exclude)
-        except SlurmError as error:
-            if not self.allocation.notice().requeued:
-                return Decision("stop", decision.reason, f"it could not be requeued: {error}")
+        for tries_left in reversed(range(REQUEUE_TRIES)):
+            try:
+                if not notice.requeued:
+                    self.allocation.requeue(decision.exclude)
+                break
+            except SlurmError as error:
+                notice = self.allocation.notice()
+                if notice.cause == "cancelled":
+                    return Decision("cancel", "cancelled")
+                if not notice.requeued and not (tries_left and error.is_passing):
+                    return Decision("stop", decision.reason, f"it could not be requeued: {error}")
+                time.sleep(0 if notice.requeued else REQUEUE_PAUSE_SECONDS)
         return decision

@@ -1,6 +1,7 @@
 """What happens after an attempt: one pure function of the evidence."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from launcher.backends.scheduler import Notice
@@ -40,20 +41,19 @@ def decide(evidence: Evidence) -> Decision:
     if decision.action in ("restart", "requeue") and decision.reason in _FAULTS and not evidence.made_progress:
         fruitless = 1 + fruitless_attempts(evidence.earlier)
         if fruitless >= evidence.max_failures:
-            return Decision("fail", decision.reason, gave_up(fruitless))
+            return Decision(
+                "fail", decision.reason, f"{fruitless} attempts in a row saved nothing new (recovery.max_failures)"
+            )
     return decision
 
 
 def fruitless_attempts(attempts: tuple[Attempt, ...]) -> int:
     """How many attempts have ended in a fault since the run last saved new work."""
-    count = 0
-    for attempt in attempts:
-        count = 0 if attempt.made_progress else count + (attempt.reason in _FAULTS)
-    return count
+    return sum(attempt.reason in _FAULTS for attempt in _since_progress(attempts))
 
 
-def gave_up(attempts: int) -> str:
-    return f"{attempts} attempts in a row saved nothing new (recovery.max_failures)"
+def _since_progress(attempts: tuple[Attempt, ...]) -> tuple[Attempt, ...]:
+    return tuple(takewhile(lambda attempt: not attempt.made_progress, reversed(attempts)))
 
 
 def _wish(evidence: Evidence) -> Decision:
@@ -82,7 +82,10 @@ def _after_failure(evidence: Evidence, failure: Failure) -> Decision:
     if not evidence.supervised:
         return Decision("fail", reason)
     earlier = [attempt.failure for attempt in evidence.earlier if attempt.failure]
-    same = [other for other in earlier if failure.kind == "crashed" and _fingerprint(other) == _fingerprint(failure)]
+    # An error during start-up has no step, so it is the same only while the run has not moved on.
+    recent = evidence.earlier if failure.step is not None else _since_progress(evidence.earlier)
+    same = [each.failure for each in recent if each.failure and _fingerprint(each.failure) == _fingerprint(failure)]
+    same = same if failure.kind == "crashed" else []
     if same and not (
         failure.hardware and evidence.node_can_be_spared and all(other.node == failure.node for other in same)
     ):

@@ -103,7 +103,7 @@ class Executor(submitit.SlurmExecutor):
     @contextmanager
     def _environment(self) -> Iterator[None]:
         """An outer job's variables would override our directives. The site's own must stay."""
-        keep = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"]
+        keep = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"]
         keep += [f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in self._directives]
         kept = {name: os.environ[name] for name in keep if name in os.environ}
         outer = ["LAUNCHER_RUN", "LAUNCHER_ATTEMPT", "LAUNCHER_RANK", "LAUNCHER_RANKS", "TORCHELASTIC_RUN_ID"]

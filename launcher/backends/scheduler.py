@@ -39,6 +39,10 @@ _CAUSES = {
 class SlurmError(UserError):
     """A SLURM command is missing or failed. The message has SLURM's own words."""
 
+    @property
+    def is_passing(self) -> bool:
+        return bool(re.search(r"Unable to contact|timed out|no answer|try again|Zero Bytes|standby", str(self), re.I))
+
 
 class NoSlurm(SlurmError):
     pass
@@ -104,7 +108,9 @@ def parse_fields(text: str) -> dict[str, str]:
     fields: dict[str, str] = {}
     for line in text.splitlines():
         line = line.strip().partition(" JobName=")[0]
-        whole_line = line.startswith(("Command=", "WorkDir=", "Comment=", "StdOut=", "StdErr=", "StdIn="))
+        whole_line = line.startswith(
+            ("Command=", "WorkDir=", "Comment=", "SubmitLine=", "StdOut=", "StdErr=", "StdIn=")
+        )
         for word in [line] if whole_line else line.split():
             name, _, value = word.partition("=")
             fields.setdefault(name, value)
@@ -122,20 +128,20 @@ def read_notice(fields: dict[str, str], restarts: int, log_text: str) -> Notice:
     """
     requeued = int(fields.get("Restarts", 0)) > restarts
     preempted = fields.get("PreemptTime", "None") != "None"
-    ids = "|".join(filter(None, (fields.get("JobId"), r"\d+" if not fields else None)))
-    said = re.search(rf"\*\*\* (?:JOB (?:{ids})|STEP (?:{ids})\.\d+) ON \S+ CANCELLED AT \S+ DUE ", log_text)
-    cause = next(
-        (cause for words, cause in _CAUSES.items() if said and log_text.startswith(f"TO {words}", said.end())), None
+    job = fields.get("JobId", r"\d+")
+    said = re.search(
+        rf"\*\*\* (?:JOB {job}|STEP {job}\.\d+) ON \S+ CANCELLED AT \S+ DUE TO ({'|'.join(_CAUSES)})", log_text
     )
+    cause = _CAUSES[said[1]] if said else None
     if not fields:
         return Notice(cause, cause in ("requeued", "node_failure"))
     if requeued:
         return Notice(cause or ("preempted" if preempted else "requeued"), True)
-    if fields["JobState"] in ("RUNNING", "SUSPENDED"):
+    if fields["JobState"] not in {"COMPLETING", "STAGE_OUT", *ENDED}:
         return Notice("preempted" if preempted else None)
     if cause:
         return Notice(cause)
-    if re.search(rf"\*\*\* JOB (?:{ids}) ON \S+ CANCELLED AT ", log_text):
+    if re.search(rf"\*\*\* JOB {job} ON \S+ CANCELLED AT ", log_text):
         return Notice("cancelled")
     if fields.get("Reason") == "TimeLimit" or fields["JobState"] == "TIMEOUT":
         return Notice("time_limit")
@@ -153,7 +159,7 @@ class Allocation:
         fields = self._fields()
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self._restarts = min(self._restarts, int(fields.get("Restarts", self._restarts)))  # it may be an outer job's
-        self._log = fields.get("StdErr", "")
+        self._log = fields.get("StdErr") or fields.get("StdOut", "")  # newer versions leave the first empty
         self._log_start = os.path.getsize(self._log) if os.path.isfile(self._log) else 0
 
     def _fields(self) -> dict[str, str]:

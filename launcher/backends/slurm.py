@@ -1,4 +1,4 @@
-"""A run under SLURM. The batch script `exec`s this module, which supervises submitit's own command under srun."""
+"""A run under SLURM. The batch script `exec`s the supervisor, which runs submitit's own command under srun."""
 
 import logging
 import os
@@ -20,15 +20,14 @@ from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED, EXIT_RESUMABLE
 from launcher.runs.directory import Run
 from launcher.runs.history import Failure, read_history
-from launcher.runs.logs import log_plainly
 
 SRUN_EXIT_SECONDS = 15
 
-log = logging.getLogger("launcher.backends.slurm")
+log = logging.getLogger(__name__)
 
 
 def executor_for(config: Config, folder: Path, name: str) -> Executor:
-    supervisor = f"exec {shlex.quote(sys.executable)} -P -m launcher.backends.slurm"
+    supervisor = f"exec {shlex.quote(sys.executable)} -P -m launcher.backends"
     return Executor(folder, name, config.slurm, config.resources, config.cpus_per_rank, supervisor)
 
 
@@ -39,6 +38,8 @@ class SrunRanks:
             # Some versions of srun do not inherit this from the job.
             "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK"),
             "kill-on-bad-exit": True,
+            # Where cgroups hide the GPUs of a rank's peers, NCCL fails.
+            "gpu-bind": "none" if config.resources.gpus and config.slurm.gpu_request == "gpus-per-task" else None,
             "export": "ALL",
             "output": run.rank_log("%t"),
             "open-mode": "append",
@@ -88,13 +89,8 @@ def supervise(submitit_folder: str) -> int:
         return 0
     if history.submissions[-1].cancelled or fruitless_attempts(attempts) >= config.recovery.max_failures:
         # Cancelled during a requeue, or lost again and again with no supervisor left to give up.
-        lost = Failure("peer", "The earlier attempts lost their nodes.")
+        lost = Failure("peer", "Too many attempts were lost before they had saved anything.")
         OpenAttempt(run, submission, 0, allocation, True).close(failure=lost)
         return EXIT_FAILED
     decision = Supervisor(run, submission, SrunRanks(run, config, submitit_folder), allocation)()
     return {"finish": 0, "fail": EXIT_FAILED}.get(decision.action, EXIT_RESUMABLE)
-
-
-if __name__ == "__main__":
-    log_plainly()
-    sys.exit(supervise(sys.argv[-1]))  # submitit has appended `-u -m submitit.core._submit FOLDER`

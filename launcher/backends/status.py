@@ -12,7 +12,7 @@ from typing import Any, Literal
 from launcher.backends import scheduler
 from launcher.runs.directory import Run
 from launcher.runs.goodput import TimeSpent, time_spent
-from launcher.runs.heartbeat import last_beat
+from launcher.runs.heartbeat import MAX_BEAT_SECONDS, last_beat
 from launcher.runs.history import Attempt, Failure, History, Submission, read_history
 
 State = Literal["pending", "running", "stopped", "cancelled", "failed", "completed"]
@@ -189,6 +189,8 @@ def _unsettled(
             return "pending", "its job is ending"
         if submission.backend == "slurm" or awaited or _process_is_alive(run, submission):
             return "running", "saving and leaving" if entry.state == "COMPLETING" else None
+    elif entry is None and attempt and attempt.reason is None and time.time() - last_beat(run) < 2 * MAX_BEAT_SECONDS:
+        return "running", "by its own records; squeue does not list its job, which may be on another cluster"
     if submission.cancelled or (entry and entry.state == "CANCELLED") or (attempt and attempt.reason == "cancelled"):
         return "cancelled", None
     if attempt is None and submission.log and os.path.exists(submission.log):

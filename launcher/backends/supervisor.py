@@ -1,6 +1,5 @@
 """Starts the ranks, watches them, and starts them again until the run ends or leaves this allocation."""
 
-import logging
 import os
 import signal
 import subprocess
@@ -25,7 +24,7 @@ LOOK_SECONDS = 0.5  # between looks at the run directory
 LAST_WORDS_SECONDS = 2.0  # for the other ranks to record their side of a failure, and for stacks to be written
 EXIT_SECONDS = 20.0  # for the ranks to exit once their work is saved
 
-log = logging.getLogger(__name__)
+_CLEAN_ENDS = {"completed", "stopped"}
 
 
 class Ranks(Protocol):
@@ -93,24 +92,29 @@ class Supervisor:
                 continue
             next_look = now + LOOK_SECONDS
             self.on_look()
-            cancelled = self.allocation is None and self.run.submission_file(self.submission, "cancel").exists()
-            events = {record["event"] for record in rank_records(self.run, attempt.number)}
+            try:
+                events = self._events(attempt)
+                cancelled = self.allocation is None and self.run.submission_file(self.submission, "cancel").exists()
+                starting = not self.run.attempt_file(attempt.number, "progress.json").exists()
+            except OSError:  # a network file system's hiccup must not end the ranks
+                continue
             if "failed" in events or any(process.poll() for process in processes):
                 deadline = min(deadline, now + LAST_WORDS_SECONDS)
-            elif events & {"completed", "stopped"}:
+            elif events & _CLEAN_ENDS:
                 deadline = min(deadline, now + EXIT_SECONDS)
-            elif watchdog.has_tripped(starting=not self.run.attempt_file(attempt.number, "progress.json").exists()):
-                log.warning("No rank has made progress for %g s. Their stacks are in %s.", limit, self.run.logs)
+            elif watchdog.has_tripped(starting):
                 _signal_all(processes, DUMP_STACKS)
                 time.sleep(LAST_WORDS_SECONDS)
                 return Failure(
-                    "hung",
-                    f"No rank made progress for {limit:g} s (recovery.hang_timeout). The logs have their stacks.",
+                    "hung", f"No progress for {limit:g} s (recovery.hang_timeout). The logs have the stacks."
                 )
-        if any(record["event"] in ("completed", "stopped") for record in rank_records(self.run, attempt.number)):
+        if self._events(attempt) & _CLEAN_ENDS:
             return None
         codes = sorted({process.poll() or 0 for process in processes})
         return Failure("killed", f"The ranks ended without saying why (exit codes {codes}). See the logs.")
+
+    def _events(self, attempt: OpenAttempt) -> set[str]:
+        return {record["event"] for record in rank_records(self.run, attempt.number)}
 
     @contextmanager
     def _noting_signals(self) -> Iterator[None]:
@@ -121,6 +125,7 @@ class Supervisor:
         hangup = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}
         numbers = STOP_SIGNALS | hangup if threading.current_thread() is threading.main_thread() else frozenset()
         previous = {number: signal.signal(number, note) for number in numbers}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
         try:
             yield
         finally:

@@ -8,6 +8,7 @@ from launcher.runs.directory import Run
 
 # Imports from a cold network file system can take minutes, and give no sign of life.
 START_UP_SECONDS = 300
+MAX_BEAT_SECONDS = 60
 
 
 class Heartbeat:
@@ -15,7 +16,7 @@ class Heartbeat:
 
     def __init__(self, run: Run, hang_seconds: float) -> None:
         self._path = run.heartbeat
-        self._interval = min(hang_seconds / 10, 60)
+        self._interval = min(hang_seconds / 10, MAX_BEAT_SECONDS)
         self._next = 0.0
 
     def beat(self) -> None:

@@ -1,6 +1,7 @@
 """Checkpoints: written in the background, verified when read, pruned once a newer one is durable."""
 
 import copy
+import errno
 import logging
 import pickle
 import zipfile
@@ -107,6 +108,8 @@ def damage_in(path: Path) -> str | None:
         except pickle.UnpicklingError:
             return "it holds objects other than tensors and plain values, which are not safe to load"
         except Exception as error:  # damage can trip either reader in any way
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise  # the file system's fault, which may pass; only a seek to a garbled offset is the file's
             return f"it is cut short or garbled ({type(error).__name__})"
     return None
 

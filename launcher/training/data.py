@@ -1,6 +1,8 @@
 """Which samples each step and rank sees, and how they are loaded."""
 
+import gc
 import multiprocessing
+import os
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import count
@@ -15,6 +17,9 @@ from launcher.training.job import Job
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.signals import children_deaf_to_signals
 from launcher.training.transfer import on_device, pinned
+
+# A forked worker that collected the parent's garbage could free a CUDA tensor, which aborts it.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 class Request(NamedTuple):
@@ -97,13 +102,14 @@ def loading(
 ) -> Iterator[Iterator[Any]]:
     """The batches, on the device. One set of workers serves all epochs."""
     if workers == 0:
-        yield on_device(_raising(pinned(batches[request], device) for request in requests), device)
+        pin = pinned if device.type == "cuda" else lambda batch: batch
+        yield on_device(_raising(pin(batches[request]) for request in requests), device)
         return
     loader = DataLoader(
         batches,
         batch_size=None,
         sampler=requests,
-        collate_fn=_unchanged,
+        collate_fn=_Pinnable,
         num_workers=workers,
         multiprocessing_context="fork",  # jobs and datasets need not be picklable
         pin_memory=device.type == "cuda",
@@ -114,7 +120,7 @@ def loading(
         iterator = iter(loader)
     own = set(multiprocessing.active_children()) - others
     try:
-        yield on_device(_raising(iterator), device)
+        yield on_device(_raising(item.batch for item in iterator), device)
     finally:
         _end_workers(iterator, own)
 
@@ -127,8 +133,14 @@ def _end_workers(iterator: Any, workers: set[Any]) -> None:
     iterator._shutdown_workers()
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+class _Pinnable:
+    """The loader's own pinning would pass over dataclasses."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def pin_memory(self) -> "_Pinnable":
+        return _Pinnable(pinned(self.batch))
 
 
 def _raising(batches: Iterable[Any]) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from launcher.training.monitor import Monitor
 from launcher.training.parallel import UNUSED_PARAMETERS_FIX, unused_names
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.state import TrainingState
-from launcher.training.step import Verdict
+from launcher.training.step import Health, Verdict
 from launcher.training.tally import combine, means
 from launcher.training.world import World
 
@@ -76,11 +76,12 @@ class Loop(ExitStack):
                 log.warning("The loss did not depend on %s. %s", names, UNUSED_PARAMETERS_FIX)
             if self._has_hooks:
                 self._after_step()
-            if verdict.skipped or self._skipped_in_a_row:
-                self._count_skipped(verdict)
             position.validation_due = self.is_at_the_end or (
                 bool(state.validator.datasets) and config.validation.is_due(step + 1, state.steps_per_epoch)
             )
+            self._count_skipped(verdict.health)
+            if verdict.stop or position.validation_due:
+                self._count_skipped(state.stepper.catch_up())
             stop = self._close_step(verdict)
         return self._finish()
 
@@ -150,23 +151,24 @@ class Loop(ExitStack):
     def _seed_hooks(self, moment: int) -> None:
         seed_all(mix(self.config.train.seed, Use.HOOK, self.step, moment), self.world.device)
 
-    def _count_skipped(self, verdict: Verdict) -> None:
-        stepper = self.state.stepper
-        if verdict.skipped:
-            values = self.position.unlogged_values
+    def _count_skipped(self, health: Health | None) -> None:
+        if health is None:
+            return
+        scaler, values = self.state.stepper.scaler, self.position.unlogged_values
+        if health.skipped:
             values["train/skipped_steps"] = values.get("train/skipped_steps", 0) + 1
-        if not verdict.skipped or (verdict.loss_is_finite and stepper.scaler and stepper.scaler.get_scale() > 1):
+        if not health.skipped or (health.loss_is_finite and scaler and scaler.get_scale() > 1):
             self._skipped_in_a_row = 0  # fp16 overflows on purpose, to find its scale
             return
         self._skipped_in_a_row += 1
-        own = {name for losses in stepper.last_losses for name, loss in losses.items() if not loss.isfinite()}
+        own = {name for losses in health.losses for name, loss in losses.items() if not loss.isfinite()}
         terms = sorted(set().union(*self.world.gather(own)))
         what = f"the loss {' and '.join(map(repr, terms))}" if terms else "a gradient"
-        log.warning("Step %d was skipped: %s is not finite.", self.step, what)
+        log.warning("Step %d was skipped: %s is not finite.", health.step, what)
         if self._skipped_in_a_row >= min(self.config.recovery.max_nonfinite_steps, self.state.total_steps or math.inf):
             raise UserError(
-                f"At step {self.step}, {what} has not been finite for {self._skipped_in_a_row} steps in a row. None of "
-                "them changed the weights. Check the data and the loss, or start again with a lower learning rate."
+                f"At step {health.step}, {what} has not been finite for {self._skipped_in_a_row} steps in a row. "
+                "The weights were left alone. Check the data and the loss, or start again with a lower learning rate."
             )
 
     def _collect(self) -> None:

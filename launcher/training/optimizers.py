@@ -97,25 +97,20 @@ class Group:
             raise SettingError(("schedule", next(iter(arguments))), "unknown key: constant takes only warmup_steps.")
         return kind and construct(kind, ("schedule",), self.optimizer, **arguments)
 
-    def update(self, step: int) -> None:
-        """Applies the gradients of `step`, counted from 0."""
-        groups = self.optimizer.param_groups
-        if step >= self.settings.warmup_steps:
-            self.lr = groups[0]["lr"]
-            self.optimizer.step()
-            return
-        # Scaled for this update only, so that the schedule below keeps its own count and values.
-        rates = [group["lr"] for group in groups]
-        for group in groups:
-            group["lr"] = group["lr"] * (step + 1) / self.settings.warmup_steps
+    def update(self, step: int, skip: bool) -> None:
+        """Applies the gradients of `step`, counted from 0, and moves the schedule on."""
+        groups, warmup = self.optimizer.param_groups, self.settings.warmup_steps
+        # Scaled for this update only, so that the schedule keeps its own count and values.
+        rates = [group["lr"] for group in groups] if step < warmup else []
+        for group, rate in zip(groups, rates, strict=False):
+            group["lr"] = rate * (step + 1) / warmup
         self.lr = groups[0]["lr"]
-        self.optimizer.step()
-        for group, rate in zip(groups, rates, strict=True):
+        if not skip:
+            self.optimizer.step()
+        for group, rate in zip(groups, rates, strict=False):
             group["lr"] = rate
-
-    def advance(self, steps_done: int) -> None:
-        waiting = self.settings.name == "cosine" and steps_done <= self.settings.warmup_steps
-        if self.schedule and steps_done % self.period == 0 and self.settings.monitor is None and not waiting:
+        waiting = step < warmup and self.settings.name == "cosine"
+        if self.schedule and (step + 1) % self.period == 0 and self.settings.monitor is None and not waiting:
             self.schedule.step()
 
     def state_dict(self) -> dict[str, Any]:

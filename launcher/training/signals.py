@@ -21,7 +21,7 @@ def noting_signals() -> Iterator[set[str]]:
         received.add(signal.Signals(number).name)
 
     previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
-    for number in STOP_SIGNALS:
+    for number in STOP_SIGNALS | {signal.SIGCONT}:  # submitit handles CONT, which SLURM sends along
         signal.siginterrupt(number, False)  # not every C library retries an interrupted system call
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the keeper has held them back
     yield received

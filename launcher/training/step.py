@@ -29,8 +29,14 @@ class Verdict(NamedTuple):
 
     stop: bool = False
     save: bool = False
-    skipped: bool = False  # the loss or a gradient was not finite
-    loss_is_finite: bool = True
+    health: "Health | None" = None
+
+
+class Health(NamedTuple):
+    step: int  # counted from 1
+    skipped: bool  # the loss or a gradient was not finite
+    loss_is_finite: bool
+    losses: list[Mapping[str, Tensor]]  # this rank's terms, of each micro-batch
 
 
 class Stepper:
@@ -42,7 +48,7 @@ class Stepper:
         self.values, self.counts = Tally(finite_only=True), Tally()
         self.scaler = torch.amp.GradScaler(device.type) if train.precision == "fp16" else None
         self.controllers = [module for module in job.modules() if isinstance(module, DynamicBatchSize)]
-        self.last_losses: list[Mapping[str, Tensor]] = []
+        self._losses: list[Mapping[str, Tensor]] = []
         self._forward: Callable[[Any], Any] = torch.compile(job) if train.compile else job
         self._autocast = autocast(train, device)
         self._parameters = list(job.parameters())
@@ -50,7 +56,7 @@ class Stepper:
         self._norm_layers = [module for module in job.modules() if getattr(module, "track_running_stats", False)]
         self._one, self._bad = torch.ones((), device=device), torch.zeros((), device=device)
         self._late = (
-            _LateReader() if device.type == "cuda" and all(group.can_skip_on_device for group in self.groups) else None
+            _LateReader() if _runs_ahead(device) and all(group.can_skip_on_device for group in self.groups) else None
         )
         self._votes = [[torch.tensor([stop, save], device=device) for save in (0.0, 1.0)] for stop in (0.0, 1.0)]
         self._parallel = Parallel(job, self._forward, device, train.unused_parameters) if world.size > 1 else None
@@ -58,36 +64,37 @@ class Stepper:
     def __call__(self, step: int, batches: Iterator[Any], vote: Vote) -> Verdict:
         """Trains on `step`, counted from 0."""
         statistics = [buffer for layer in self._norm_layers for buffer in layer.buffers(recurse=False)]
-        before = [torch.cat([buffer.reshape(-1).double() for buffer in statistics])] if statistics else []
+        restore_if = _snapshot(statistics) if statistics else None
         loss, ballot = self._accumulate(step, batches, vote)
         self._check_gradients(loss)
-        if before:  # a bad batch has also spoilt BatchNorm's running statistics
-            _restore_if(self._bad, statistics, before[0])
-        if self._late:
-            skipped = False
-            for group in self.groups:
-                vars(group.optimizer).update(found_inf=self._bad, grad_scale=None)
-        else:
-            skipped = self._bad.item() > 0
+        if restore_if:  # a bad batch has also spoilt BatchNorm's running statistics
+            restore_if(self._bad > 0)
+        skipped = self._late is None and self._bad.item() > 0
         for group in self.groups:
-            if not skipped:
-                group.update(step)
-            group.advance(step + 1)
+            if self._late:
+                vars(group.optimizer).update(found_inf=self._bad, grad_scale=None)
+            group.update(step, skipped)
         if self.scaler:
             self.scaler.update()
         if self._late:
-            votes = self._votes[0][0] if ballot is None else ballot
-            stop, save, bad, mean_loss = self._late.swap(torch.cat((votes, self._bad.view(1), loss)))
-            return Verdict(*(vote() if ballot is None else (stop > 0, save > 0)), bad > 0, math.isfinite(mean_loss))
+            numbers = torch.cat((self._votes[0][0] if ballot is None else ballot, self._bad.view(1), loss))
+            verdict = self._late.swap(numbers, step + 1, self._losses)
+            return verdict if ballot is not None else Verdict(*vote(), verdict.health)
         stop, save = vote() if ballot is None else ballot.tolist()
-        return Verdict(stop > 0, save > 0, skipped, not skipped or math.isfinite(loss.item()))
+        return Verdict(
+            stop > 0, save > 0, Health(step + 1, skipped, not skipped or math.isfinite(loss.item()), self._losses)
+        )
+
+    def catch_up(self) -> Health | None:
+        """The health of the latest step, if its verdict is still on the way."""
+        return self._late.take().health if self._late else None
 
     def _accumulate(self, step: int, batches: Iterator[Any], vote: Vote) -> tuple[Tensor, Tensor | None]:
         """Leaves the global batch's gradients in the parameters. Returns its loss and the votes, alike on all ranks."""
         for parameter in self._parameters:
             parameter.grad = None
         parallel, counts = self._parallel, []
-        self.last_losses.clear()
+        self._losses = []
         total: Any = None
         agreed = None
         for piece in self.micro_batches:
@@ -107,7 +114,7 @@ class Stepper:
                 else:
                     loss.backward()
             self.values.add({**output.losses, **output.metrics, "loss": detached}, len(piece))
-            self.last_losses.append(output.losses)
+            self._losses.append(output.losses)
             if output.counts:
                 counts.append(output.counts)
                 self.counts.add(output.counts, 1)
@@ -131,7 +138,7 @@ class Stepper:
             for group in self.groups:
                 self.scaler.unscale_(group.optimizer)
         gradients = [gradient for parameter in self._updated if (gradient := parameter.grad) is not None]
-        checked = [g._values() if g.is_sparse else torch.view_as_real(g) if g.is_complex() else g for g in gradients]
+        checked = [g if g.dtype is torch.float32 and not g.is_sparse else _checkable(g) for g in gradients]
         # GradScaler's own check: one kernel for all tensors, with the answer left on the device.
         torch._amp_foreach_non_finite_check_and_unscale_([loss, *checked], self._bad.zero_(), self._one)
         if self.train.clip_grad_norm:
@@ -148,23 +155,55 @@ class Stepper:
             controller.update(dict(zip(names, totals, strict=True)))
 
 
-def _restore_if(condition: Tensor, buffers: list[Tensor], before: Tensor) -> None:
-    now = torch.cat([buffer.reshape(-1).double() for buffer in buffers])
-    kept = torch.where(condition > 0, before, now).split([buffer.numel() for buffer in buffers])
-    torch._foreach_copy_(buffers, [part.view_as(buffer) for part, buffer in zip(kept, buffers, strict=True)])
+def _checkable(gradient: Tensor) -> Tensor:
+    """On CUDA, the check takes only dense, real tensors that are not bfloat16."""
+    values = gradient._values() if gradient.is_sparse else gradient
+    return (
+        values.abs().sum(dtype=torch.float64).float()
+        if values.is_complex() or values.dtype is torch.bfloat16
+        else values
+    )
+
+
+def _snapshot(buffers: list[Tensor]) -> Callable[[Tensor], None]:
+    """Returns a function that puts today's values back if a condition on the device holds."""
+    by_type = [[each for each in buffers if each.dtype is dtype] for dtype in {buffer.dtype for buffer in buffers}]
+
+    def flat(group: list[Tensor]) -> Tensor:
+        return torch.cat([buffer.reshape(-1) for buffer in group])
+
+    def restore_if(condition: Tensor) -> None:
+        for group, old in zip(by_type, before, strict=True):
+            kept = torch.where(condition, old, flat(group)).split([buffer.numel() for buffer in group])
+            torch._foreach_copy_(group, [part.view_as(buffer) for part, buffer in zip(kept, group, strict=True)])
+
+    before = [flat(group) for group in by_type]
+    return restore_if
+
+
+def _runs_ahead(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 class _LateReader:
     """Reads a step's few numbers from the GPU one step late, so that its queue of work never runs dry."""
 
     def __init__(self) -> None:
-        self._previous: tuple[Tensor, torch.cuda.Event] | None = None
+        self._waiting: tuple[Tensor, torch.cuda.Event, int, list[Mapping[str, Tensor]]] | None = None
 
-    def swap(self, numbers: Tensor) -> list[float]:
+    def swap(self, numbers: Tensor, step: int, losses: list[Mapping[str, Tensor]]) -> Verdict:
+        """Sends for this step's numbers, and returns the verdict of the one before."""
         copy, copied = numbers.to("cpu", non_blocking=True), torch.cuda.Event()
         copied.record()
-        previous, self._previous = self._previous, (copy, copied)
-        if previous is None:
-            return [0.0] * len(numbers)
-        previous[1].synchronize()
-        return previous[0].tolist()
+        verdict = self.take()
+        self._waiting = (copy, copied, step, losses)
+        return verdict
+
+    def take(self) -> Verdict:
+        waiting, self._waiting = self._waiting, None
+        if waiting is None:
+            return Verdict()
+        numbers, copied, step, losses = waiting
+        copied.synchronize()
+        stop, save, bad, loss = numbers.tolist()
+        return Verdict(stop > 0, save > 0, Health(step, bad > 0, math.isfinite(loss), losses))

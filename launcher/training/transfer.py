@@ -30,8 +30,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
-def pinned(batch: Any, device: torch.device) -> Any:
-    return map_tensors(torch.Tensor.pin_memory, batch) if device.type == "cuda" else batch
+def pinned(batch: Any) -> Any:
+    return map_tensors(torch.Tensor.pin_memory, batch)
 
 
 def on_device(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:

@@ -122,7 +122,7 @@ class Validator:
 
 def _metrics_in(evaluator: Metric | None) -> list[Any]:
     """The evaluator and the metrics that it holds. torchmetrics takes a second to import, so only a job does."""
-    return [] if evaluator is None else [module for module in evaluator.modules() if hasattr(module, "metric_state")]
+    return [] if evaluator is None else [module for module in evaluator.modules() if hasattr(module, "_reductions")]
 
 
 def _merge(metric: Any, others: list[dict[str, Any]]) -> None:

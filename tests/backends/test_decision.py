@@ -7,6 +7,7 @@ from launcher.runs.history import Attempt, Failure
 RUNNING = Notice()
 BUG = Failure("crashed", "ValueError: bad shape at 0x7f01", rank=1, node="n2", step=7)
 ECC = Failure("crashed", "RuntimeError: CUDA error: ECC", rank=1, node="n2", step=7, hardware=True)
+AT_START = Failure("crashed", "RuntimeError: CUDA error: busy", rank=0, node="n1", hardware=True)
 KILL = Failure("killed", "SIGKILL", rank=1, node="n2", hardware=True)
 
 
@@ -57,6 +58,9 @@ TABLE = [
     ("requeue killed n2", Evidence(notice=RUNNING, failure=KILL, earlier=after(KILL, KILL), node_can_be_spared=True)),
     ("restart killed", Evidence(failure=KILL, earlier=after(*[KILL] * 20, saved=3))),
     ("fail killed", Evidence(failure=KILL, earlier=after(*[KILL] * 4))),
+    ("restart crashed", Evidence(failure=AT_START, earlier=after(AT_START) + timed_out(1, saved=50_000))),
+    ("fail crashed", Evidence(failure=AT_START, earlier=timed_out(1, saved=50_000) + after(AT_START))),
+    ("fail crashed", Evidence(failure=BUG, earlier=after(BUG, saved=4))),
     ("restart hung", Evidence(failure=Failure("hung", "no progress"))),
 ]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.api.doctor import explain_site
-from launcher.backends.scheduler import Notice, parse_fields, read_notice
+from launcher.backends.scheduler import Allocation, Notice, parse_fields, read_notice
 
 JOB = """JobId=7 JobName=tricky JobState=RUNNING Restarts=9
    UserId=ada(1000) GroupId=ada(1000) MCS_label=N/A
@@ -12,6 +12,7 @@ JOB = """JobId=7 JobName=tricky JobState=RUNNING Restarts=9
    {preempt}
    ReqTRES=cpu=2,mem=250G,node=2,billing=2,gres/gpu=16
    StdErr=/home/my runs/a=b/7_0_log.out
+   SubmitLine=sbatch --comment Extra=1
 """
 GRACE = "PreemptEligibleTime=2026-01-01T10:00:00 PreemptTime=2026-01-01T10:05:00"
 
@@ -24,6 +25,7 @@ def said(cause, job="JOB 7", prefix="slurmstepd-n1: "):
     ("job", "log", "expected"),
     [
         ({"state": "RUNNING"}, "", Notice()),
+        ({"state": "SIGNALING"}, "", Notice()),
         ({"state": "RUNNING"}, said("", "STEP 7.0"), Notice()),
         ({"state": "RUNNING", "preempt": GRACE}, "", Notice("preempted")),
         ({}, said(""), Notice("cancelled")),
@@ -55,6 +57,16 @@ def test_what_slurm_is_doing_to_a_job(job, log, expected):
 def test_with_the_controller_down_only_the_log_counts():
     assert read_notice({}, 0, said("TO TIME LIMIT")) == Notice("time_limit")
     assert read_notice({}, 0, "") == Notice()
+
+
+def test_the_log_is_found_where_newer_versions_leave_stderr_empty(tmp_path, monkeypatch):
+    (log := tmp_path / "7.out").write_text(said("TO PREEMPTION"))  # of an earlier allocation
+    recorded = f"JobId=7 JobName=a\n JobState=COMPLETING Restarts=0\n {GRACE}\n StdErr=\n StdOut={log}\n"
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("launcher.backends.scheduler.call", lambda *words: recorded)
+    allocation = Allocation()
+    log.write_text(log.read_text() + said("to SIGNAL Terminated"))
+    assert allocation.notice() == Notice("cancelled")
 
 
 def test_a_site_with_the_defaults():

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 import submitit
@@ -107,6 +108,17 @@ def test_scancel_during_the_grace_time_is_not_taken_for_the_preemption(cluster, 
     wait_until(lambda: "CANCELLED AT" in (run / "slurm" / f"{job}_0_log.out").read_text(), "the signal")
     orders.release("step-5")
     assert wait_for_state(run, "cancelled")["step"] == 6
+
+
+def test_the_requeue_waits_for_a_controller_that_is_restarting(cluster, run, orders, undisturbed):
+    orders.give("step-5", "await_signal")
+    submit(run)
+    rank = orders.arrival("step-5")
+    with cluster.controller_down():
+        os.kill(rank, signal.SIGUSR2)
+        wait_until(lambda: "requeue" in (run / "events" / "attempt-0001.jsonl").read_text(), "the decision")
+        time.sleep(12)  # longer than scontrol's own retries
+    assert_came_back_once(run, "time_limit", undisturbed(1))
 
 
 def test_a_save_that_outlasts_kill_wait_does_not_lose_the_job(cluster, run, orders, undisturbed):

@@ -3,13 +3,14 @@ import os
 import pytest
 
 from launcher import UserError
+from launcher.backends.attempts import OpenAttempt
 from launcher.backends.claims import claim
 from launcher.backends.status import status_of
 from launcher.runs.directory import Run
-from launcher.runs.files import publishing, read_records
+from launcher.runs.files import publishing, read_records, write_json
 from launcher.runs.goodput import time_spent
 from launcher.runs.heartbeat import Heartbeat, Watchdog
-from launcher.runs.history import Attempt, History, Submission, first_failure
+from launcher.runs.history import Attempt, Failure, History, Submission, first_failure
 from tests.support.runs import make_run
 
 
@@ -31,6 +32,16 @@ def test_of_two_commands_that_both_saw_a_stopped_run_one_gets_it(run):
     assert claim(seen, "local") == 1
     with pytest.raises(UserError, match="Another command has just started"):
         claim(seen, "local")
+
+
+def test_steps_that_were_never_saved_do_not_renew_the_budget(run):
+    run = Run(make_run(run, {"recovery.max_failures": 3}))
+    actions = []
+    for _ in range(3):
+        attempt = OpenAttempt(run, 1, 1, None, supervised=True)
+        write_json(run.attempt_file(attempt.number, "progress.json"), {"start_step": 0, "end_step": 7, "saved_step": 0})
+        actions.append(attempt.close(failure=Failure("hung", "No progress.")).action)
+    assert actions == ["restart", "restart", "fail"]
 
 
 def test_the_first_failure_is_the_cause_even_if_its_echo_was_recorded_sooner():

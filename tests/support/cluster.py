@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -49,6 +49,16 @@ class Cluster:
         urgent = ("--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--parsable")
         return self("sbatch", *urgent, "--wrap=true")
 
+    @contextmanager
+    def controller_down(self):
+        controller = psutil.Process(int((self.folder / "run" / "slurmctld.pid").read_text()))
+        controller.terminate()
+        wait_until(lambda: not controller.is_running() or controller.status() == psutil.STATUS_ZOMBIE, "its end")
+        try:
+            yield
+        finally:
+            subprocess.run([SCRIPT, "start", "slurmctld", self.folder], check=True)
+
     def kill_node(self, name):
         """Ends the node's slurmd and everything that runs on it, as a power cut would."""
         victims = [psutil.Process(int((self.folder / "run" / f"{name}.pid").read_text()))]
@@ -68,7 +78,7 @@ class Cluster:
 
     def reset(self):
         while self.dead_nodes:
-            subprocess.run([SCRIPT, "node", self.dead_nodes.pop(), self.folder], check=True)
+            subprocess.run([SCRIPT, "start", self.dead_nodes.pop(), self.folder], check=True)
 
         def is_idle():
             self("scancel", "--me", check=False)

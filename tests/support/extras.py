@@ -122,26 +122,26 @@ class Census(Line):
         return Output({"line": (self.weight * values).mean()}, {"sample": values.mean()}, predictions=values)
 
     def evaluator(self, name):
-        from torchmetrics import MaxMetric, Metric
+        from torchmetrics import MaxMetric, Metric, MetricCollection
 
         class Count(Metric):
             def __init__(self):
                 super().__init__()
                 self.add_state("total", torch.zeros(()), "sum")
                 self.add_state("all", [], "cat")
-                self.largest = MaxMetric()
+                self.others = MetricCollection({"largest": MaxMetric()})
 
             def update(self, batch, output):
                 self.total += output.predictions.sum()
                 self.all.append(output.predictions)
-                self.largest.update(output.predictions)
+                self.others.update(output.predictions)
 
             def compute(self):
                 values = torch.cat(self.all)
                 return {
                     "total": self.total,
                     "count": {"all": len(values), "distinct": len(values.unique())},
-                    "largest": self.largest.compute(),
+                    **self.others.compute(),
                 }
 
         return Count()

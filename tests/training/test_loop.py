@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from launcher import UserError
 from tests.support.runs import (
     EXTRAS,
     LINE,
+    TOY,
     assert_resumes_exactly,
+    assert_same_bits,
     attempts,
     last_checkpoint,
     make_run,
@@ -51,6 +54,25 @@ def test_half_precision(tmp_path, precision):
     assert column(run, "train/loss") != column(full, "train/loss")
     assert column(run, "val/points/loss") == pytest.approx(column(full, "val/points/loss"), rel=0.5)
     assert (last_checkpoint(run)["scaler"] is not None) == (precision == "fp16")
+
+
+def test_the_gpus_way_to_skip_a_step_gives_the_same_result(tmp_path, orders, monkeypatch, caplog):
+    """There, the fused optimizer skips by itself and the host learns of it a step later. The CPU can do the same."""
+    config = tmp_path / "adamw.yaml"
+    config.write_text(
+        f"job: {TOY.with_suffix('.py')}:Toy\ntrain: {{batch_size: 10, steps: 4}}\n"
+        "optimizers: {body: {}, head: {}}"
+    )
+    for name in ("at once", "late"):
+        orders.give("step-1", "nan"), orders.give("step-3", "infinite_term")
+        caplog.clear()
+        train_here(tmp_path / name, config=config)
+        assert "Step 2 was skipped: the loss 'fit' and 'small'" in caplog.text
+        assert "Step 4 was skipped: the loss 'small'" in caplog.text
+        monkeypatch.setattr("launcher.training.step._runs_ahead", lambda device: True)
+        monkeypatch.setattr(torch.cuda, "Event", Mock)
+    assert column(tmp_path / "late", "train/skipped_steps") == [2]
+    assert_same_bits(tmp_path / "late", tmp_path / "at once")
 
 
 def test_a_precision_that_the_gpu_lacks(monkeypatch):
