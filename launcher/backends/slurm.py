@@ -38,8 +38,6 @@ class SrunRanks:
             # Some versions of srun do not inherit this from the job.
             "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK"),
             "kill-on-bad-exit": True,
-            # Where cgroups hide the GPUs of a rank's peers, NCCL fails.
-            "gpu-bind": "none" if config.resources.gpus and config.slurm.gpu_request == "gpus-per-task" else None,
             "export": "ALL",
             "output": run.rank_log("%t"),
             "open-mode": "append",
@@ -48,6 +46,9 @@ class SrunRanks:
         rank = shlex.join(["-u", "-m", "launcher.backends.keeper", "submitit.core._submit", submitit_folder])
         # Through a shell, since slurm.python is a command line and may use the variables that set-up has defined.
         self.command = f"exec {shlex.join(['srun', *option_words(options)])} {rank_python(config.slurm)} {rank}"
+        if config.slurm.gpu_request == "gpus-per-task":
+            # Without these, the ranks share their node's GPUs. NCCL fails where cgroups hide a peer's.
+            self.command = f"unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_TRES_BIND; {self.command}"
         self.threads = config.cpus_per_rank - config.train.workers
 
     def start(self, environment: dict[str, str]) -> list[subprocess.Popen[bytes]]:

@@ -97,7 +97,7 @@ class Run:
 
     def config(self) -> Config:
         """The config as the latest submission left it."""
-        from launcher.config.schema import Config  # pydantic is too slow to import for `status`
+        from launcher.config.schema import Config  # too slow to import for `status`
         from launcher.config.validation import parse
 
         values = read_versioned(max(self.events.glob("submission-*.config.json"), default=self.path / "config.json"))

@@ -55,10 +55,10 @@ def test_three_ranks_stopped_in_every_way_end_with_the_same_bits(run, orders, un
     command.send_signal(signal.SIGUSR2)
     assert ending(command)[0] == 75 and last_checkpoint(run)["loop"]["validation_due"]
 
-    # During a save.
+    # During the save that follows it.
     orders.give("write", "hold")
     orders.give("step-6", "await_signal")
-    command = start_cli("resume", run, "checkpoint.every_steps=5", "train.workers=1", "validation.batch_size=null")
+    command = start_cli("resume", run, "train.workers=1", "validation.batch_size=null")
     orders.arrival("write"), orders.arrival("step-6")
     command.send_signal(signal.SIGTERM)
     orders.release("write")

@@ -148,7 +148,7 @@ def test_a_refusal_gives_slurms_words_and_leaves_nothing(cluster, cli, tmp_path,
     assert not (tmp_path / "runs").exists()
 
     run = launcher.create(TOY, run_dir=tmp_path / "run")
-    assert cli("resume", run, "--nodes", 9, check=False).returncode == 2
+    assert cli("resume", run, "--partition", "nope", check=False).returncode == 2
     assert launcher.status(run)["detail"] == "never started"
 
     down = tmp_path / "down.conf"  # the same cluster, with nothing at the controller's port

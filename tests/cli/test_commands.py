@@ -105,7 +105,7 @@ def test_looking_at_runs_imports_no_torch(cli, tmp_path):
     train_with_stops(tmp_path / "runs" / "first", [2], config=LINE)
     for arguments in (["--help"], ["status"], ["status", "first"], ["logs", "first"], ["cancel", "first"]):
         imported = cli(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-        assert "typer" in imported and not re.search(r"\| +(torch|numpy|pydantic)$", imported, re.MULTILINE)
+        assert "typer" in imported and not re.search(r"\| +(torch|numpy|submitit)$", imported, re.MULTILINE)
     status = json.loads(cli("status", "first", "--json").stdout)
     assert [status[key] for key in ("state", "step", "total_steps", "job_id")] == ["completed", 8, 8, None]
     assert re.search(r"first +completed +8/8 +- +1 +\d+% +- +train/loss", cli("status", "--watch").stdout)
@@ -194,7 +194,7 @@ def test_resume_takes_the_same_data_at_another_path_and_no_other(tmp_path, run, 
         ("params.width=8", "params.width cannot change from 24 to 8"),
     ]:
         with pytest.raises(UserError, match=message):
-            launcher.resume(run, [change])
+            launcher.resume(run, ["params.data=moved", change])
     launcher.resume(run, ["params.data=moved", "train.workers=1", "checkpoint.keep=1"])
     assert attempts(run) == [(0, 5, "signal"), (5, 12, "completed")]
     assert json.loads((run / "config.json").read_text())["params"]["data"] == str(tmp_path / "first")
