@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -43,6 +44,7 @@ def isolated_environment(tmp_path_factory):
         empty.touch()
         patch.setenv("SLURM_CONF", str(empty))
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # the checkout need not be installed
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from launcher.api import launching
 from launcher.api.layers import Flags, override_words
-from launcher.api.planning import Plan, plan_resume, plan_submit
+from launcher.api.planning import Plan, plan_submit
+from launcher.api.resuming import plan_resume
 
 Overrides = Mapping[str, Any] | Sequence[str]
 

@@ -7,6 +7,7 @@ import sys
 
 from launcher.backends.processes import signal_descendants
 from launcher.backends.supervisor import with_threads
+from launcher.config.interpreter import search_path
 from launcher.runs.directory import Run
 
 
@@ -15,7 +16,7 @@ class LocalRanks:
         self.run, self.count = run, count
 
     def start(self, environment: dict[str, str]) -> list[subprocess.Popen[bytes]]:
-        shared = with_threads(environment, len(os.sched_getaffinity(0)) // self.count)
+        shared = with_threads(environment | search_path(), len(os.sched_getaffinity(0)) // self.count)
         shared.setdefault("GLOO_SOCKET_IFNAME", "lo")
         return [self._start(rank, shared) for rank in range(self.count)]
 

@@ -17,6 +17,7 @@ from submitit.core.utils import DelayedSubmission, FailedJobError, FailedSubmiss
 
 from launcher.backends.scheduler import SlurmError
 from launcher.config.durations import to_seconds
+from launcher.config.interpreter import search_path
 from launcher.config.schema import Resources, Slurm
 from launcher.errors import UserError
 
@@ -109,7 +110,7 @@ class Executor(submitit.SlurmExecutor):
         outer = ["LAUNCHER_RUN", "LAUNCHER_ATTEMPT", "LAUNCHER_RANK", "LAUNCHER_RANKS", "TORCHELASTIC_RUN_ID"]
         if "SLURM_JOB_ID" in os.environ:
             outer += ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"]
-        with submitit.helpers.clean_env(outer), _patched(os.environ, kept):
+        with submitit.helpers.clean_env(outer), _patched(os.environ, kept | search_path()):
             yield
 
 
@@ -142,9 +143,11 @@ def _gpu_directives(site: Slurm, resources: Resources) -> dict[str, str]:
 
 @contextmanager
 def _patched(mapping: Any, additions: Mapping[str, Any]) -> Iterator[None]:
+    before = {key: mapping[key] for key in additions if key in mapping}
     mapping.update(additions)
     try:
         yield
     finally:
         for key in additions:
             del mapping[key]
+        mapping.update(before)

@@ -75,7 +75,7 @@ def resume(
 ) -> None:
     """Continue a run, or what is unfinished of a sweep."""
     from launcher.api.layers import Flags
-    from launcher.api.planning import plan_branch, plan_resume
+    from launcher.api.resuming import plan_branch, plan_resume
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
     if from_step is not None:
@@ -105,7 +105,7 @@ def evaluate(
 ) -> None:
     """Validate a run's weights without training; print a table and write JSON."""
     from launcher.api.layers import Flags
-    from launcher.api.planning import plan_eval
+    from launcher.api.resuming import plan_eval
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
     _start(plan_eval(run, overrides or (), flags, run_dir, new_code), dry_run, follow=True)

@@ -1,5 +1,6 @@
 """Asks `launcher.training.preflight` about configs."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from launcher.config.interpreter import search_path
 from launcher.config.schema import Config
 from launcher.config.section import Key
 from launcher.config.tree import Tree
@@ -38,7 +40,9 @@ class Answer:
 
 def ask(questions: Sequence[Question]) -> list[Answer]:
     command = [sys.executable, "-B", "-P", "-c", _PROGRAM]
-    done = subprocess.run(command, input=pickle.dumps(questions), stdout=subprocess.PIPE, check=False)
+    done = subprocess.run(
+        command, input=pickle.dumps(questions), stdout=subprocess.PIPE, env=os.environ | search_path()
+    )
     if done.returncode or not done.stdout:
         raise UserError(
             f"Python ended with code {done.returncode} while importing {questions[0].config.job}. "

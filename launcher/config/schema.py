@@ -241,12 +241,11 @@ class Config(Section):
     resources: Resources = Resources()
     slurm: Slurm = Slurm()
 
-    def class_names(self) -> list[str]:
+    def named_files(self) -> list[Path]:
+        """Those of the classes that are given as `file.py:Class`."""
         optimizers = self.optimizers.values()
-        return [
-            self.job,
-            *(named.name for named in (*self.callbacks, *optimizers, *(each.schedule for each in optimizers))),
-        ]
+        parts = (*self.callbacks, *optimizers, *(optimizer.schedule for optimizer in optimizers))
+        return [Path(name.rpartition(":")[0]) for name in (self.job, *(part.name for part in parts)) if ".py:" in name]
 
     @property
     def cpus_per_rank(self) -> int:

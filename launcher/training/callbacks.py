@@ -53,7 +53,7 @@ class Callback:
     def on_validation_start(self) -> None: ...
 
     def on_validation_end(self, results: Mapping[str, float]) -> None:
-        """`results` is empty if a signal cut the validation short. It then runs again on resume."""
+        """`results` is empty if a signal or an error cut the validation short. It then runs again on resume."""
 
     def on_train_end(self) -> None:
         """Once the run has completed."""

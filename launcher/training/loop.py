@@ -202,22 +202,42 @@ class Loop(ExitStack):
 
         with self.monitor.phase("validation"):
             self._hook("on_validation_start")
-            results = validator(should_stop)
+            try:
+                results = validator(should_stop)
+                for setting, name in self._watched_results() if results else ():
+                    result_named(name, results or {}, setting)
+            except Exception:
+                self._rescue()
+                raise
             self._hook("on_validation_end", results or {})
         if results is None:
             return True
+        self._take_results(results)
+        return any(self.world.gather(should_stop()))
+
+    def _watched_results(self) -> list[tuple[str, str]]:
+        names = [("checkpoint.best", self.config.checkpoint.best)]
+        names += [("schedule.monitor", group.settings.monitor) for group in self.state.groups.values()]
+        return [(setting, name) for setting, name in names if name and not self.config.validation.only]
+
+    def _take_results(self, results: dict[str, float]) -> None:
+        position, checkpoint = self.position, self.config.checkpoint
         position.validation_due, position.results = False, results
         position.unlogged_values |= results
         position.ended_early |= self.callbacks.want_to_finish
         for group in self.state.groups.values():
             if group.settings.monitor:
-                group.schedule.step(result_named(group.settings.monitor, results, "schedule.monitor"))
-        if self.config.checkpoint.best and not self.config.validation.only:
-            value = result_named(self.config.checkpoint.best, results, "checkpoint.best")
-            sign = 1 if self.config.checkpoint.best_mode == "min" else -1
-            if math.isfinite(value) and (position.best_value is None or sign * value < sign * position.best_value):
-                position.best_step, position.best_value = self.step, value
-        return any(self.world.gather(should_stop()))
+                group.schedule.step(results[group.settings.monitor])
+        value, sign = results.get(checkpoint.best or "", math.nan), 1 if checkpoint.best_mode == "min" else -1
+        if math.isfinite(value) and (position.best_value is None or sign * value < sign * position.best_value):
+            position.best_step, position.best_value = self.step, value
+
+    def _rescue(self) -> None:
+        """A bug in validation should not cost the training before it. The other ranks may be gone: no collectives."""
+        with suppress(Exception):
+            self._hook("on_validation_end", {})
+            if self.world.is_first and not self.config.validation.only:
+                self.writer.save(self.state.state_dict(), self.position.best_step)
 
     def _write_line(self) -> None:
         values = self.position.unlogged_values | self.callbacks.logged

@@ -93,8 +93,7 @@ def _sources(config: Config) -> list[Path]:
     """The user's code: what lies beside each file that the config names, and all they import that is not installed."""
     paths = sysconfig.get_paths()
     launcher = Path(__file__).parents[1]
-    named = [Path(spec.rpartition(":")[0]) for spec in config.class_names() if ".py:" in spec]
-    sources = [path.parent / "*" for path in named if not (path.parent / "__init__.py").exists()]
+    sources = [file.parent / "*" for file in config.named_files() if not (file.parent / "__init__.py").exists()]
     for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] == "jobs"):
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
         if not isinstance(file, str) or not os.path.isabs(file):

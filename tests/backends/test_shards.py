@@ -30,8 +30,7 @@ def test_local_results_come_in_order_and_errors_come_through(tmp_path, capsys):
 
 
 @pytest.mark.slurm
-def test_an_array_runs_a_lost_task_again(cluster, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.getcwd())
+def test_an_array_runs_a_lost_task_again(cluster, tmp_path):
     on_slurm = partial(map_shards, cluster=os.environ["LAUNCHER_CLUSTER"], folder=tmp_path)
     (first, array), (second, _), (third, same_array) = on_slurm(partial(die_once, tmp_path), range(3))
     assert (first, second, third) == (0, 1, 2) and array == same_array is not None and (tmp_path / "died").exists()

@@ -48,7 +48,7 @@ def test_a_dry_run_prints_the_plan_and_the_script_and_makes_nothing(cli, tmp_pat
         "--cluster",
         "site.yaml",
     )
-    output = cli("submit", TOY, *arguments, "--dry-run", env={"PATH": ""}).stdout
+    output = cli("submit", TOY, *arguments, "--dry-run", env=os.environ | {"PATH": ""}).stdout
     for line in (
         "2 nodes x 8 GPUs = 16 GPUs in total",
         "40: 2 or 3 per rank",
@@ -85,6 +85,7 @@ def test_a_dry_run_prints_the_plan_and_the_script_and_makes_nothing(cli, tmp_pat
         ),
         (["optimizers.haed.lr=1"], "no such parameter group. Did you mean 'head'?"),
         (["train.steps=null"], "toy.yaml:6: optimizers.body.schedule: one_cycle needs the run's length"),
+        (["callbacks=[{name: 'toy.py:Mine'}]"], "have the same name"),
         (["--nodes", 2, "--gpus", 8], "16 ranks cannot share a batch of 13"),
         ([], "Add --local"),
         (["--run-dir", "broken.py/run"], "is not a writable folder"),
@@ -96,9 +97,10 @@ def test_a_dry_run_prints_the_plan_and_the_script_and_makes_nothing(cli, tmp_pat
 )
 def test_bad_input_gets_one_error_before_anything_is_made(cli, tmp_path, arguments, message):
     (tmp_path / "broken.py").write_text("import not_installed")
-    done = cli("submit", TOY, *arguments, check=False, env={"PATH": ""})
+    (tmp_path / "toy.py").write_text("from launcher import Callback as Mine")
+    done = cli("submit", TOY, *arguments, check=False, env=os.environ | {"PATH": ""})
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["broken.py"]
+    assert {path.name for path in tmp_path.iterdir()} == {"broken.py", "toy.py"}
 
 
 def test_looking_at_runs_imports_no_torch(cli, tmp_path):
@@ -258,7 +260,7 @@ def test_the_report_is_one_page_in_which_text_stays_text(cli, tmp_path):
 
 @slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(tmp_path, source):
+def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(tmp_path, monkeypatch, source):
     """The new environment borrows this one's dependencies, to spare a download of torch."""
     import site
     import venv
@@ -268,6 +270,7 @@ def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(tmp_path, 
         shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, checkout)
+    monkeypatch.delenv("PYTHONPATH")
     pip = [sys.executable, "-m", "pip", "--quiet"]
     if source == "git":
         for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):

@@ -129,6 +129,17 @@ def test_the_best_checkpoint_outlives_pruning(tmp_path):
     assert torch.load(run / "checkpoints" / "best.pt", weights_only=True)["step"] == 3
     with pytest.raises(UserError, match=r"checkpoint.best.*Did you mean 'val/same/loss'"):
         train_here(tmp_path / "typo", {"checkpoint.best": "val/same/los"}, LINE)
+    assert launcher.status(tmp_path / "typo")["step"] == 3
+
+
+def test_a_crash_in_validation_loses_no_step(tmp_path, run, orders):
+    orders.give("validation", "raise")
+    trainer = launcher.Trainer(make_run(run))
+    with pytest.raises(ValueError, match="the toy broke"):
+        trainer()
+    trainer()
+    assert attempts(run) == [(0, 4, "crashed"), (4, 12, "completed")]
+    assert_same_bits(run, train_here(tmp_path / "straight"))
 
 
 def cosine(step, length):
