@@ -16,11 +16,11 @@ params:
     decoder_widths: [32, 24, 12, 8]
     dropout: 0.0
     drop_path: 0.0
-  # Flow is measured in cells, so its term is a quarter of its usual size here. A short run also needs less warp.
-  loss: {flow: 8.0, warp: 250.0}
+  # The published weights leave flow behind in so short a run, and with cells this large.
+  loss: {flow: 16.0, warp: 250.0}
 train: {batch_size: 16, steps: 160, workers: 0, clip_grad_norm: 100.0}
 optimizers:
-  default: {name: adamw, lr: 0.01, betas: [0.9, 0.99], schedule: {name: one_cycle, pct_start: 0.15}}
+  default: {name: adamw, lr: 0.006, betas: [0.9, 0.99], schedule: {name: one_cycle, pct_start: 0.15}}
 validation: {every_steps: 80}
 checkpoint: {every_steps: 80}
 log: {every_steps: 8}

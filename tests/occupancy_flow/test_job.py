@@ -264,7 +264,7 @@ def test_the_demo_model_overfits_a_real_scene(real_scene):
     job, steps = make_job(**load_config("occupancy_flow/demo").values["params"]), 250
     batch = make_batch(job, [real_scene])
     optimizer = torch.optim.AdamW(job.parameters(), betas=(0.9, 0.99), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, steps, pct_start=0.15)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.006, steps, pct_start=0.15)
     for step in range(steps):
         gradients = backward(job, batch)
         assert step or all(gradient.any() for gradient in gradients.values())
