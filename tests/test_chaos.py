@@ -84,7 +84,9 @@ class Chaos:
             case "node down":
                 node = self.cluster("scontrol", "show", "hostnames", self.cluster.job(job, "NodeList")).split()[-1]
                 self.cluster("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=chaos")
-                self.cluster("scontrol", "update", f"NodeName={node}", "State=RESUME")
+                self.cluster(
+                    "scontrol", "update", f"NodeName={node}", "State=RESUME", check=False
+                )  # it may be back already
 
     def settle(self, step):
         """Waits for the last save before `step`, and returns its file."""
