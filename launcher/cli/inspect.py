@@ -10,7 +10,7 @@ from launcher.cli.start import Cluster, Gpus, Nodes, Partition, RunName
 
 
 def status(
-    run: Annotated[str | None, Argument(metavar="[RUN]", help="A run or a sweep. Default: all under runs/.")] = None,
+    run: Annotated[str | None, Argument(metavar="RUN", help="A run or a sweep. Default: all under runs/.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON: an object for a run, a list for several.")] = False,
     watch: Annotated[bool, Option("--watch", help="Keep it up to date until no run is live.")] = False,
 ) -> None:

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 RunName = Annotated[str, Argument(metavar="RUN", help="A run directory, or its name under runs/.")]
 Words = Annotated[
     list[str] | None,
-    Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A config file or a shipped config's name, then overrides."),
+    Argument(metavar="CONFIG KEY=VALUE", help="A config file or a shipped config's name, then overrides."),
 ]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.workers=8.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Overrides, such as train.workers=8.")]
 Nodes = Annotated[int | None, Option(help="Nodes to ask for.")]
 Gpus = Annotated[int | None, Option(help="GPUs per node, with one rank on each.")]
 Procs = Annotated[int | None, Option(help="Ranks per node, without GPUs.")]

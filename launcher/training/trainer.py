@@ -111,7 +111,8 @@ class _Rank:
         if self.own_attempt:
             self.own_attempt.close()
         if self.supervised:
-            print(failure.traceback or f"Error: {failure.message}", file=sys.stderr, flush=True)
+            text = "".join(traceback.format_exception(error)) if failure.traceback else f"Error: {failure.message}"
+            print(text, file=sys.stderr, flush=True)
             os._exit(EXIT_FAILED)  # an orderly exit would wait for loader workers and broken collectives
 
     def _record(self, event: str, **fields: Any) -> None:
@@ -141,5 +142,9 @@ def _describe(error: Exception, run: Run, rank: int, step: int | None) -> Failur
         message += ". The run's copy of the code has no data beside it: pass the data's path in params."
     distributed = "gloo" in message or type(error).__module__.startswith("torch.distributed")
     kind = "peer" if distributed and _LOST_PEER.search(message) else "crashed"
-    text = "".join(traceback.format_exception(error))
+    # The frames above the job's own code are ours and torch's; the log keeps them.
+    own = error.__traceback__
+    while own and not own.tb_frame.f_code.co_filename.startswith(str(run.code())):
+        own = own.tb_next
+    text = "".join(traceback.format_exception(type(error), error, own or error.__traceback__))
     return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], bool(_HARDWARE.search(message)))

@@ -121,6 +121,7 @@ def test_the_same_error_twice_fails_with_the_real_traceback(run, orders, cli):
     shown = cli("status", run).stdout
     assert "failed" in shown and f"on rank 1 (node {os.uname().nodename}) after step 5" in shown
     assert "ValueError: the toy broke at step-5" in shown and "closed by peer" not in shown
+    assert "toy.py" in shown and "loop.py" not in shown
     assert not processes_of(run)
 
 
