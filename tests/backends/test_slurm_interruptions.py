@@ -63,6 +63,7 @@ def test_preemption_with_the_user_signal(tmp_path, orders, undisturbed, monkeypa
             orders.arrival("step-5")
             cluster.preempt()
             assert_came_back_once(run, "preempted", undisturbed(1))
+        assert "SIGUSR2" in (tmp_path / "grace" / "events" / "attempt-0001.rank-0.jsonl").read_text()
 
 
 def test_time_limit_warnings_requeue_without_a_cap_while_there_is_progress(cluster, run, orders, undisturbed):

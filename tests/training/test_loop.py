@@ -250,6 +250,20 @@ def test_timing_and_the_profiler(run, caplog):
     assert all(phase in caplog.text for phase in ("start-up", "data", "compute", "validation", "saving"))
 
 
+def test_a_log_message_during_slow_set_up_is_a_sign_of_life(tmp_path, run, monkeypatch):
+    monkeypatch.setattr("launcher.runs.heartbeat.MAX_BEAT_SECONDS", 0)
+    (tmp_path / "slow.py").write_text(
+        "import logging, pathlib\nfrom tests.support.extras import Line\n"
+        "class Slow(Line):\n"
+        "    def train_data(self):\n"
+        f"        (heartbeat := pathlib.Path('{run}/events/heartbeat')).unlink()\n"
+        "        logging.getLogger(__name__).info('Indexing: 10 of 1000')\n"
+        "        assert heartbeat.exists()\n"
+        "        return super().train_data()\n"
+    )
+    assert attempts(train_here(run, {"job": f"{tmp_path}/slow.py:Slow"}, LINE)) == [(0, 8, "completed")]
+
+
 def test_no_whole_checkpoint_is_an_error_and_never_a_new_start(run):
     trainer = launcher.Trainer(make_run(run, {"callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": [3]}]}, LINE))
     with pytest.raises(SystemExit):
