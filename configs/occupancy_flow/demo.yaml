@@ -20,7 +20,8 @@ params:
   loss: {flow: 16.0, warp: 250.0}
 train: {batch_size: 16, steps: 160, workers: 0, clip_grad_norm: 100.0}
 optimizers:
-  default: {name: adamw, lr: 0.006, betas: [0.9, 0.99], schedule: {name: one_cycle, pct_start: 0.15}}
+  default:
+    {name: adamw, lr: 0.006, betas: [0.9, 0.99], schedule: {name: one_cycle, pct_start: 0.15, cycle_momentum: true}}
 validation: {every_steps: 80}
 checkpoint: {every_steps: 80}
 log: {every_steps: 8}

@@ -34,7 +34,8 @@ Task = Annotated[
     typer.Option(help="OccupancyFlowTaskConfig text, or a file of it.", show_default="the data's, or the challenge's"),
 ]
 Workers = Annotated[
-    int | None, typer.Option(min=1, help="How many shards to work on at once.", show_default="all cores")
+    int | None,
+    typer.Option(min=1, help="How many shards to work on at once.", show_default="all cores, or slurm.max_parallel"),
 ]
 Cluster = Annotated[str | None, typer.Option(help="Run as a SLURM array with this cluster profile (a name or a file).")]
 

@@ -14,7 +14,7 @@ from launcher.backends.slurm import executor_for
 from launcher.backends.status import status_of
 from launcher.backends.supervisor import Supervisor
 from launcher.errors import UserError
-from launcher.runs.directory import FORMAT, SWEEP_FILE, Run
+from launcher.runs.directory import FORMAT, SWEEP_FILE, Run, write_config
 from launcher.runs.files import record_event, write_json
 from launcher.runs.snapshot import describe_environment, link_or_copy, share_snapshot, take_snapshot
 from launcher.training.trainer import Trainer
@@ -34,7 +34,7 @@ def scripts(plan: Plan) -> list[str]:
 
 def queue(plan: Plan) -> list[str]:
     """Returns the ids of the jobs or arrays. If SLURM refuses any of them, no trace is left."""
-    require_slurm()
+    require_slurm("Add --local")
     arrays, job_ids = _arrays(plan), []
     with _undone_on_error() as undo:
         numbers = _claim_all(plan, "slurm", undo)
@@ -97,8 +97,8 @@ def _claim_all(plan: Plan, backend: str, undo: ExitStack) -> dict[Run, int]:
         undo.callback(run.submission_file(number).unlink)
         if planned.status is None:
             continue
-        undo.callback(run.submission_file(number, "config.json").unlink, missing_ok=True)
-        run.store_config(number, planned.config)
+        write_config(changes := run.submission_file(number, "config.json"), planned.config)
+        undo.callback(changes.unlink)
         if plan.code is not None:
             undo.callback(shutil.rmtree, target := run.path / f"code-{number:04}", ignore_errors=True)
             snapshot = _copy_code(plan, snapshot, target)

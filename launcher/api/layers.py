@@ -13,7 +13,7 @@ from typing import Any
 from launcher.config.files import load_cluster
 from launcher.config.schema import Config
 from launcher.config.tree import Origin, Tree, read_override
-from launcher.config.validation import absolute, validate
+from launcher.config.validation import absolute, validate, yes_or_no
 from launcher.errors import UserError
 from launcher.runs.directory import RUNS
 
@@ -41,14 +41,19 @@ class Flags:
 
 def stack(base: Tree, overrides: Sequence[str], flags: Flags, is_new: bool) -> Tree:
     """`base` is a config file's tree, or for a run that exists, the config that it last used."""
-    layers = [read_override(word) for word in overrides]
-    was_local = bool(base.get(("resources", "local")))
-    local = flags.local or (not flags.ask_for_slurm and bool(base.merged(*layers).get(("resources", "local"))))
+    # A schedule's name goes first, since it drops the arguments that came before it.
+    layers = [read_override(word) for word in sorted(overrides, key=lambda word: ".schedule.name=" not in word)]
+    was_local = yes_or_no(base.get(("resources", "local"))) is True
+    local = flags.local or (
+        not flags.ask_for_slurm and yes_or_no(base.merged(*layers).get(("resources", "local"))) is True
+    )
     # The default profile is for new SLURM runs; one that has been on SLURM keeps the settings that it had.
     default = os.environ.get("LAUNCHER_CLUSTER") if not local and (is_new or was_local) else None
     if cluster := flags.cluster or default:
         layers.insert(0, load_cluster(cluster))
-    moved = Tree({"resources": {"nodes": 1, "gpus": None, "procs": None}} if local and not was_local else {})
+    # What a run has had on a cluster says nothing about this machine.
+    here = {"nodes": 1} if is_new else {"nodes": 1, "gpus": None, "procs": None}
+    moved = Tree({"resources": here} if local and not was_local else {})
     return base.merged(moved, *layers, _flag_layer(flags, local))
 
 

@@ -2,10 +2,10 @@
 
 import os
 import re
+import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 
 from launcher.api.layers import Flags, combinations, resolve, stack
@@ -70,8 +70,7 @@ def plan_submit(
     base, variants = load_config(config), combinations(sweeps)
     name = str(config).removesuffix(".yaml").removesuffix(".yml")
     folder = new_folder(run_dir, RUNS, Path(name).name if Path(config).is_file() else name)
-    shared = stack(base, overrides, flags, is_new=True)
-    trees = [stack(shared, variant, Flags(), is_new=False) if variant else shared for variant in variants]
+    trees = [stack(base, [*overrides, *variant], flags, is_new=True) for variant in variants]
     if len({tree.get(("resources", "local")) for tree in trees}) > 1:
         raise UserError("--sweep resources.local: a sweep runs either here or on SLURM. Submit two.")
     questions = [Question(tree, resolve(tree)) for tree in trees]
@@ -116,9 +115,8 @@ def _plain(text: str) -> str:
 
 def new_folder(given: str | Path | None, home: Path, name: str) -> Path:
     if given is None:
-        stem = f"{_plain(name) or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
-        paths = (home.resolve() / (f"{stem}-{number}" if number > 1 else stem) for number in count(1))
-        folder = next(path for path in paths if not path.exists())
+        # The random end keeps apart runs that are submitted in the same second.
+        folder = home.resolve() / f"{_plain(name) or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     else:
         folder = absolute(given, Path.cwd()).resolve()
     if match := re.search(r"[\x00-\x1f\x7f]", str(folder)):

@@ -93,7 +93,7 @@ def _apply_changes(plan: Plan, questions: list[Question], new_code: bool) -> Non
         refuse_harmful_changes(planned.config, question.config, lambda key: key[0] == "params")
         sections = {key[0] for key in changed_keys(planned.config, question.config)}
         # With no queue to wait in and nothing new, the ranks' own checks come just as soon.
-        needs_preflight |= not question.config.resources.local or bool(sections & {"params", "resources"})
+        needs_preflight |= not question.config.resources.local or bool(sections & {"params", "resources", "train"})
     answers = ask(questions) if questions and needs_preflight else []
     if new_code:
         plan.code = code_of(questions, answers)

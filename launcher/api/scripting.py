@@ -1,5 +1,6 @@
 """`submit`, `create` and `resume` for scripts. Bad input raises `UserError`."""
 
+import logging
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from launcher.api import launching
 from launcher.api.layers import Flags, override_words
 from launcher.api.planning import Plan, plan_submit
 from launcher.api.resuming import plan_resume
+from launcher.errors import UserError
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
@@ -35,6 +37,11 @@ def submit(
 def create(config: str | Path, overrides: Overrides = (), *, run_dir: str | Path | None = None) -> Path:
     """Makes a run without starting it, for `Trainer` or `launcher worker`. Returns its folder."""
     plan = plan_submit(config, override_words(overrides), Flags(), run_dir)
+    scaling, resources = plan.runs[0].config.scaling, plan.runs[0].config.resources
+    if scaling.enabled and not (resources.gpus or resources.procs):
+        raise UserError(
+            "scaling.enabled: create cannot know your ranks. Set resources.nodes and resources.gpus to them."
+        )
     launching.create(plan)
     return plan.folder
 
@@ -46,6 +53,8 @@ def resume(run: str | Path, overrides: Overrides = (), *, new_code: bool = False
 
 def _start(plan: Plan) -> Path:
     if plan.runs and not plan.is_local:
+        for warning in plan.warnings:
+            logging.getLogger(__name__).warning(warning)
         launching.queue(plan)
     elif plan.runs and (number := launching.run_here(plan)) in (signal.SIGINT, signal.SIGTERM):
         signal.raise_signal(number)  # the run is saved; the signal was meant for the script too

@@ -76,7 +76,6 @@ class Executor(submitit.SlurmExecutor):
 
     def queue(self, tasks: Sequence[Callable[[], Any]]) -> list[submitit.Job[Any]]:
         """Submits one job, or an array."""
-        require_slurm()
         try:
             with self._environment(), redirect_stderr(io.StringIO()):  # submitit would print the refusal as well
                 return [self.submit(tasks[0])] if len(tasks) == 1 else self._queue_array(tasks)
@@ -114,9 +113,9 @@ class Executor(submitit.SlurmExecutor):
             yield
 
 
-def require_slurm() -> None:
+def require_slurm(instead: str) -> None:
     if not shutil.which("sbatch"):
-        raise SlurmError("sbatch was not found: SLURM is not on this machine. Add --local to run here instead.")
+        raise SlurmError(f"sbatch was not found: SLURM is not on this machine. {instead} to run here instead.")
 
 
 def rank_python(site: Slurm) -> str:

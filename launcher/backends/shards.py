@@ -112,7 +112,7 @@ def _on_slurm(
     gpus: int,
     folder: Path,
 ) -> Iterator[tuple[int, Any]]:
-    require_slurm()
+    require_slurm("Name no cluster")
     site = validate(Slurm, load_cluster(cluster), ("slurm",))
     site = site.model_copy(update={"max_parallel": workers or site.max_parallel})
     size = max(1, math.ceil(len(shards) / MAX_ARRAY_TASKS))
@@ -168,7 +168,7 @@ def _finishing(jobs: list[submitit.Job[Any]]) -> Iterator[tuple[submitit.Job[Any
             continue  # the controller may be restarting
         for job in [job for job in jobs if job.job_id not in entries or entries[job.job_id].state in scheduler.ENDED]:
             if job.job_id in entries and entries[job.job_id].state == "CANCELLED":
-                raise UserError(f"Job {job.job_id} was cancelled. Run the command again to go on.")
+                raise UserError(f"Job {job.job_id} was cancelled, so the work is not complete. Run the command again.")
             if job in gone:  # on the second look, so that a late result file has had time to show
                 jobs.remove(job)
                 yield job, None

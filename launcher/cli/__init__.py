@@ -42,3 +42,8 @@ def main() -> None:
         sys.exit(EXIT_CTRL_C)
     except BrokenPipeError:  # as in `launcher logs RUN | head`
         os._exit(0)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"Error: {error.filename}: {error.strerror}. Check the path and its permissions.", file=sys.stderr)
+        sys.exit(EXIT_BAD_USAGE)

@@ -16,6 +16,7 @@ from pydantic import (
 
 from launcher.config.durations import to_clock
 from launcher.config.section import Section
+from launcher.config.validation import yes_or_no
 from launcher.errors import UserError
 
 
@@ -40,7 +41,7 @@ def _option_names(options: dict[str, Any]) -> dict[str, Any]:
     for name in options:
         if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]+", name):
             raise ValueError(f"{name!r} is not an option's long name. Write it as in `mail-type: END`.")
-    return {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
+    return {name.removeprefix("--").replace("_", "-"): yes_or_no(value) for name, value in options.items()}
 
 
 def _variable_names(variables: dict[str, str]) -> dict[str, str]:

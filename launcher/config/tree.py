@@ -116,6 +116,8 @@ def read_override(word: str) -> Tree:
     key = tuple(name.strip().split("."))
     if not equals or not all(key):
         raise UserError(f"{word!r} is not an override. Write KEY=VALUE, such as train.steps=100.")
+    if not text:  # most likely a shell variable that is not set
+        raise UserError(f"the command line: {name} has no value. To unset it, write {name}=null.")
     yaml = YAML(typ="safe", pure=True)
     node = ScalarNode(yaml.resolver.resolve(ScalarNode, text, (True, False)), text)
     if text.startswith(("[", "{", "'", '"')):

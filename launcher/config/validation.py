@@ -16,7 +16,7 @@ from launcher.errors import UserError, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_YES_NO = {"yes": True, "on": True, "no": False, "off": False}
+_YES_NO = {"yes": True, "on": True, "no": False, "off": False, "true": True, "false": False}
 _NUMBER = re.compile(r"[+-]?\d{1,15}(\.\d*)?([eE][+-]?\d+)?")
 _ABSENT = object()
 
@@ -48,6 +48,11 @@ def validate(model: type[Model], tree: Tree, at: Key = ()) -> Model:
     return parse(model, resolved.values)
 
 
+def yes_or_no(value: Any) -> Any:
+    """For a setting that is known to be a switch. YAML leaves these words as text, and any text is true."""
+    return _YES_NO.get(value.lower(), value) if isinstance(value, str) else value
+
+
 def absolute(path: str | Path, folder: Path) -> Path:
     path = folder / os.path.expanduser(path)  # Path.expanduser raises for an unknown user
     return path.parent.resolve() / path.name if ".." in path.parts[:-1] else path
@@ -70,8 +75,8 @@ def _reread(tree: Tree, key: Key, error: ErrorDetails) -> bool:
         meant = int(value)
     elif kind in ("string_type", "path_type") and isinstance(value, int | float) and text is not None:
         meant = text
-    elif kind == "bool_type" and isinstance(value, str) and value.lower() in _YES_NO:
-        meant = _YES_NO[value.lower()]
+    elif kind == "bool_type" and isinstance(value, str) and isinstance(yes_or_no(value), bool):
+        meant = yes_or_no(value)
     elif kind in ("int_type", "float_type") and isinstance(value, str) and _NUMBER.fullmatch(value):
         meant = float(value)
     elif kind in ("model_type", "dict_type", "list_type") and value is None and text == "":
@@ -92,6 +97,10 @@ def _describe(error: ErrorDetails, model: type[BaseModel], tree: Tree, at: Key) 
         return tree.error(key, str(error["ctx"]["error"]))
     if error["input"] is None and tree.origin(key).text == "":
         return tree.error(key, "this key has no value. Give it one, or remove it.")
+    if error["type"] in ("list_type", "tuple_type") and isinstance(error["input"], dict):
+        return tree.error(
+            key, "this is a list, whose items cannot be set one by one. Give the whole list, in [brackets]."
+        )
     wanted = error["msg"].replace("Input should", "it should").replace("an object", "a mapping of keys")
     return tree.error(key, f"{error['input']!r:.80} does not fit: {wanted.replace('a valid array', 'a list')}.")
 

@@ -31,7 +31,7 @@ class Run:
         run = cls(path)
         for folder in (run.events, run.checkpoints, run.logs):
             folder.mkdir(parents=True, exist_ok=True)
-        write_json(path / "config.json", {"format": FORMAT, **config.model_dump(mode="json")})
+        write_config(path / "config.json", config)
         return run
 
     @classmethod
@@ -104,11 +104,6 @@ class Run:
         del values["format"]
         return parse(Config, values)
 
-    def store_config(self, submission: int, config: Config) -> None:
-        write_json(
-            self.submission_file(submission, "config.json"), {"format": FORMAT, **config.model_dump(mode="json")}
-        )
-
     def last_results(self) -> dict[str, float]:
         """Of the validation that ended the run."""
         values = json.loads(self.results.read_bytes()) if self.results.exists() else {}
@@ -117,6 +112,10 @@ class Run:
     def fill_reserve(self) -> None:
         # Random bytes, since a file system that compresses would give zeros no room.
         (self.events / RESERVE).write_bytes(os.urandom(RESERVE_BYTES))
+
+
+def write_config(path: Path, config: Config) -> None:
+    write_json(path, {"format": FORMAT, **config.model_dump(mode="json")})
 
 
 def read_versioned(path: Path) -> Record:

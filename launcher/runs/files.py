@@ -18,6 +18,8 @@ RESERVE_BYTES = 64 * 1024
 @contextmanager
 def publishing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """A file that appears at `path` whole or not at all. A durable one also survives a power cut."""
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:

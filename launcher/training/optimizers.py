@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from launcher.config import schema
+from launcher.config.validation import yes_or_no
 from launcher.errors import UserError, suggestion
 from launcher.training.importing import import_class
 
@@ -20,6 +21,7 @@ _OPTIMIZERS = {
     for name in torch.optim.__all__
     if name[0].isupper() and name != "Optimizer"
 }
+_MOMENTUM = {"momentum", "betas"}
 _SCHEDULES = {
     "one_cycle": lr_scheduler.OneCycleLR,
     "cosine": lr_scheduler.CosineAnnealingLR,
@@ -57,10 +59,10 @@ class Group:
         self.optimizer: torch.optim.Optimizer = construct(kind, (), parameters, **arguments)
         # Such an optimizer skips a bad update on the device, without the host having to ask.
         self.can_skip_on_device = bool(arguments.get("fused")) and kind in (torch.optim.AdamW, torch.optim.Adam)
-        self.schedule = self._schedule(total_steps and math.ceil(total_steps / self.period), settings.lr, code)
+        self.schedule = self._schedule(settings, total_steps and math.ceil(total_steps / self.period), code)
         self.lr = settings.lr  # of the latest update
 
-    def _schedule(self, length: int | None, lr: float, code: Path | None) -> Any:
+    def _schedule(self, settings: schema.Optimizer, length: int | None, code: Path | None) -> Any:
         name, arguments = self.settings.name, self.settings.arguments
         kind = _lookup(name, _SCHEDULES, lr_scheduler.LRScheduler, ("schedule", "name"), code)
         if self.settings.spans_the_run and length is None:
@@ -74,11 +76,12 @@ class Group:
                 raise SettingError(
                     ("schedule", "warmup_steps"), "one_cycle has its own warm-up. Set pct_start instead."
                 )
-            has_momentum = bool({"momentum", "betas"} & self.optimizer.defaults.keys())
+            # Cycling the momentum would overwrite one that the config has set.
+            cycles = bool(_MOMENTUM & self.optimizer.defaults.keys()) and not _MOMENTUM & settings.arguments.keys()
             arguments = {
-                "max_lr": lr,
+                "max_lr": settings.lr,
                 "pct_start": 0.15,
-                "cycle_momentum": has_momentum,
+                "cycle_momentum": cycles,
                 **arguments,
                 "total_steps": length,
             }
@@ -178,6 +181,9 @@ def construct(kind: type, key: tuple[str, ...], /, *positional: Any, **arguments
             raise SettingError(
                 (*key, name), f"unknown key for {kind.__name__}. {suggestion(name, list(accepted)[len(positional) :])}"
             )
+    for name, value in arguments.items():
+        if name in accepted and isinstance(accepted[name].default, bool):
+            arguments[name] = yes_or_no(value)
     try:
         return kind(*positional, **arguments)
     except (TypeError, ValueError, UserError) as error:

@@ -37,7 +37,9 @@ def answer(question: Question) -> Answer:
         kind = import_class(config.job, Job, code)
     params = validate(kind.Params, tree, ("params",))
     values = params.model_dump(mode="json", by_alias=True)
-    samples, groups = _once(["job", config.job, values], lambda: (kind.check_data(params), _group_names(kind, params)))
+    samples, groups = _once(
+        ["job", config.job, values], lambda: (_check_data(kind, params, config), _group_names(kind, params))
+    )
     with _blaming(tree, ("optimizers",)):
         check_group_names(config, config.optimizers if groups is None else groups)
     length = config.train.steps or (config.train.epochs and 1000)
@@ -73,6 +75,16 @@ def _blaming(tree: Tree, key: Key) -> Iterator[None]:
         raise tree.error((*key, *error.key), error.problem) from None
     except UserError as error:
         raise tree.error(key, str(error)) from None
+
+
+def _check_data(kind: type[Job], params: Any, config: Config) -> int | None:
+    try:
+        return kind.check_data(params)
+    except UserError as error:
+        if not config.validation.only:
+            raise
+        print(f"Warning: {error} An evaluation needs only the validation data, so it goes on.", file=sys.stderr)
+        return None
 
 
 def _group_names(kind: type[Job], params: Any) -> list[str] | None:

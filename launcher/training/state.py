@@ -1,6 +1,7 @@
 """Everything that a rank builds in order to train, and the one list of what a checkpoint saves of it."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -134,3 +135,4 @@ class TrainingState:
             self.stepper.scaler.load_state_dict(saved["scaler"])
         if self.total_steps != Progress(*saved["progress"]).total_steps:
             self.position.ended_early = False  # the user has asked for another length
+            self.position.validation_due |= self.position.step >= (self.total_steps or math.inf)

@@ -1,5 +1,6 @@
 """A run's weights outside its training: loading a job, exporting, and starting another run from them."""
 
+import logging
 import pickle
 import sys
 import zipfile
@@ -36,9 +37,22 @@ def load_job(run: str | Path, device: str | torch.device = "cpu") -> Job:
     finally:
         # The run's copy goes last: it serves the job's late imports, but must not hide the caller's modules.
         sys.path[:] = own + [entry for entry in sys.path if entry not in own]
-    job.load_state_dict(evaluation_weights(state))
+    _warn_of_other_code(Run(path.parents[1]).code())
+    try:
+        job.load_state_dict(evaluation_weights(state))
+    except RuntimeError as error:
+        raise UserError(f"The job's code no longer fits {path}. Undo the change to the model.\n{error}") from None
     job.progress = Progress(*state["progress"])
     return job.to(device).eval()
+
+
+def _warn_of_other_code(code: Path) -> None:
+    """A package that this process has imported already stays as it is, and may differ from the run's copy."""
+    for copy in code.glob("*/**/*.py"):
+        module = sys.modules.get(".".join(copy.relative_to(code).with_suffix("").parts))
+        file = getattr(module, "__file__", None)
+        if file and Path(file).is_file() and Path(file).read_bytes() != copy.read_bytes():
+            logging.getLogger(__name__).warning("Using %s, which differs from the run's copy in %s.", file, code)
 
 
 def export_weights(run: str | Path, out: Path) -> int:

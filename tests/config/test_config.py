@@ -110,6 +110,25 @@ def test_naming_another_schedule_drops_the_old_ones_arguments(load):
     assert (optimizer.lr, optimizer.schedule.arguments) == (1, {})
 
 
+def test_a_schedules_overrides_hold_in_any_order(load):
+    words = ("optimizers.default.schedule.warmup_steps=5", "optimizers.default.schedule.name=cosine")
+    assert (
+        load("optimizers: {default: {schedule: {name: one_cycle}}}", *words).optimizers["default"].schedule.warmup_steps
+        == 5
+    )
+
+
+def test_local_keeps_the_configs_own_ranks_and_no_means_no(load):
+    assert load("resources: {nodes: 4, gpus: 2}", local=True).resources.ranks == 2
+    config = load("slurm: {sbatch: {exclusive: no}}", "resources.local=no")
+    assert not config.resources.local and config.slurm.sbatch == {"exclusive": False}
+
+
+def test_an_unset_shell_variable_does_not_unset_a_key(load):
+    with pytest.raises(UserError, match=r"train\.init_from has no value"):
+        load("", "train.init_from=")
+
+
 def test_anchors_and_merge_keys(load):
     config = load("optimizers:\n  a: &same {lr: 0.5, eps: 1e-3}\n  b: {lr: 0.1, <<: *same}")
     assert (config.optimizers["b"].lr, config.optimizers["b"].arguments) == (0.1, {"eps": 0.001})

@@ -184,6 +184,24 @@ def test_one_cycle_of_any_length_follows_torch(run, steps):
         assert rates[0] == pytest.approx(0.1 / 25) and rates[4] == pytest.approx(0.1) == max(rates)
 
 
+def test_the_optimizers_own_arguments_arrive_as_meant(run):
+    train_here(
+        run, {"optimizers.default": {"momentum": 0.5, "nesterov": "no", "schedule": {"name": "one_cycle"}}}, LINE
+    )
+    [group] = last_checkpoint(run)["optimizers"]["default"]["optimizer"]["param_groups"]
+    assert (group["momentum"], group["nesterov"]) == (0.5, False)
+
+
+def test_a_run_cut_short_to_its_saved_step_still_ends_with_a_validation(run):
+    with pytest.raises(SystemExit):
+        launcher.Trainer(make_run(run, {"callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": [4]}]}, LINE))()
+    config = json.loads((run / "config.json").read_text())
+    config["train"]["steps"] = 4
+    (run / "config.json").write_text(json.dumps(config))
+    launcher.Trainer(run)()
+    assert steps_with(run, "val/same/loss") == [3, 4] and steps_with(run, "train/loss")[:3] == [1, 2, 3]
+
+
 def test_accumulation_gives_the_whole_batchs_gradient_and_clipping_logs_its_norm(tmp_path):
     whole = train_here(tmp_path / "whole", config=LINE)
     pieces = train_here(tmp_path / "pieces", {"train.micro_batch_size": 3}, LINE)

@@ -2,7 +2,9 @@
 
 import collections
 import os
+import shutil
 import socket
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -131,6 +133,16 @@ def test_weights_that_cannot_be_used_are_refused_by_name(trained, tmp_path):
             initialise(job, path)
     torch.save(job.body.state_dict(), path)
     assert "Missing keys: head.weight, head.bias." in initialise(job, path)
+
+
+def test_load_job_warns_when_the_imported_code_is_not_the_runs(trained, tmp_path, caplog):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / "code" / "launcher").mkdir(parents=True)
+    (run / "code" / "launcher" / "errors.py").write_text("# as it was then")
+    path = sys.path.copy()
+    launcher.load_job(run)
+    assert "errors.py, which differs from the run's copy" in caplog.text and sys.path[: len(path)] == path
+    sys.path[:] = path
 
 
 def test_exported_weights_are_a_plain_state_dict(trained, tmp_path):

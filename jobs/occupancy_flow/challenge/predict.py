@@ -50,7 +50,7 @@ class _Predictor:
     folder: Path
     ids: frozenset[str] | None
     method: Method
-    use_gpu: bool
+    gpus: int
 
     @property
     def weights(self) -> Path:
@@ -61,19 +61,19 @@ class _Predictor:
 
     def __call__(self, shard: tuple[int, Source]) -> list[str]:
         number, source = shard
-        if self.use_gpu and not torch.cuda.is_available():
+        if self.gpus and not torch.cuda.is_available():
             raise UserError(
                 "A GPU was asked for, but torch finds none. Install a CUDA build of torch, or give --gpus 0."
             )
         job = load_model(self.run)
         job.load_state_dict(torch.load(self.weights, weights_only=True))
-        job.to(f"cuda:{number % torch.cuda.device_count()}" if self.use_gpu else "cpu")
+        job.to(f"cuda:{number % min(self.gpus, torch.cuda.device_count())}" if self.gpus else "cpu")
         parameters = sum(parameter.numel() for parameter in job.parameters())
         return write_shard(self.shard_path(number), self._predictions(job, source), self.method, parameters)
 
     def _predictions(self, job: Any, source: Source) -> Iterator[Any]:
         samples = source.samples(job.config, self.ids, Skips(hint=False))
-        while batch := list(islice(samples, _GPU_BATCH if self.use_gpu else 1)):
+        while batch := list(islice(samples, _GPU_BATCH if self.gpus else 1)):
             for sample, prediction in zip(batch, predict_samples(job, batch), strict=True):
                 yield encode_prediction(sample["scenario_id"], prediction)
 
@@ -103,7 +103,7 @@ def predict(
 
     out.parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{out.name}.parts-", dir=out.parent))  # Where every node can see it.
-    predictor = _Predictor(str(Path(run).absolute()) if Path(run).exists() else run, folder, ids, method, gpus > 0)
+    predictor = _Predictor(str(Path(run).absolute()) if Path(run).exists() else run, folder, ids, method, gpus)
     shards = list(enumerate(source.shards()))
     try:
         # A run that is still training must not change under the shards.

@@ -30,9 +30,9 @@ class Source(ABC):
     @abstractmethod
     def index(self, with_ids: bool, skip_bad: bool) -> Index: ...
 
+    @abstractmethod
     def known_index(self, with_ids: bool, skip_bad: bool) -> Index | None:
         """The index, if it can be had without scanning."""
-        return None
 
     @property
     def config(self) -> TaskConfig | None:

@@ -17,7 +17,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 SAME_SPLIT = "Use the id list of the same split and version."
 
 _SHARDED = re.compile(r"(.+)@(\d+)")
-_SHARD = re.compile(r"(.+)-\d+-of-(\d+)")
+_SHARD = re.compile(r"(.+)-\d+-of-(\d+)(?:\.gz)?")
 _DATA_NAME = re.compile(r"\.tfrecords?(-\d+-of-\d+)?(\.gz)?$|-\d+-of-\d+(\.gz)?$|\.npz$")
 _SCENARIO_ID = re.compile(r"[\w.-]+")
 

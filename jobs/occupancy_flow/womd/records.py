@@ -22,7 +22,7 @@ _HEADER = struct.Struct("<8s4s")
 _CHECKSUM_BYTES = 4
 FRAMING_BYTES = _HEADER.size + _CHECKSUM_BYTES
 MAX_RECORD_BYTES = 2**26  # A scene takes 1 to 3 MB.
-_HOW_TO_SKIP = ", or leave bad records out with `prepare --skip-bad` or `skip_bad`"
+_HOW_TO_SKIP = ", or leave bad records out with `prepare --skip-bad` or, in a new run, `skip_bad`"
 WHOLE_FILE = range(2**63 - 1)
 
 

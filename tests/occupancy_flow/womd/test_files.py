@@ -33,6 +33,9 @@ def test_a_missing_shard_is_named(split, caplog):
         find_files(split / "training_tfexample.tfrecord@3")
     assert len(find_files(split)) == 2
     assert "holds 2 of the 3 shards" in caplog.text
+    for name in (SHARDS[0], SHARDS[2]):
+        (split / name).rename(split / f"{name}.gz")
+    assert len(find_files(split)) == 2 and caplog.text.count("holds 2 of the 3 shards") == 2
 
 
 @pytest.mark.parametrize(
