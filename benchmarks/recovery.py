@@ -83,20 +83,25 @@ def checkpoint_pause(folder):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     model(torch.ones(298)).sum().backward()
     optimizer.step()
-    writer = CheckpointWriter(Run(make_run(folder / "pause", job="")), 2, lambda step: None)
+    writer = CheckpointWriter(Run(make_run(folder / "pause", job="")), 2, torch.device("cpu"), lambda step: None)
 
     def state(step):
-        return {"step": step, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        return {"step": step, "model": model.state_dict(), "optimizers": optimizer.state_dict()}
+
+    def passes():
+        model(torch.ones(256, 298)).sum().backward()
 
     def plain():
-        with (folder / "plain.pt").open("wb") as file:
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
             torch.save(state(0), file)
             file.flush()
             os.fsync(file.fileno())
 
     pauses, saves = [], []
     for step in range(ROUNDS + 1):
-        pauses.append(timed(lambda: writer.save(state(step))))  # noqa: B023
+        pause = timed(lambda: writer.save(state(step)))  # noqa: B023
+        passes()  # part of the copy runs beside them, and the update waits for what is left of it
+        pauses.append(pause + timed(writer.before_update))
         writer.wait()
         saves.append(timed(plain))
     return pauses[0], statistics.median(pauses[1:]), statistics.median(saves)

@@ -4,9 +4,11 @@ import copy
 import errno
 import logging
 import pickle
+import threading
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,22 +30,36 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointWriter:
-    """Training pauses only for a copy of the state. One write is in flight at a time."""
+    """Training pauses only for a copy of the weights. One write is in flight at a time.
 
-    def __init__(self, run: Run, keep: int, on_durable: Callable[[int], None]) -> None:
-        self._run, self._keep, self._on_durable = run, keep, on_durable
+    The optimizers' state is most of a checkpoint, and only an update changes it. So it is copied during the next
+    forward and backward pass, and `before_update` waits for that.
+    """
+
+    def __init__(self, run: Run, keep: int, device: torch.device, on_durable: Callable[[int], None]) -> None:
+        self._run, self._keep, self._device, self._on_durable = run, keep, device, on_durable
+        self._is_last = False
+        self._optimizers_are_copied = threading.Event()
+        self._optimizers_are_copied.set()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._write: Future[None] | None = None
         self._buffers: dict[Key, torch.Tensor] = {}  # reused, since fresh memory is most of a copy's cost
         for leftover in run.checkpoints.glob(".*.partial"):
             leftover.unlink()
 
-    def save(self, state: dict[str, Any], best_step: int | None = None) -> None:
+    def save(self, state: dict[str, Any], best_step: int | None = None, is_last: bool = False) -> None:
+        """With `is_last`, nothing will change the state before `wait`, so tensors on the CPU need no copy."""
         self.wait()
-        copied = self._copy({"format": FORMAT, **state}, ())
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
-        self._write = self._thread.submit(self._store, copied, best_step)
+        self._is_last = is_last
+        optimizers = state["optimizers"]
+        copied = self._copy({"format": FORMAT, **state, "optimizers": None}, ())
+        _finish_copies(self._device)
+        self._optimizers_are_copied.clear()
+        self._write = self._thread.submit(self._store, copied, optimizers, best_step)
+
+    def before_update(self) -> None:
+        if not self._optimizers_are_copied.is_set():
+            self._optimizers_are_copied.wait()
 
     def wait(self) -> None:
         """Raises the error of a write that failed."""
@@ -57,8 +73,8 @@ class CheckpointWriter:
 
     def _copy(self, value: Any, key: Key) -> Any:
         if isinstance(value, torch.Tensor):
-            if value.layout != torch.strided:
-                return value.detach().to("cpu", copy=True)
+            if value.layout != torch.strided or (self._is_last and value.is_cpu):
+                return value.detach().to("cpu", copy=not self._is_last)
             buffer = self._buffers.get(key)
             if buffer is None or buffer.shape != value.shape or buffer.dtype != value.dtype:
                 buffer = self._buffers[key] = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
@@ -81,7 +97,13 @@ class CheckpointWriter:
             "Keep state in tensors, numbers, text, lists and dicts."
         )
 
-    def _store(self, state: dict[str, Any], best_step: int | None) -> None:
+    def _store(self, state: dict[str, Any], optimizers: dict[str, Any], best_step: int | None) -> None:
+        try:
+            with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+                state["optimizers"] = self._copy(optimizers, ("optimizers",))
+                _finish_copies(self._device)
+        finally:
+            self._optimizers_are_copied.set()
         with publishing(self._run.checkpoint(state["step"])) as file:
             torch.save(state, file)
         self._on_durable(state["step"])
@@ -92,6 +114,11 @@ class CheckpointWriter:
         for step in self._run.checkpoint_steps()[: -self._keep]:
             if step != best_step:
                 self._run.checkpoint(step).unlink(missing_ok=True)
+
+
+def _finish_copies(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 def damage_in(path: Path) -> str | None:

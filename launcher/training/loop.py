@@ -42,7 +42,9 @@ class Loop(ExitStack):
         self._last_save = time.monotonic()
         if world.is_first:
             self.curves = Curves(run, attempt, self.step + (not self.position.validation_due))
-            self.writer = CheckpointWriter(run, config.checkpoint.keep, self.monitor.note_durable)
+            self.writer = CheckpointWriter(run, config.checkpoint.keep, world.device, self.monitor.note_durable)
+            if not config.validation.only:
+                state.stepper.before_update = self.writer.before_update
             self.callback(self._close_files)
             self.monitor.state["metrics"] = dict(self.curves.latest)
 
@@ -99,7 +101,7 @@ class Loop(ExitStack):
             if not position.validation_due:
                 self._write_line()
         if save or stop or verdict.save or self.is_at_the_end or config.checkpoint.is_due(step, per_epoch):
-            self._save()
+            self._save(is_last=stop or self.is_at_the_end)
         elif self.world.is_first:
             self.writer.check()
         return stop
@@ -250,14 +252,14 @@ class Loop(ExitStack):
         for waiting in (self.position.unlogged_values, self.callbacks.logged, self.state.validator.previews):
             waiting.clear()
 
-    def _save(self) -> None:
+    def _save(self, is_last: bool) -> None:
         if self.config.validation.only:
             return
         with self.monitor.phase("saving"):
             self._collect()
             self.position.unlogged_values |= self.callbacks.logged
             if self.world.is_first:
-                self.writer.save(self.state.state_dict(), self.position.best_step)
+                self.writer.save(self.state.state_dict(), self.position.best_step, is_last)
         self._last_save = time.monotonic()
 
     def _close_files(self) -> None:

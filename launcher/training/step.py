@@ -48,6 +48,7 @@ class Stepper:
         self.values, self.counts = Tally(finite_only=True), Tally()
         self.scaler = torch.amp.GradScaler(device.type) if train.precision == "fp16" else None
         self.controllers = [module for module in job.modules() if isinstance(module, DynamicBatchSize)]
+        self.before_update: Callable[[], None] = lambda: None
         self._losses: list[Mapping[str, Tensor]] = []
         self._forward: Callable[[Any], Any] = torch.compile(job) if train.compile else job
         self._autocast = autocast(train, device)
@@ -69,6 +70,7 @@ class Stepper:
         self._check_gradients(loss)
         if restore_if:  # a bad batch has also spoilt BatchNorm's running statistics
             restore_if(self._bad > 0)
+        self.before_update()
         skipped = self._late is None and self._bad.item() > 0
         for group in self.groups:
             if self._late:

@@ -17,6 +17,7 @@ import launcher
 from launcher import UserError
 from launcher.config.schema import Config, Resources
 from launcher.config.section import leaves
+from launcher.runs.directory import Run
 from launcher.training import checkpoints
 from launcher.training.data import StepSampler
 from launcher.training.placement import Placement
@@ -25,7 +26,7 @@ from launcher.training.transfer import map_tensors
 from launcher.training.validation import flatten
 from launcher.training.weights import export_weights, initialise
 from launcher.training.world import _listen, choose_device
-from tests.support.runs import last_checkpoint, train_here
+from tests.support.runs import last_checkpoint, make_run, train_here
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +144,19 @@ def test_load_job_warns_when_the_imported_code_is_not_the_runs(trained, tmp_path
     launcher.load_job(run)
     assert "errors.py, which differs from the run's copy" in caplog.text and sys.path[: len(path)] == path
     sys.path[:] = path
+
+
+def test_an_update_waits_until_the_optimizers_state_has_been_copied(run):
+    run = Run(make_run(run))
+    writer = checkpoints.CheckpointWriter(run, 1, torch.device("cpu"), lambda step: None)
+    weights, moments = torch.zeros(3), [torch.zeros(1000) for _ in range(2000)]
+    writer.save({"step": 1, "model": weights, "optimizers": moments})
+    weights += 1
+    writer.before_update()
+    moments[-1] += 1
+    writer.wait()
+    saved = torch.load(run.checkpoint(1), weights_only=True)
+    assert not saved["model"].any() and not saved["optimizers"][-1].any()
 
 
 def test_exported_weights_are_a_plain_state_dict(trained, tmp_path):
