@@ -105,7 +105,7 @@ class OpenAttempt:
                 notice = self.allocation.notice()
                 if notice.cause == "cancelled":
                     return Decision("cancel", "cancelled")
-                if not notice.requeued and not (tries_left and error.is_passing):
+                if not notice.requeued and (error.is_refusal or not tries_left):
                     return Decision("stop", decision.reason, f"it could not be requeued: {error}")
                 time.sleep(0 if notice.requeued else REQUEUE_PAUSE_SECONDS)
         return decision

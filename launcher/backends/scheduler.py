@@ -40,8 +40,9 @@ class SlurmError(UserError):
     """A SLURM command is missing or failed. The message has SLURM's own words."""
 
     @property
-    def is_passing(self) -> bool:
-        return bool(re.search(r"Unable to contact|timed out|no answer|try again|Zero Bytes|standby", str(self), re.I))
+    def is_refusal(self) -> bool:
+        """Whether another try is pointless. Refusals are listed, since an absent controller has too many wordings."""
+        return bool(re.search(r"not found|presently disabled|Only batch|denied|Invalid (job|user) id", str(self)))
 
 
 class NoSlurm(SlurmError):

@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.api.doctor import explain_site
-from launcher.backends.scheduler import Allocation, Notice, parse_fields, read_notice
+from launcher.backends.scheduler import Allocation, Notice, SlurmError, parse_fields, read_notice
 
 JOB = """JobId=7 JobName=tricky JobState=RUNNING Restarts=9
    UserId=ada(1000) GroupId=ada(1000) MCS_label=N/A
@@ -57,6 +57,20 @@ def test_what_slurm_is_doing_to_a_job(job, log, expected):
 def test_with_the_controller_down_only_the_log_counts():
     assert read_notice({}, 0, said("TO TIME LIMIT")) == Notice("time_limit")
     assert read_notice({}, 0, "") == Notice()
+
+
+@pytest.mark.parametrize(
+    ("words", "is_refusal"),
+    [
+        ("Unexpected message received for job 3", False),
+        ("Unable to contact slurm controller (connect failure)", False),
+        ("Socket timed out on send/recv operation", False),
+        ("Only batch jobs are accepted or processed for job 3", True),
+        ("Access/permission denied for job 3", True),
+    ],
+)
+def test_only_a_known_refusal_ends_the_tries_to_requeue(words, is_refusal):
+    assert SlurmError(f"scontrol failed: {words}").is_refusal == is_refusal
 
 
 def test_the_log_is_found_where_newer_versions_leave_stderr_empty(tmp_path, monkeypatch):

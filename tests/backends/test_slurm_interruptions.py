@@ -9,6 +9,7 @@ import pytest
 import submitit
 
 import launcher
+from launcher.backends.scheduler import SlurmError
 from tests.support.cluster import Cluster
 from tests.support.runs import TOY, assert_same_bits, attempts, processes_of, wait_for_state
 from tests.support.waiting import wait_until
@@ -120,6 +121,16 @@ def test_the_requeue_waits_for_a_controller_that_is_restarting(cluster, run, ord
         wait_until(lambda: "requeue" in (run / "events" / "attempt-0001.jsonl").read_text(), "the decision")
         time.sleep(12)  # longer than scontrol's own retries
     assert_came_back_once(run, "time_limit", undisturbed(1))
+
+
+def test_a_job_that_may_not_requeue_stops_saved(cluster, run, orders):
+    orders.give("step-5", "await_signal")
+    job = submit(run, "slurm.sbatch={requeue: null, no-requeue: true}")
+    orders.arrival("step-5")
+    cluster("scancel", "--signal=USR2", job)
+    status = wait_for_state(run, "stopped")
+    assert status["attempts"][0]["saved_step"] == 6
+    assert "could not be requeued" in status["detail"] and SlurmError(status["detail"]).is_refusal
 
 
 def test_a_save_that_outlasts_kill_wait_does_not_lose_the_job(cluster, run, orders, undisturbed):
