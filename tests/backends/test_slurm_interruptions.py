@@ -30,6 +30,13 @@ def assert_came_back_once(run, reason, reference):
     assert not processes_of(run)
 
 
+def shorten_this_allocation(cluster, job, minutes):
+    """A short limit from the start would race with start-up on a busy machine. Returns after the requeue."""
+    cluster("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
+    wait_until(lambda: cluster.job(job, "Restarts") == "1", "the requeue", pause=0.5)
+    cluster("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+
+
 def test_scontrol_requeue_of_a_two_node_job(cluster, run, orders, undisturbed, cli):
     orders.give("step-5", "await_signal", rank=1)
     job = submit(run, "train.workers=1", nodes=2)
@@ -71,9 +78,9 @@ def test_time_limit_warnings_requeue_without_a_cap_while_there_is_progress(clust
     """The first warning is SLURM's own, and comes during start-up."""
     orders.give("start", "await_signal", rank=2)
     orders.give("step-5", "await_signal", rank=1)
-    job = submit(run, "recovery.max_failures=1", "slurm.sbatch.signal=USR2@290", nodes=3, time="5")
-    wait_until(lambda: cluster.job(job, "Restarts") == "1", "the first requeue", pause=0.5)
-    cluster("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+    job = submit(run, "recovery.max_failures=1", "slurm.sbatch.signal=USR2@290", nodes=3)
+    orders.arrival("start")
+    shorten_this_allocation(cluster, job, minutes=5)
     orders.arrival("step-5")
     cluster("scancel", "--signal=USR2", job)
     wait_for_state(run, "completed")
@@ -83,7 +90,9 @@ def test_time_limit_warnings_requeue_without_a_cap_while_there_is_progress(clust
 
 def test_the_time_limit_with_no_warning(cluster, run, orders, undisturbed):
     orders.give("step-5", "await_signal")
-    submit(run, "slurm.sbatch.signal=null", time="1")
+    job = submit(run, "slurm.sbatch.signal=null")
+    orders.arrival("step-5")
+    shorten_this_allocation(cluster, job, minutes=1)
     assert_came_back_once(run, "time_limit", undisturbed(1))
 
 
