@@ -1,5 +1,6 @@
 """Starts the ranks, watches them, and starts them again until the run ends or leaves this allocation."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -25,6 +26,8 @@ LAST_WORDS_SECONDS = 2.0  # for the other ranks to record their side of a failur
 EXIT_SECONDS = 20.0  # for the ranks to exit once their work is saved
 
 _CLEAN_ENDS = {"completed", "stopped"}
+
+log = logging.getLogger(__name__)
 
 
 class Ranks(Protocol):
@@ -86,6 +89,8 @@ class Supervisor:
                 attempt.heed_slurm()
                 if not read_progress(self.run, attempt.number):
                     return None  # still starting, so there is nothing to save
+                if signal.SIGINT in self.signals:
+                    log.warning("Saving after this step. A second Ctrl-C leaves at once.")
             if self.signals.count(signal.SIGINT) > 1 or now > deadline:
                 break
             if now < next_look:

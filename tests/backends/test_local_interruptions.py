@@ -82,12 +82,9 @@ def test_a_second_ctrl_c_leaves_at_once(run, orders):
     orders.give("step-5", "hold")
     command = submit(run, "train.workers=1")
     orders.arrival("step-5")
-
-    def has_left():
-        command.send_signal(signal.SIGINT)
-        return command.poll() is not None
-
-    wait_until(has_left, "the command to leave", pause=0.5)
+    command.send_signal(signal.SIGINT)
+    assert any("A second Ctrl-C leaves at once" in line for line in command.stdout)
+    command.send_signal(signal.SIGINT)
     assert ending(command)[0] == 130
     assert launcher.status(run)["state"] == "stopped"
     wait_until(lambda: not processes_of(run), "the ranks to be gone", seconds=10)
