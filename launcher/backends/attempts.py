@@ -18,18 +18,25 @@ log = logging.getLogger(__name__)
 
 
 class OpenAttempt:
-    def __init__(self, run: Run, submission: int, ranks: int, allocation: Allocation | None, supervised: bool) -> None:
+    def __init__(
+        self,
+        run: Run,
+        submission: int,
+        ranks: int,
+        allocation: Allocation | None,
+        supervised: bool,
+        start_time: float | None = None,
+    ) -> None:
         self.run, self.submission, self.allocation, self.supervised = run, submission, allocation, supervised
         self.max_failures = run.config().recovery.max_failures
         history = read_history(run)
         self.earlier = tuple(history.attempts_of(submission))
         self.notice: Notice | None = None
-        job = {"job_id": allocation.job_id, "nodes": allocation.nodes} if allocation else {}
+        fields: Record = {"time": start_time or time.time(), "submission": submission, "ranks": ranks}
+        fields |= {"job_id": allocation.job_id, "nodes": allocation.nodes} if allocation else {}
         for self.number in count(history.attempts[-1].number + 1 if history.attempts else 1):
             try:
-                record_event(
-                    run.attempt_file(self.number), "started", first=True, submission=submission, ranks=ranks, **job
-                )
+                record_event(run.attempt_file(self.number), "started", first=True, **fields)
                 break
             except FileExistsError:  # a stale listing on a network file system
                 continue

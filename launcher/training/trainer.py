@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+import time
 import traceback
 from dataclasses import asdict
 from pathlib import Path
@@ -52,7 +53,7 @@ class Trainer:
 class _Rank:
     def __init__(self, run: Run, signals: set[str]) -> None:
         self.run, self.signals = run, signals
-        self.placement = find_placement()
+        self.placement, self.start_time = find_placement(), time.time()
         self.attempt = int(os.environ.get("LAUNCHER_ATTEMPT", 0))
         self.supervised = self.attempt > 0
         self.own_attempt: OpenAttempt | None = None  # with no supervisor, rank 0 does its work
@@ -90,7 +91,9 @@ class _Rank:
         if submission is None:
             log.info("%s has completed. There is nothing to do.", self.run.path)
             return 0
-        self.own_attempt = OpenAttempt(self.run, submission, self.placement.size, allocation, supervised=False)
+        self.own_attempt = OpenAttempt(
+            self.run, submission, self.placement.size, allocation, supervised=False, start_time=self.start_time
+        )
         return self.own_attempt.number
 
     def _train(self, world: World) -> bool:

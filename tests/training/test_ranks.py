@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import launcher
+from launcher.runs.directory import Run
+from launcher.runs.history import read_history
 from tests.support.runs import (
     EXTRAS,
     LINE,
@@ -92,6 +94,8 @@ def test_worker_under_torchrun(run, undisturbed, cli):
         "--nproc-per-node=2",
     ]
     subprocess.run([*torchrun, "-m", "launcher", "worker", run], check=True)
+    history = read_history(Run(run))
+    assert history.attempts[0].start_time < history.submissions[0].time  # the imports count as start-up
     assert attempts(run) == [(0, 12, "completed")]
     assert_same_bits(run, undisturbed(2))
 
