@@ -1,6 +1,7 @@
 """Writes that survive a kill at any moment, without locks, which network file systems do not all honour."""
 
 import errno
+import io
 import json
 import os
 import time
@@ -13,6 +14,22 @@ Record = dict[str, Any]
 
 RESERVE = "reserve"
 RESERVE_BYTES = 64 * 1024
+WRITE_BACK_BYTES = 8 * 2**20
+
+
+class _EagerFile(io.FileIO):
+    """Starts the disk on a large file while the rest is still being produced, which leaves fsync little to wait for."""
+
+    _unsent = 0
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        self._unsent += written
+        if self._unsent >= WRITE_BACK_BYTES:
+            self._unsent = 0
+            with suppress(OSError):  # only a hint
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return written
 
 
 @contextmanager
@@ -22,7 +39,7 @@ def publishing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        with io.BufferedWriter(_EagerFile(partial, "w")) as file:
             yield file
             if durable:
                 file.flush()

@@ -7,7 +7,7 @@ from launcher.backends.attempts import OpenAttempt
 from launcher.backends.claims import claim
 from launcher.backends.status import status_of
 from launcher.runs.directory import Run
-from launcher.runs.files import publishing, read_records, write_json
+from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, write_json
 from launcher.runs.goodput import time_spent
 from launcher.runs.heartbeat import Heartbeat, Watchdog
 from launcher.runs.history import Attempt, Failure, History, Submission, first_failure
@@ -20,6 +20,13 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         file.write(b"half")
         raise RuntimeError
     assert path.read_text() == "old" and os.listdir(tmp_path) == ["file"]
+
+
+def test_a_large_file_is_whole_though_its_pages_are_given_up_on_the_way(tmp_path):
+    pieces = [bytes([number]) * (WRITE_BACK_BYTES // 3 + number) for number in range(7)]
+    with publishing(path := tmp_path / "file") as file:
+        file.writelines(pieces)
+    assert path.read_bytes() == b"".join(pieces)
 
 
 def test_half_a_line_is_passed_over(tmp_path):
