@@ -18,6 +18,9 @@ class LocalRanks:
     def start(self, environment: dict[str, str]) -> list[subprocess.Popen[bytes]]:
         shared = with_threads(environment | search_path(), len(os.sched_getaffinity(0)) // self.count)
         shared.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        # Idle OpenMP threads spin for long by default, which makes a step several times slower on a busy workstation.
+        if "OMP_WAIT_POLICY" not in shared:
+            shared.setdefault("GOMP_SPINCOUNT", "1000")
         return [self._start(rank, shared) for rank in range(self.count)]
 
     def _start(self, rank: int, environment: dict[str, str]) -> subprocess.Popen[bytes]:
