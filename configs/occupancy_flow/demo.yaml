@@ -18,10 +18,10 @@ params:
     drop_path: 0.0
   # The published weights leave flow behind in so short a run, and with cells this large.
   loss: {flow: 16.0, warp: 250.0}
-train: {batch_size: 16, steps: 160, workers: 0, clip_grad_norm: 100.0}
+train: {batch_size: 16, steps: 128, workers: 0, clip_grad_norm: 100.0}
 optimizers:
   default:
     {name: adamw, lr: 0.006, betas: [0.9, 0.99], schedule: {name: one_cycle, pct_start: 0.15, cycle_momentum: true}}
-validation: {every_steps: 80}
-checkpoint: {every_steps: 80}
+validation: {every_steps: 64}
+checkpoint: {every_steps: 64}
 log: {every_steps: 8}
