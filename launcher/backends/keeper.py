@@ -46,8 +46,7 @@ def keep(child: int) -> int:
         elif number == DUMP_STACKS:
             if os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG):
                 record_failure("hung", "The process was stopped by a signal and never continued.")
-            processes.signal_descendants(os.getpid(), DUMP_STACKS)
-            processes.signal_descendants(os.getpid(), signal.SIGCONT)
+            processes.dump_stacks(child)
         elif number == signal.SIGHUP:  # the supervisor is gone
             processes.signal_descendants(os.getpid(), signal.SIGKILL)
             return 1

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ import psutil
 # Each of these asks a run to save and leave.
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGUSR2})
 DUMP_STACKS = signal.SIGUSR1
+DUMP_SECONDS = 1.0  # for a rank and all its workers; the supervisor waits longer before it kills them
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -42,6 +44,18 @@ def signal_descendants(pid: int, number: int) -> None:
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 process.send_signal(number)
+
+
+def dump_stacks(rank_pid: int) -> None:
+    """Has each of our descendants write its stacks. They take turns, since they share a log and write word by word."""
+    descendants = sorted(psutil.Process().children(recursive=True), key=lambda process: process.pid != rank_pid)
+    for process in descendants:
+        with suppress(psutil.Error, OSError):
+            name = "the rank" if process.pid == rank_pid else "its worker"
+            os.write(2, f"Stacks of {name} (process {process.pid}):\n".encode())
+            process.send_signal(DUMP_STACKS)
+            process.send_signal(signal.SIGCONT)
+        time.sleep(DUMP_SECONDS / len(descendants))
 
 
 def signal_when_parent_dies(number: int) -> None:

@@ -1,6 +1,7 @@
 """Real signals and faults at local runs."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -131,9 +132,15 @@ def test_a_rank_that_keeps_dying_uses_up_the_budget(run, orders):
 
 def test_the_watchdog_restarts_a_stuck_loader_and_dumps_its_stack(run, orders, undisturbed):
     orders.give("sample", "hold")
-    code, _ = ending(submit(run, "train.workers=1", "recovery.hang_timeout=8s"))
+    code, _ = ending(submit(run, "train.workers=2", "recovery.hang_timeout=8s"))
     assert code == 0 and [reason for *_, reason in attempts(run)] == ["hung", "completed"]
-    assert "in reach" in (run / "logs" / "rank-0.log").read_text()
+    log = (run / "logs" / "rank-0.log").read_text()
+    frames = [line for line in log.splitlines() if "  File " in line]
+    assert [line for line in frames if not re.fullmatch(r'  File "[^"]+", line \d+ in \S+', line)] == []
+    _, rank, *workers = log.split("Stacks of ")
+    assert rank.startswith("the rank") and "in _next_data" in rank and "in _worker_loop" not in rank
+    assert [stacks.count("in _worker_loop") for stacks in workers] == [1, 1]
+    assert any("in reach" in stacks for stacks in workers)
     assert_same_bits(run, undisturbed(1))
     assert not processes_of(run)
 
