@@ -13,6 +13,9 @@ from hypothesis import settings
 
 from tests.support.cluster import INSTALL_HINT, Cluster
 
+# Torch reads this when collection imports it, before any fixture. On busy cores, more threads are far slower.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -43,7 +46,6 @@ def isolated_environment(tmp_path_factory):
         empty = tmp_path_factory.mktemp("no-cluster") / "slurm.conf"
         empty.touch()
         patch.setenv("SLURM_CONF", str(empty))
-        patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # the checkout need not be installed
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
