@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
 
-.PHONY: venv demo test quick lint chaos conformance bench test-gpu
+.PHONY: venv demo test test-newer-slurm quick lint chaos conformance bench test-gpu
 
 venv: $(VENV)/.installed
 
@@ -18,6 +18,10 @@ demo: venv
 
 test: venv
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu'
+
+test-newer-slurm: venv
+	slurm/unpack trixie build/slurm-trixie
+	PATH="$$PWD/build/slurm-trixie/bin:$$PATH" $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m newer_slurm
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not slurm and not gpu'

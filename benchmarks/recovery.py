@@ -17,7 +17,7 @@ from benchmarks.measure import print_table
 from benchmarks.runs import CONSTANT, make_run
 from launcher import Job, Output
 from launcher.runs.directory import Run
-from launcher.training.checkpoints import CheckpointWriter
+from launcher.session.checkpoint_writer import CheckpointWriter
 from launcher.training.data import StepSampler
 
 ROUNDS = 5

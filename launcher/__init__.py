@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.api.control import cancel, status
-    from launcher.api.scripting import create, resume, submit
-    from launcher.backends.shards import map_shards
+    from launcher.actions.control import cancel, status
+    from launcher.actions.scripting import create, resume, submit
+    from launcher.actions.shards import map_shards
     from launcher.errors import UserError
     from launcher.training.callbacks import Callback
     from launcher.training.dynamic_batch import DynamicBatchSize
@@ -40,13 +40,13 @@ _HOMES = {
     "Progress": "training.job",
     "Trainer": "training.trainer",
     "UserError": "errors",
-    "cancel": "api.control",
-    "create": "api.scripting",
+    "cancel": "actions.control",
+    "create": "actions.scripting",
     "load_job": "training.weights",
-    "map_shards": "backends.shards",
-    "resume": "api.scripting",
-    "status": "api.control",
-    "submit": "api.scripting",
+    "map_shards": "actions.shards",
+    "resume": "actions.scripting",
+    "status": "actions.control",
+    "submit": "actions.scripting",
 }
 
 

@@ -1,10 +1,5 @@
 from collections.abc import Iterable
 
-EXIT_FAILED = 1
-EXIT_BAD_USAGE = 2
-EXIT_RESUMABLE = 75
-EXIT_CTRL_C = 130
-
 
 class UserError(Exception):
     """A mistake in the user's config, data or command. It is shown without a traceback and never retried.

@@ -121,3 +121,4 @@ def own_signal_handlers():
     yield
     for number, handler in zip(numbers, handlers, strict=True):
         signal.signal(number, handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)

@@ -7,10 +7,10 @@ import pytest
 import typer
 
 import launcher
-from launcher.api.layers import resolve
 from launcher.cli import app
-from launcher.config.checks import Question
 from launcher.config.files import SHIPPED, load_config
+from launcher.config.layers import resolve
+from launcher.config.preflight import PreflightRequest
 from launcher.config.schema import Config
 from launcher.config.validation import _model_in, validate
 from launcher.training.importing import import_class
@@ -64,14 +64,14 @@ def test_every_command_flag_and_public_name_is_documented():
 @pytest.mark.parametrize("name", NAMES)
 def test_shipped_configs_are_valid(name):
     tree = load_config("digits").merged(load_config(name)) if name.startswith("clusters/") else load_config(name)
-    config = resolve(tree)
+    config = resolve(tree, Path("runs"))
     if name == "occupancy_flow/strajnet":  # it has no data of its own
         assert validate(import_class(config.job, launcher.Job).Params, tree, ("params",))
         schedule = config.optimizers["default"].schedule
         assert (config.train.batch_size, config.train.epochs, config.optimizers["default"].lr) == (64, 10, 1e-4)
         assert (schedule.name, schedule.arguments) == ("one_cycle", {"pct_start": 0.15})
     else:
-        assert answer(Question(tree, config)).params
+        assert answer(PreflightRequest(tree, config)).params
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,1 +1,1 @@
-"""Where ranks run: under SLURM or as local processes, both below the same supervisor. Nothing here imports torch."""
+"""Forwards the commands and pickles of jobs that the first release queued. Nothing else uses it."""

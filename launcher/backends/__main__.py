@@ -1,17 +1,3 @@
-"""What the batch script `exec`s. submitit appends its own command: `-u -m submitit.core._submit FOLDER`."""
+import runpy
 
-import signal
-import sys
-
-
-def main() -> int:
-    # Held back until the supervisor listens, so that a preemption during its imports does not lose the job.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR2})
-    from launcher.backends.slurm import supervise
-    from launcher.runs.logs import log_plainly
-
-    log_plainly()
-    return supervise(sys.argv[-1])
-
-
-sys.exit(main())
+runpy.run_module("launcher.slurm", run_name="__main__")

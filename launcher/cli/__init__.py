@@ -7,7 +7,8 @@ import sys
 import typer
 
 from launcher.cli import inspect, start
-from launcher.errors import EXIT_BAD_USAGE, EXIT_CTRL_C, UserError
+from launcher.errors import UserError
+from launcher.runs.protocol import EXIT_BAD_USAGE, EXIT_CTRL_C
 
 app = typer.Typer(
     help="Train a PyTorch model on SLURM or a workstation, and end with the same weights whatever interrupts it.",

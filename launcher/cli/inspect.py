@@ -15,9 +15,9 @@ def status(
     watch: Annotated[bool, Option("--watch", help="Keep it up to date until no run is live.")] = False,
 ) -> None:
     """Show the state of runs."""
-    from launcher.backends.status import statuses
     from launcher.cli import views
     from launcher.runs.directory import RUNS, find_runs, locate, runs_under
+    from launcher.slurm.status import statuses
 
     def look() -> tuple[str, bool]:
         folder = RUNS if run is None else locate(run)
@@ -53,10 +53,10 @@ def logs(
 
 def cancel(run: RunName) -> None:
     """Save and stop a run or a sweep. `resume` continues it."""
-    from launcher.api.control import cancel_live
-    from launcher.backends.status import statuses
+    from launcher.actions.control import cancel_live
     from launcher.cli import text
     from launcher.runs.directory import find_runs, locate
+    from launcher.slurm.status import statuses
 
     found = statuses(find_runs(run))
     if live := cancel_live(found):
@@ -70,7 +70,7 @@ def report(
     run: RunName, out: Annotated[Path | None, Option(help="Default: report.html in the run directory.")] = None
 ) -> None:
     """Write one HTML page: curves, previews, attempts, and where the time went."""
-    from launcher.api.report import write_report
+    from launcher.report.page import write_report
     from launcher.runs.directory import Run
 
     print(write_report(Run.find(run), out))
@@ -88,9 +88,9 @@ def export(
 
 def doctor(nodes: Nodes = None, gpus: Gpus = None, cluster: Cluster = None, partition: Partition = None) -> None:
     """Report on torch, CUDA and the site's SLURM settings. With --nodes, also test an all-reduce across nodes."""
-    from launcher.api import doctor
-    from launcher.api.layers import Flags
+    from launcher.actions import doctor
     from launcher.cli import text
+    from launcher.config.layers import Flags
 
     flags = Flags(nodes=nodes, gpus=gpus, cluster=cluster, partition=partition)
     print(text.table(doctor.findings(flags)), flush=True)

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from launcher.backends.status import status_of, statuses
 from launcher.cli import views
 from launcher.cli.text import command, number, short_path, warn
-from launcher.errors import EXIT_FAILED, EXIT_RESUMABLE, UserError
+from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.goodput import duration
 from launcher.runs.history import read_history
 from launcher.runs.logs import Tail
+from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE
+from launcher.slurm.status import status_of, statuses
 
 READ_SECONDS = 0.5
 ASK_SECONDS = 5.0  # between calls to the scheduler, which all of a site's users share

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from launcher.errors import EXIT_CTRL_C, UserError
+from launcher.errors import UserError
+from launcher.runs.protocol import EXIT_CTRL_C
 
 if TYPE_CHECKING:
-    from launcher.api.planning import Plan
+    from launcher.actions.planning import Plan
 
 RunName = Annotated[str, Argument(metavar="RUN", help="A run directory, or its name under runs/.")]
 Words = Annotated[
@@ -50,8 +51,8 @@ def submit(
     follow: Follow = False,
 ) -> None:
     """Start a run, on SLURM or with --local."""
-    from launcher.api.layers import Flags
-    from launcher.api.planning import plan_submit
+    from launcher.actions.planning import plan_submit
+    from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
     _start(plan_submit(*_config_and_overrides(words), flags, run_dir, sweep or ()), dry_run, follow)
@@ -74,8 +75,8 @@ def resume(
     follow: Follow = False,
 ) -> None:
     """Continue a run, or what is unfinished of a sweep."""
-    from launcher.api.layers import Flags
-    from launcher.api.resuming import plan_branch, plan_resume
+    from launcher.actions.resuming import plan_branch, plan_resume
+    from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
     if from_step is not None:
@@ -104,8 +105,8 @@ def evaluate(
     dry_run: DryRun = False,
 ) -> None:
     """Validate a run's weights without training; print a table and write JSON."""
-    from launcher.api.layers import Flags
-    from launcher.api.resuming import plan_eval
+    from launcher.actions.resuming import plan_eval
+    from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
     _start(plan_eval(run, overrides or (), flags, run_dir, new_code), dry_run, follow=True)
@@ -113,7 +114,7 @@ def evaluate(
 
 def create(words: Words = None, run_dir: RunDir = None) -> None:
     """Make a run for `worker` without starting it, and print its folder."""
-    from launcher.api import scripting
+    from launcher.actions import scripting
 
     print(scripting.create(*_config_and_overrides(words), run_dir=run_dir))
 
@@ -138,7 +139,7 @@ def _config_and_overrides(words: list[str] | None) -> tuple[str, list[str]]:
 
 
 def _start(plan: Plan, dry_run: bool, follow: bool) -> None:
-    from launcher.api import launching
+    from launcher.actions import launching
     from launcher.cli import live, text, views
 
     for note in plan.notes:
@@ -155,7 +156,7 @@ def _start(plan: Plan, dry_run: bool, follow: bool) -> None:
     if plan.is_local:
         interrupted = launching.run_here(plan, live.progress_of) == signal.SIGINT
     else:
-        print(views.queued(plan, launching.queue(plan)), flush=True)
+        print(views.queued(plan, launching.submit_to_slurm(plan)), flush=True)
         if not follow:
             return
         live.follow(runs)

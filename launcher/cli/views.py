@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.backends.status import Status
 from launcher.cli.text import command, number, plural, short_path, table
 from launcher.runs.goodput import duration
+from launcher.supervisor.status import Status
 
 if TYPE_CHECKING:
-    from launcher.api.planning import Plan
+    from launcher.actions.planning import Plan
 
 
 def plan(plan: Plan) -> str:
@@ -37,7 +37,7 @@ def plan(plan: Plan) -> str:
         pace = "one after another" if plan.is_local else f"at most {config.slurm.max_parallel} at once"
         rows.append(("runs", f"{len(plan.runs):,}, {pace}; the first one is shown"))
     rows += [("job", config.job), ("ranks", f"{ranks}: {where}")]
-    if not config.validation.only:
+    if first.trains:
         rows += [("batch", f"{train.batch_size}: {each} per rank{pieces}"), ("steps", _length(plan))]
     if first.scaling:
         rows.append(("scaling", first.scaling))

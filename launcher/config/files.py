@@ -1,9 +1,13 @@
 """Finds configs and cluster profiles, by path or by name, and follows `extends`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from launcher.config.tree import Tree, read_file
+from launcher.config.overrides import parse_overrides
+from launcher.config.reading import read_file
+from launcher.config.tree import Tree
 from launcher.config.validation import absolute
 from launcher.errors import UserError, suggestion
 
@@ -15,8 +19,12 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def load_config(name: str | Path) -> Tree:
-    return _with_parents(_find(name, Path.cwd(), [SHIPPED], "config"), (), [])
+def load_config(config: str | Path | Mapping[str, Any]) -> Tree:
+    """From a file, a shipped config's name, or a mapping of what a file would hold."""
+    if isinstance(config, Mapping):
+        tree = Tree().merged(*(override.layer for override in parse_overrides(config)))
+        return _merged_over_parents(tree, Path.cwd(), (), [])
+    return _with_parents(_find(config, Path.cwd(), [SHIPPED], "config"), (), [])
 
 
 def load_cluster(name: str | Path) -> Tree:
@@ -41,12 +49,15 @@ def _with_parents(path: Path, children: tuple[Path, ...], visited: list[Path]) -
     visited.append(path)
     if len(visited) > MAX_EXTENDED_FILES:
         raise UserError(f"{chain[0]} extends over {MAX_EXTENDED_FILES} files. Flatten it.")
-    tree = read_file(path)
+    return _merged_over_parents(read_file(path), path.parent, chain, visited)
+
+
+def _merged_over_parents(tree: Tree, folder: Path, chain: tuple[Path, ...], visited: list[Path]) -> Tree:
     names = tree.values.pop("extends", None) or []
     parents = []
     for name in names if isinstance(names, list) else [names]:
         try:
-            parent = _find(str(name), path.parent, [SHIPPED, SHIPPED / "clusters"], "config")
+            parent = _find(str(name), folder, [SHIPPED, SHIPPED / "clusters"], "config")
         except UserError as error:
             raise tree.error(("extends",), str(error)) from None
         parents.append(_with_parents(parent, chain, visited))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Key = tuple[str | int, ...]
 
@@ -13,6 +13,11 @@ class Section(BaseModel):
     """Strict, frozen and closed. Config is validated as JSON, so text may fill a `Path` and a list a tuple."""
 
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+def added(default: Any) -> Any:
+    """A key that format 1 did not have. It is stored only when it is set, so older launchers can run the other runs."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:

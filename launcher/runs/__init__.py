@@ -1,1 +1,1 @@
-"""The run directory, which is the whole truth about a run. Reading one needs only the standard library."""
+"""The run directory, which is the whole truth about a run, and the protocol of the processes that share it."""

@@ -83,6 +83,12 @@ class Run:
     def attempt_file(self, number: int, kind: str = "jsonl") -> Path:
         return self.events / f"attempt-{number:04}.{kind}"
 
+    def progress_file(self, attempt: int) -> Path:
+        return self.attempt_file(attempt, "progress.json")
+
+    def rank_file(self, attempt: int, rank: int | str) -> Path:
+        return self.attempt_file(attempt, f"rank-{rank}.jsonl")
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09}.pt"
 
@@ -95,14 +101,19 @@ class Run:
         """The newest snapshot of the job's code."""
         return max(self.path.glob("code-[0-9][0-9][0-9][0-9]"), default=self.path / "code")
 
-    def config(self) -> Config:
-        """The config as the latest submission left it."""
-        from launcher.config.schema import Config  # too slow to import for `status`
-        from launcher.config.validation import parse
+    def config_file(self) -> Path:
+        """That of the latest submission."""
+        return max(self.events.glob("submission-*.config.json"), default=self.path / "config.json")
 
-        values = read_versioned(max(self.events.glob("submission-*.config.json"), default=self.path / "config.json"))
-        del values["format"]
-        return parse(Config, values)
+    def config_values(self) -> Record:
+        """The config to look at. It may have keys that only a newer launcher knows."""
+        return {key: value for key, value in read_versioned(self.config_file()).items() if key != "format"}
+
+    def config(self) -> Config:
+        """The config to run with."""
+        from launcher.config.stored import read_stored  # too slow to import for `status`
+
+        return read_stored(self.config_values(), self.config_file())
 
     def last_results(self) -> dict[str, float]:
         """Of the validation that ended the run."""

@@ -4,7 +4,6 @@ import errno
 import io
 import json
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -75,21 +74,6 @@ def read_records(path: Path | str) -> list[Record]:
         except ValueError:
             continue
     return records
-
-
-def record_event(path: Path, event: str, /, *, first: bool = False, **fields: Any) -> None:
-    """Appends an event. With `first`, raises FileExistsError unless this call is the one that creates the file."""
-    line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"
-    try:
-        with path.open("xb" if first else "ab") as file:
-            file.write(line)
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        # The reserve exists so that a run can still say why it ended.
-        path.with_name(RESERVE).unlink(missing_ok=True)
-        with path.open("ab") as file:
-            file.write(b"\n" + line)
 
 
 def is_disk_full(error: BaseException | None) -> bool:

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field
 
 from launcher.runs.directory import Run
-from launcher.runs.files import Record, read_records
+from launcher.runs.events import first_failure, rank_events, read_events, read_progress
+from launcher.runs.protocol import (
+    Action,
+    Ended,
+    Ending,
+    Event,
+    Failure,
+    ProgressRecord,
+    Queued,
+    Returned,
+    Started,
+    Submitted,
+    Withdrawn,
+)
 
-Action = Literal["finish", "restart", "requeue", "stop", "cancel", "fail"]
-
-_FILE = re.compile(r"(submission|attempt)-(\d+)\.(.+)")
-_Built = TypeVar("_Built", "Submission", "Attempt", "Failure")
-
-
-@dataclass(frozen=True)
-class Failure:
-    """`kind` is `error` (bad input), `crashed` (an exception), `killed`, `hung`, or `peer` (another rank vanished)."""
-
-    kind: str
-    message: str
-    rank: int | None = None
-    node: str | None = None
-    step: int | None = None
-    traceback: str | None = None
-    hardware: bool = False  # whether another node might not have the fault
+_FILE = re.compile(r"(submission|attempt)-(\d+)\.jsonl")
 
 
 @dataclass
@@ -67,7 +62,7 @@ class Attempt:
     saved_step: int | None = None
     total_steps: int | None = None
     seconds: dict[str, float] = field(default_factory=dict)
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float | None] = field(default_factory=dict)
     reason: str | None = None
     action: Action | None = None
     note: str | None = None  # on its end
@@ -93,62 +88,57 @@ class History:
 
 
 def read_history(run: Run) -> History:
-    folder = f"{run.path}/events"
-    files = {
-        (match[1], int(match[2]), match[3]): match[0] for match in map(_FILE.fullmatch, os.listdir(folder)) if match
-    }
+    folder = f"{run.path}/events"  # text, since Path objects would double the time for a thousand runs
+    names = set(os.listdir(folder))
     history = History([], [])
-    for (writer, number, kind), name in sorted(files.items()):
-        if kind != "jsonl":
-            continue
-        values: Record = {"number": number}
-        for record in read_records(f"{folder}/{name}"):
-            values.update(record, time=values.get("time", record["time"]))
-        if writer == "submission":
-            history.submissions.append(_build(Submission, values | {"cancelled": (writer, number, "cancel") in files}))
+    for match in sorted(filter(None, map(_FILE.fullmatch, names)), key=lambda match: int(match[2])):
+        number, events = int(match[2]), read_events(f"{folder}/{match[0]}")
+        if match[1] == "submission":
+            cancelled = f"submission-{match[2]}.cancel" in names
+            history.submissions.append(_submission(number, events, cancelled))
         else:
-            history.attempts.append(_attempt(run, values))
+            history.attempts.append(_attempt(run, number, events))
     return history
 
 
-def _attempt(run: Run, values: Record) -> Attempt:
-    started = values.get("time", 0.0)
-    if "action" not in values:
+def _submission(number: int, events: list[Event], cancelled: bool) -> Submission:
+    submission = Submission(number, cancelled=cancelled)
+    for event in events:
+        if isinstance(event, Submitted):
+            submission.time, submission.backend = event.time, event.backend
+            submission.job_id, submission.total_steps = event.job_id, event.total_steps
+        if isinstance(event, Submitted | Returned):
+            submission.host, submission.pid, submission.process_start = event.host, event.pid, event.process_start
+        elif isinstance(event, Queued):
+            submission.job_id, submission.log = event.job_id, event.log
+        elif isinstance(event, Withdrawn):
+            submission.withdrawn = True
+    return submission
+
+
+def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
+    attempt = Attempt(number)
+    for event in events:
+        if isinstance(event, Started):
+            attempt.submission, attempt.ranks = event.submission, event.ranks
+            attempt.job_id, attempt.nodes = event.job_id, event.nodes
+            attempt.start_time = attempt.end_time = event.time
+        elif isinstance(event, Ending):
+            attempt.reason = event.reason
+        elif isinstance(event, Ended):
+            attempt.action, attempt.reason, attempt.note = event.action, event.reason, event.note
+            attempt.failure, attempt.end_time = event.failure, event.end_time
+            _take_progress(attempt, event)
+    if attempt.action is None:
         # Still running, or its supervisor died: only the ranks' own files can tell.
-        progress = read_progress(run, values["number"])
-        values = {"end_time": progress.get("time", started), **progress, **values}
-        failure = first_failure(rank_records(run, values["number"]))
-    else:
-        failure = _build(Failure, values["failure"]) if values.get("failure") else None
-    return _build(Attempt, values | {"start_time": started, "failure": failure})
+        attempt.failure = first_failure(rank_events(run, number))
+        if progress := read_progress(run, number):
+            attempt.end_time = progress.time
+            _take_progress(attempt, progress)
+    return attempt
 
 
-def read_progress(run: Run, attempt: int) -> Record:
-    """What rank 0 last said of an attempt; empty until it is ready to train."""
-    try:
-        return json.loads(run.attempt_file(attempt, "progress.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-
-
-def rank_records(run: Run, attempt: int) -> list[Record]:
-    """Why each rank left, in the order of their clocks."""
-    paths = run.events.glob(run.attempt_file(attempt, "rank-*.jsonl").name)
-    return sorted((record for path in paths for record in read_records(path)), key=lambda record: record["time"])
-
-
-def first_failure(records: list[Record]) -> Failure | None:
-    """The cause rather than its echo: when one rank dies, the others fail too, for want of a peer."""
-    first_of_rank: dict[int, Record] = {}
-    for record in records:
-        if record["event"] == "failed":
-            first_of_rank.setdefault(record["rank"], record)
-    cause = min(first_of_rank.values(), key=lambda record: record["kind"] == "peer", default=None)
-    return None if cause is None else _build(Failure, cause)
-
-
-_NAMES = {kind: {item.name for item in fields(kind)} for kind in (Submission, Attempt, Failure)}
-
-
-def _build(kind: type[_Built], values: dict[str, Any]) -> _Built:
-    return kind(**{name: value for name, value in values.items() if name in _NAMES[kind]})
+def _take_progress(attempt: Attempt, progress: ProgressRecord | Ended) -> None:
+    attempt.start_step, attempt.end_step = progress.start_step, progress.end_step
+    attempt.saved_step, attempt.total_steps = progress.saved_step, progress.total_steps
+    attempt.seconds, attempt.metrics, attempt.remarks = progress.seconds, progress.metrics, progress.remarks

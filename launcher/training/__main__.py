@@ -1,7 +1,8 @@
-"""One rank of a local run."""
+"""One rank of a supervised run."""
 
 import os
 
+from launcher.runs import protocol
 from launcher.training.trainer import Trainer
 
-Trainer(os.environ["LAUNCHER_RUN"])()
+Trainer(os.environ[protocol.RUN])()

@@ -13,9 +13,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from launcher.errors import UserError
+from launcher.session.signals import ignore_stop_signals, starting_deaf_workers
 from launcher.training.job import Job
 from launcher.training.seeding import Use, mix, seed_all
-from launcher.training.signals import children_deaf_to_signals
 from launcher.training.transfer import on_device, pinned
 
 # A forked worker that collected the parent's garbage could free a CUDA tensor, which aborts it.
@@ -111,12 +111,13 @@ def loading(
         sampler=requests,
         collate_fn=_Pinnable,
         num_workers=workers,
+        worker_init_fn=lambda worker: ignore_stop_signals(),
         multiprocessing_context="fork",  # jobs and datasets need not be picklable
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global one
     )
     others = set(multiprocessing.active_children())
-    with children_deaf_to_signals():
+    with starting_deaf_workers():
         iterator = iter(loader)
     own = set(multiprocessing.active_children()) - others
     try:

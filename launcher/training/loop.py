@@ -2,15 +2,11 @@
 
 import logging
 import math
-import time
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from launcher.errors import UserError
-from launcher.runs.directory import Run
-from launcher.runs.files import write_json
 from launcher.training.callbacks import result_named
-from launcher.training.checkpoints import CheckpointWriter
-from launcher.training.curves import Curves
 from launcher.training.data import loading
 from launcher.training.job import Job
 from launcher.training.monitor import Monitor
@@ -19,34 +15,24 @@ from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.state import TrainingState
 from launcher.training.step import Health, Verdict
 from launcher.training.tally import combine, means
-from launcher.training.world import World
 
 log = logging.getLogger(__name__)
 
 
 class Loop(ExitStack):
-    def __init__(self, run: Run, attempt: int, world: World, signals: set[str]) -> None:
+    def __init__(self, session: Any) -> None:
         super().__init__()
-        self.run, self.world, self.signals = run, world, signals
-        self.config = config = run.config()
-        self.monitor = Monitor(run, attempt, config, world)
-        logging.getLogger().addHandler(self.monitor)
-        self.callback(logging.getLogger().removeHandler, self.monitor)
-        self.state = state = TrainingState(run, config, world, self.monitor.tick)
+        self.session, self.run, self.world, self.config = session, session.run, session.world, session.config
+        self.state = state = TrainingState(session)
+        self.monitor = Monitor(session, state.position.step, state.total_steps)
         self.position, self.job, self.callbacks = state.position, state.job, state.callbacks
         self._has_hooks = bool(state.callbacks.all) or any(
             getattr(type(self.job), hook) is not getattr(Job, hook) for hook in ("before_step", "after_step")
         )
         self._skipped_in_a_row = 0
         self._counts: dict[str, float] = {}
-        self._last_save = time.monotonic()
-        if world.is_first:
-            self.curves = Curves(run, attempt, self.step + (not self.position.validation_due))
-            self.writer = CheckpointWriter(run, config.checkpoint.keep, world.device, self.monitor.note_durable)
-            if not config.validation.only:
-                state.stepper.before_update = self.writer.before_update
-            self.callback(self._close_files)
-            self.monitor.state["metrics"] = dict(self.curves.latest)
+        if not self.config.validation.only:
+            state.stepper.before_update = session.before_update
 
     @property
     def step(self) -> int:
@@ -60,19 +46,21 @@ class Loop(ExitStack):
         """Returns whether the run has completed. If it has not, it has saved."""
         state, position, config = self.state, self.position, self.config
         self._hook("on_train_start")
-        self.monitor.begin(self.step, state.total_steps, remarks=state.notes)
+        for note in state.notes:
+            self.session.progress.remark(note)
+        self.session.begin(self.step, state.total_steps, self.step + (not position.validation_due))
         # A warning that came during start-up must not stop the first piece of work, or the run might never get on.
         stop = position.validation_due and self._close_step(Verdict(), {"SIGTERM", "SIGINT"}, save=True)
         if not stop and not self.is_at_the_end:
             loader = self.enter_context(loading(state.batches, state.sampler, config.train.workers, self.world.device))
-            batches = self.monitor.timing(loader)
+            batches = self.session.stopwatch.timing(loader)
         while not stop and not self.is_at_the_end:
             step = position.step
             if config.log.trace_steps:
                 self.monitor.trace(step + 1)
             if self._has_hooks:
                 self._before_step()
-            verdict = state.stepper(step, batches, self._vote)
+            verdict = state.stepper(step, batches, self.session.vote)
             state.set_step(step + 1)
             if step == 0 and not config.train.unused_parameters and (names := unused_names(self.job)):
                 log.warning("The loss did not depend on %s. %s", names, UNUSED_PARAMETERS_FIX)
@@ -91,7 +79,7 @@ class Loop(ExitStack):
         """Logs, validates and saves, as each is due. Returns whether to stop."""
         config, position, step, per_epoch = self.config, self.position, self.step, self.state.steps_per_epoch
         stop = verdict.stop
-        self.monitor.tick(step)
+        self.session.finished_step(step)
         if position.validation_due or config.log.is_due(step, per_epoch):
             if urgent is None:
                 position.unlogged_values |= self._training_values()
@@ -102,34 +90,15 @@ class Loop(ExitStack):
                 self._write_line()
         if save or stop or verdict.save or self.is_at_the_end or config.checkpoint.is_due(step, per_epoch):
             self._save(is_last=stop or self.is_at_the_end)
-        elif self.world.is_first:
-            self.writer.check()
         return stop
 
     def _finish(self) -> bool:
         completed = self.is_at_the_end and not self.position.validation_due
         self.monitor.trace(None)
-        if self.world.is_first:
-            with self.monitor.phase("saving"):
-                self.writer.wait()
-            if completed:
-                results = {key: value if math.isfinite(value) else None for key, value in self.position.results.items()}
-                write_json(self.run.results, {"step": self.step, **results})
-            self.monitor.report()
-            log.info(
-                "%s at step %d. Time: %s.", "Completed" if completed else "Stopped", self.step, self.monitor.summary()
-            )
+        self.session.finish(self.step, self.position.results if completed else None)
         if completed:
             self._hook("on_train_end")
         return completed
-
-    def _vote(self) -> tuple[bool, bool]:
-        """Whether this rank wants to stop, and whether to save. Only rank 0's clock counts."""
-        minutes = self.config.checkpoint.every_minutes
-        save = minutes is not None and self.world.is_first and time.monotonic() - self._last_save >= 60 * minutes
-        if save:
-            self._last_save = time.monotonic()
-        return bool(self.signals), save
 
     def _before_step(self) -> None:
         self._seed_hooks(0)
@@ -200,9 +169,9 @@ class Loop(ExitStack):
             return False
 
         def should_stop() -> bool:
-            return bool(self.signals & urgent if urgent else self.signals)
+            return bool(self.session.signals.received() & (urgent or {"SIGTERM", "SIGINT", "SIGUSR2"}))
 
-        with self.monitor.phase("validation"):
+        with self.session.stopwatch.phase("validation"):
             self._hook("on_validation_start")
             try:
                 results = validator(should_stop)
@@ -239,15 +208,12 @@ class Loop(ExitStack):
         with suppress(Exception):
             self._hook("on_validation_end", {})
             if self.world.is_first and not self.config.validation.only:
-                self.writer.save(self.state.state_dict(), self.position.best_step)
+                self.session.save(self.state.state_dict(), self.position.best_step)
 
     def _write_line(self) -> None:
         values = self.position.unlogged_values | self.callbacks.logged
         if self.world.is_first:
-            self.curves.write(self.step, values)
-            for name, picture in self.state.validator.previews.items():
-                self.curves.write_picture(self.step, name, picture)
-            self.monitor.state["metrics"] = dict(self.curves.latest)
+            self.session.log(self.step, values, self.state.validator.previews)
             self.monitor.print_line(self.step, values)
         for waiting in (self.position.unlogged_values, self.callbacks.logged, self.state.validator.previews):
             waiting.clear()
@@ -255,16 +221,8 @@ class Loop(ExitStack):
     def _save(self, is_last: bool) -> None:
         if self.config.validation.only:
             return
-        with self.monitor.phase("saving"):
+        with self.session.stopwatch.phase("saving"):
             self._collect()
             self.position.unlogged_values |= self.callbacks.logged
             if self.world.is_first:
-                self.writer.save(self.state.state_dict(), self.position.best_step, is_last)
-        self._last_save = time.monotonic()
-
-    def _close_files(self) -> None:
-        """After a crash too, a write in flight is worth finishing, and the last step worth reporting."""
-        with suppress(Exception):
-            self.writer.wait()
-            self.monitor.report()
-        self.curves.close()
+                self.session.save(self.state.state_dict(), self.position.best_step, is_last)

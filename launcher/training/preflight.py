@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from launcher.config.checks import Answer, Question
+from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.schema import Config
 from launcher.config.section import Key, paths_in
 from launcher.config.tree import Tree
 from launcher.config.validation import validate
 from launcher.errors import UserError
 from launcher.runs.directory import Run
-from launcher.training import checkpoints
+from launcher.session import checkpoints
 from launcher.training.callbacks import build_callback
 from launcher.training.fingerprint import describe_data
 from launcher.training.importing import SHIPPED_JOBS, import_class
@@ -31,8 +31,8 @@ from launcher.training.weights import read_weights
 _known: dict[str, Any] = {}  # the runs of a sweep mostly share their answers
 
 
-def answer(question: Question) -> Answer:
-    tree, config, code = question.tree, question.config, question.code
+def answer(request: PreflightRequest) -> PreflightReply:
+    tree, config, code = request.tree, request.config, request.code
     with _blaming(tree, ("job",)):
         kind = import_class(config.job, Job, code)
     params = validate(kind.Params, tree, ("params",))
@@ -49,13 +49,13 @@ def answer(question: Question) -> Answer:
     for index, entry in enumerate(config.callbacks):
         with _blaming(tree, ("callbacks", index)):
             build_callback(entry, code)
-    if config.train.init_from and question.is_new:
+    if config.train.init_from and request.is_new:
         with _blaming(tree, ("train", "init_from")):
             _once(["weights", str(config.train.init_from)], lambda: len(read_weights(str(config.train.init_from))))
     paths = paths_in(params)
-    if question.resumes and any(str(path) != Tree(question.old_params).get(key) for key, path in paths.items()):
-        _check_same_data(kind(params), Run(question.resumes))
-    return Answer(
+    if request.resumes and any(str(path) != Tree(request.old_params).get(key) for key, path in paths.items()):
+        _check_same_data(kind(params), Run(request.resumes))
+    return PreflightReply(
         values, set(paths), samples, _sources(config), torch.cuda.device_count() if config.resources.local else 0
     )
 
@@ -131,9 +131,9 @@ def _in_user_code(error: BaseException) -> str:
 def main() -> None:
     reply = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the job prints must not get into the reply
-    result: list[Answer] | UserError
+    result: list[PreflightReply] | UserError
     try:
-        result = [answer(question) for question in pickle.load(sys.stdin.buffer)]
+        result = [answer(request) for request in pickle.load(sys.stdin.buffer)]
     except UserError as error:
         result = UserError(str(error))
     except (Exception, SystemExit) as error:

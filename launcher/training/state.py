@@ -2,15 +2,12 @@
 
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from launcher.backends.processes import node_name
-from launcher.config.schema import Config
 from launcher.errors import UserError
 from launcher.runs.directory import Run
-from launcher.training import checkpoints
+from launcher.slurm.environment import node_name
 from launcher.training.callbacks import Callbacks
 from launcher.training.data import Batches, StepSampler, size_of
 from launcher.training.fingerprint import describe_data
@@ -22,7 +19,6 @@ from launcher.training.step import Stepper
 from launcher.training.tally import Sums
 from launcher.training.validation import Validator
 from launcher.training.weights import build_job, initialise
-from launcher.training.world import World
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +40,8 @@ class Position:
 class TrainingState:
     """A first start, a requeue and a resume all build it the same way, and then load the newest whole checkpoint."""
 
-    def __init__(self, run: Run, config: Config, world: World, beat: Callable[[], None]) -> None:
+    def __init__(self, session: Any) -> None:
+        run, config, world, beat = session.run, session.config, session.world, session.progress.tick
         self.config, self.world = config, world
         train, code = config.train, run.code()
         self.notes: list[str] = []  # for `status`
@@ -52,8 +49,7 @@ class TrainingState:
         set_up_arithmetic(train, world.device)
         seed_all(mix(train.seed, Use.START), world.device)
         self.job = build_job(config, code).to(world.device)
-        path, damaged = world.from_first(lambda: checkpoints.checkpoint_to_resume(run))
-        saved = checkpoints.load(path) if path else None
+        saved = session.load_checkpoint()
         with world.first_goes_first():
             self.validator = Validator(self.job, config, world, beat)
             dataset = None if config.validation.only else self.job.train_data()
@@ -61,12 +57,7 @@ class TrainingState:
         self.callbacks = Callbacks(config.callbacks, self.job, world.is_first, code)
         self.position = Position(**saved["loop"]) if saved else Position()
         if saved:
-            self._restore_model(saved, f"{path}")
-            fallback = (
-                f" {', '.join(damaged)} was damaged, so the run fell back to step {saved['step']}." if damaged else ""
-            )
-            self.notes += [fallback.strip()] if damaged else []
-            log.info("Loaded %s.%s", path, fallback)
+            self._restore_model(saved, f"{run.checkpoint(saved['step'])}")
         elif train.init_from:
             self.notes.append(initialise(self.job, train.init_from))
             log.info("%s", self.notes[-1])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from launcher.config.schema import Train
 from launcher.errors import UserError
+from launcher.session.world import World
 from launcher.training.dynamic_batch import DynamicBatchSize
 from launcher.training.job import Job, Output
 from launcher.training.losses import total_loss
@@ -19,7 +20,6 @@ from launcher.training.parallel import Parallel
 from launcher.training.precision import autocast
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.tally import Tally, as_number
-from launcher.training.world import World
 
 Vote = Callable[[], tuple[bool, bool]]  # whether this rank wants to stop, and whether to save
 

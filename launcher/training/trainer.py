@@ -1,4 +1,4 @@
-"""What every rank runs. Unpickling it imports no torch, so its signal handlers are in place before that."""
+"""What every rank of a Job runs. Unpickling it imports no torch, so its signal handlers are in place before that."""
 
 from __future__ import annotations
 
@@ -6,34 +6,21 @@ import gc
 import importlib
 import logging
 import os
-import re
 import sys
-import time
 import traceback
-from dataclasses import asdict
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from launcher.backends.attempts import OpenAttempt
-from launcher.backends.claims import claim_external
-from launcher.backends.processes import node_name
-from launcher.backends.scheduler import Allocation
-from launcher.errors import EXIT_FAILED, EXIT_RESUMABLE, UserError
+from launcher.config.durations import to_seconds
 from launcher.runs.directory import Run
-from launcher.runs.files import is_disk_full, record_event
-from launcher.runs.history import Failure
 from launcher.runs.logs import log_plainly
-from launcher.training.placement import find_placement
-from launcher.training.signals import noting_signals
+from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE
+from launcher.session.attempt import RankAttempt
+from launcher.session.signals import StopSignals
 
 if TYPE_CHECKING:
-    from launcher.training.loop import Loop
-    from launcher.training.world import World
-
-_LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited|Failed to recv|Connection refused")
-_HARDWARE = re.compile(r"CUDA (driver )?error(?!: (out of memory|device-side))|NCCL|cuDNN|ECC|Input/output error")
-
-log = logging.getLogger(__name__)
+    from launcher.session.world import World
 
 
 class Trainer:
@@ -46,80 +33,68 @@ class Trainer:
         self.run_dir = Run.find(run_dir).path
 
     def __call__(self) -> dict[str, float]:
-        with noting_signals() as signals:
-            return _Rank(Run(self.run_dir), signals).main()
+        run, signals = Run(self.run_dir), StopSignals()
+        signals.listen()
+        completed = _Rank(RankAttempt(run, signals)).main()
+        signals.run_job_handlers()
+        if not completed:
+            raise SystemExit(EXIT_RESUMABLE)
+        signals.release()
+        return run.last_results()
 
 
 class _Rank:
-    def __init__(self, run: Run, signals: set[str]) -> None:
-        self.run, self.signals = run, signals
-        self.placement, self.start_time = find_placement(), time.time()
-        self.attempt = int(os.environ.get("LAUNCHER_ATTEMPT", 0))
-        self.supervised = self.attempt > 0
-        self.own_attempt: OpenAttempt | None = None  # with no supervisor, rank 0 does its work
-        self.loop: Loop | None = None
+    def __init__(self, attempt: RankAttempt) -> None:
+        self.attempt = attempt
+        self.step: int | None = None  # known once the job has been built
 
-    def main(self) -> dict[str, float]:
-        log_plainly(logging.INFO if self.supervised or self.placement.rank == 0 else logging.WARNING)
+    def main(self) -> bool:
+        """Returns whether the run has completed."""
+        attempt = self.attempt
+        log_plainly(logging.INFO if attempt.is_supervised or attempt.placement.rank == 0 else logging.WARNING)
         try:
             world = self._join()
-            completed = self._train(world) if self.attempt else True
-        except Exception as error:
+            completed = self._work(world) if attempt.open(world) else True
+        except (Exception, SystemExit) as error:
             self._report(error)
             raise
-        if self.own_attempt:
-            self.own_attempt.close()
-        if not self.supervised:
-            world.barrier()  # a rank that left before the requeue could make SLURM end the job
         world.leave()
-        if not completed:
-            raise SystemExit(EXIT_RESUMABLE)
-        return self.run.last_results()
+        return completed
 
     def _join(self) -> World:
         _import_torch()
-        from launcher.training.world import World
+        from launcher.session.world import FOR_EVER, World
+        from launcher.training.devices import choose_device
 
-        world = World(self.run, self.run.config(), self.placement, self.supervised)
-        if not self.supervised:
-            self.attempt = world.from_first(self._open_attempt)
-        return world
+        attempt, config = self.attempt, self.attempt.run.config()
+        device = choose_device(config, attempt.placement, attempt.is_supervised)
+        # Under a supervisor, hangs are the watchdog's business: it can tell slow work from none.
+        patience = timedelta(seconds=max(60, to_seconds(config.recovery.hang_timeout)))
+        return World.join(attempt.run, attempt.placement, device, FOR_EVER if attempt.is_supervised else patience)
 
-    def _open_attempt(self) -> int:
-        allocation = Allocation() if "SLURM_JOB_ID" in os.environ else None
-        submission = claim_external(self.run, allocation.job_id if allocation else None)
-        if submission is None:
-            log.info("%s has completed. There is nothing to do.", self.run.path)
-            return 0
-        self.own_attempt = OpenAttempt(
-            self.run, submission, self.placement.size, allocation, supervised=False, start_time=self.start_time
-        )
-        return self.own_attempt.number
-
-    def _train(self, world: World) -> bool:
+    def _work(self, world: World) -> bool:
+        from launcher.session.rank import RankSession
         from launcher.training.loop import Loop
 
-        self.loop = Loop(self.run, self.attempt, world, self.signals)
-        with self.loop:
-            completed = self.loop.train()
-            signals = set().union(*world.gather(self.signals))
-            if world.is_first:
-                self._record("completed" if completed else "stopped", signals=sorted(signals))
+        session = RankSession(self.attempt, world)
+        try:
+            loop = Loop(session)
+            try:
+                with loop:
+                    completed = loop.train()
+            finally:
+                self.step = loop.step
+        finally:
+            session.close()
+        self.attempt.end(world, completed)
         return completed
 
-    def _report(self, error: Exception) -> None:
-        failure = _describe(error, self.run, self.placement.rank, self.loop.step if self.loop else None)
-        if self.attempt:
-            self._record("failed", **asdict(failure), signals=sorted(self.signals))
-        if self.own_attempt:
-            self.own_attempt.close()
-        if self.supervised:
+    def _report(self, error: BaseException) -> None:
+        failure = self.attempt.fail(error, self.step)
+        if self.attempt.is_supervised:
             text = "".join(traceback.format_exception(error)) if failure.traceback else f"Error: {failure.message}"
             print(text, file=sys.stderr, flush=True)
             os._exit(EXIT_FAILED)  # an orderly exit would wait for loader workers and broken collectives
-
-    def _record(self, event: str, **fields: Any) -> None:
-        record_event(self.run.attempt_file(self.attempt, f"rank-{self.placement.rank}.jsonl"), event, **fields)
 
 
 def _import_torch() -> None:
@@ -130,24 +105,3 @@ def _import_torch() -> None:
             importlib.import_module(name)
         gc.freeze()
         gc.enable()
-
-
-def _describe(error: Exception, run: Run, rank: int, step: int | None) -> Failure:
-    if is_disk_full(error):
-        message = (
-            f"The disk or quota that holds {run.path} is full. Earlier checkpoints are whole: free space and resume."
-        )
-        return Failure("error", message, rank, node_name(), step)
-    if isinstance(error, UserError):
-        return Failure("error", str(error), rank, node_name(), step)
-    message = f"{type(error).__name__}: {error}"
-    if isinstance(error, FileNotFoundError) and str(run.code()) in str(error):
-        message += ". The run's copy of the code has no data beside it: pass the data's path in params."
-    distributed = "gloo" in message or type(error).__module__.startswith("torch.distributed")
-    kind = "peer" if distributed and _LOST_PEER.search(message) else "crashed"
-    # The frames above the job's own code are ours and torch's; the log keeps them.
-    own = error.__traceback__
-    while own and not own.tb_frame.f_code.co_filename.startswith(str(run.code())):
-        own = own.tb_next
-    text = "".join(traceback.format_exception(type(error), error, own or error.__traceback__))
-    return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], bool(_HARDWARE.search(message)))

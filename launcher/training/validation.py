@@ -11,6 +11,7 @@ import torch
 
 from launcher.config.schema import Config
 from launcher.errors import UserError
+from launcher.session.world import World
 from launcher.training.data import Batches, Request, loading, pieces, share, size_of
 from launcher.training.job import Job
 from launcher.training.losses import total_loss
@@ -18,7 +19,6 @@ from launcher.training.precision import autocast
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.tally import Sums, Tally, as_number, combine, means
 from launcher.training.transfer import map_tensors
-from launcher.training.world import World
 
 if TYPE_CHECKING:
     from torchmetrics import Metric

@@ -15,7 +15,7 @@ from launcher.config.validation import parse
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
-from launcher.training import checkpoints
+from launcher.session import checkpoints
 from launcher.training.importing import import_class
 from launcher.training.job import Job, Progress
 

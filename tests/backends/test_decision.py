@@ -1,8 +1,9 @@
 import pytest
 
-from launcher.backends.decision import Evidence, decide
-from launcher.backends.scheduler import Notice
-from launcher.runs.history import Attempt, Failure
+from launcher.runs.history import Attempt
+from launcher.runs.protocol import Failure
+from launcher.supervisor.allocation import Notice
+from launcher.supervisor.decision import Evidence, decide
 
 RUNNING = Notice()
 BUG = Failure("crashed", "ValueError: bad shape at 0x7f01", rank=1, node="n2", step=7)
@@ -24,28 +25,28 @@ def timed_out(times, saved):
 
 TABLE = [
     ("finish completed", Evidence(completed=True, notice=Notice("preempted"), cancel_requested=True)),
-    ("cancel cancelled", Evidence(notice=Notice("cancelled"), rank_signal="SIGUSR2", failure=BUG)),
+    ("cancel cancelled", Evidence(notice=Notice("cancelled"), warned=True, failure=BUG)),
     ("cancel cancelled", Evidence(notice=Notice("preempted"), cancel_requested=True)),
     ("requeue preempted", Evidence(notice=Notice("preempted"), failure=KILL, earlier=after(*[KILL] * 9))),
     ("requeue requeued", Evidence(notice=Notice("requeued", True), supervisor_signalled=True)),
     ("requeue node_failure", Evidence(notice=Notice("node_failure", True))),
     ("fail node_failure", Evidence(notice=Notice("node_failure", True), earlier=(Attempt(1),) * 4)),
     ("requeue time_limit", Evidence(notice=Notice("time_limit"), supervisor_signalled=True)),
-    ("requeue time_limit", Evidence(notice=RUNNING, rank_signal="SIGUSR2", supervised=False)),
-    ("requeue time_limit", Evidence(notice=RUNNING, rank_signal="SIGUSR2", earlier=timed_out(100, saved=5))),
+    ("requeue time_limit", Evidence(notice=RUNNING, warned=True, supervised=False)),
+    ("requeue time_limit", Evidence(notice=RUNNING, warned=True, earlier=timed_out(100, saved=5))),
     (
         "requeue time_limit",
-        Evidence(notice=RUNNING, rank_signal="SIGUSR2", earlier=timed_out(4, 0), made_progress=True),
+        Evidence(notice=RUNNING, warned=True, earlier=timed_out(4, 0), made_progress=True),
     ),
-    ("fail time_limit", Evidence(notice=RUNNING, rank_signal="SIGUSR2", earlier=timed_out(4, saved=0))),
+    ("fail time_limit", Evidence(notice=RUNNING, warned=True, earlier=timed_out(4, saved=0))),
     ("stop signal", Evidence(supervisor_signalled=True, failure=KILL)),
     ("stop signal", Evidence(notice=RUNNING, supervisor_signalled=True)),
-    ("stop signal", Evidence(rank_signal="SIGUSR2")),
+    ("stop signal", Evidence(warned=True)),
     ("stop signal", Evidence(notice=RUNNING, rank_signal="SIGTERM", supervised=False)),
     ("restart signal", Evidence(notice=RUNNING, rank_signal="SIGTERM")),
     ("fail error", Evidence(notice=Notice("preempted"), failure=Failure("error", "bad data"))),
     ("restart crashed", Evidence(notice=RUNNING, failure=BUG, rank_signal="SIGTERM")),
-    ("requeue crashed", Evidence(notice=RUNNING, failure=BUG, rank_signal="SIGUSR2")),
+    ("requeue crashed", Evidence(notice=RUNNING, failure=BUG, warned=True)),
     ("fail crashed", Evidence(failure=BUG, supervised=False)),
     ("fail crashed", Evidence(failure=BUG, earlier=after(BUG, message="ValueError: bad shape at 0x55aa"))),
     ("fail crashed", Evidence(notice=RUNNING, failure=BUG, earlier=after(BUG), node_can_be_spared=True)),

@@ -2,8 +2,10 @@
 
 import pytest
 
-from launcher.api.doctor import explain_site
-from launcher.backends.scheduler import Allocation, Notice, SlurmError, parse_fields, read_notice
+from launcher.slurm.allocation import SlurmAllocation, read_notice
+from launcher.slurm.commands import SlurmError, parse_fields
+from launcher.slurm.site import explain_site
+from launcher.supervisor.allocation import Notice
 
 JOB = """JobId=7 JobName=tricky JobState=RUNNING Restarts=9
    UserId=ada(1000) GroupId=ada(1000) MCS_label=N/A
@@ -77,8 +79,8 @@ def test_the_log_is_found_where_newer_versions_leave_stderr_empty(tmp_path, monk
     (log := tmp_path / "7.out").write_text(said("TO PREEMPTION"))  # of an earlier allocation
     recorded = f"JobId=7 JobName=a\n JobState=COMPLETING Restarts=0\n {GRACE}\n StdErr=\n StdOut={log}\n"
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setattr("launcher.backends.scheduler.call", lambda *words: recorded)
-    allocation = Allocation()
+    monkeypatch.setattr("launcher.slurm.allocation.call", lambda *words: recorded)
+    allocation = SlurmAllocation()
     log.write_text(log.read_text() + said("to SIGNAL Terminated"))
     assert allocation.notice() == Notice("cancelled")
 

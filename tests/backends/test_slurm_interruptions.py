@@ -9,7 +9,7 @@ import pytest
 import submitit
 
 import launcher
-from launcher.backends.scheduler import SlurmError
+from launcher.slurm.commands import SlurmError
 from tests.support.cluster import Cluster
 from tests.support.runs import TOY, assert_same_bits, attempts, processes_of, wait_for_state
 from tests.support.waiting import wait_until

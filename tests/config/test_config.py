@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import UserError
-from launcher.api.layers import Flags, combinations, override_words, resolve, stack
+from launcher.actions.drafts import draft
 from launcher.config.changes import refuse_harmful_changes
 from launcher.config.files import load_config
+from launcher.config.layers import Flags
+from launcher.config.overrides import parse_overrides, parse_sweep
+from launcher.config.reading import read_override
 from launcher.config.scaling import scaled
 from launcher.config.section import Section
-from launcher.config.tree import read_override
 from launcher.config.validation import validate
 
 
@@ -24,7 +26,7 @@ def load(tmp_path, monkeypatch):
 
     def load(text, *overrides, encoding="utf-8", **flags):
         (tmp_path / "my.yaml").write_bytes(f"job: a:B\n{text}".encode(encoding))
-        return resolve(stack(load_config(tmp_path / "my.yaml"), overrides, Flags(**flags), is_new=True))
+        return draft(load_config(tmp_path / "my.yaml"), parse_overrides(overrides), Flags(**flags)).config
 
     return load
 
@@ -186,7 +188,7 @@ def test_any_text_is_read_or_refused_cleanly(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "fuzz.yaml"
     path.write_text(text)
     try:
-        assert resolve(load_config(path).merged(read_override(f"job={text}"))).job is not None
+        assert draft(load_config(path), parse_overrides([f"job={text}"]), Flags()).config.job is not None
     except UserError as error:
         assert "fuzz.yaml" in str(error) or "command line" in str(error)
 
@@ -199,19 +201,20 @@ def test_any_text_is_read_or_refused_cleanly(tmp_path_factory, text):
     )
 )
 def test_a_scripts_overrides_arrive_unchanged(value):
-    [word] = override_words({"params.x": value})
-    assert read_override(word).get(("params", "x")) == value
+    [override] = parse_overrides({"params.x": value})
+    assert override.layer.get(("params", "x")) == value
 
 
 def test_sweeps():
-    assert combinations(["a=1,2", "b=[1, 2],'x,y'"]) == [
+    runs = parse_sweep(["a=1,2", "b=[1, 2],'x,y'"])
+    assert [tuple(f"{each.key}={each.text}" for each in run) for run in runs] == [
         (a, b) for a in ("a=1", "a=2") for b in ("b=[1, 2]", "b='x,y'")
     ]
     with pytest.raises(UserError, match="100,000 runs"):
-        combinations([f"{key}=0,1,2,3,4,5,6,7,8,9" for key in "abcde"])
+        parse_sweep([f"{key}=0,1,2,3,4,5,6,7,8,9" for key in "abcde"])
     for words in (["a"], ["a=1,,2"], ["a=1,1"], ["a=1", "a=2"]):
         with pytest.raises(UserError, match="--sweep a"):
-            combinations(words)
+            parse_sweep(words)
 
 
 def test_scaling_keeps_the_batch_per_rank_and_the_samples_seen(load):

@@ -3,14 +3,16 @@ import os
 import pytest
 
 from launcher import UserError
-from launcher.backends.attempts import OpenAttempt
-from launcher.backends.claims import claim
-from launcher.backends.status import status_of
 from launcher.runs.directory import Run
+from launcher.runs.events import first_failure
 from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, write_json
 from launcher.runs.goodput import time_spent
 from launcher.runs.heartbeat import Heartbeat, Watchdog
-from launcher.runs.history import Attempt, Failure, History, Submission, first_failure
+from launcher.runs.history import Attempt, History, Submission
+from launcher.runs.protocol import Failure
+from launcher.slurm.status import status_of
+from launcher.supervisor.attempts import OpenAttempt
+from launcher.supervisor.claims import claim
 from tests.support.runs import make_run
 
 

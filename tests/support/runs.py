@@ -10,8 +10,10 @@ import psutil
 import torch
 
 import launcher
-from launcher.api.layers import Flags, override_words, resolve, stack
+from launcher.actions.drafts import draft
 from launcher.config.files import load_config
+from launcher.config.layers import Flags
+from launcher.config.overrides import parse_overrides
 from launcher.config.section import leaves
 from launcher.runs.directory import Run
 from tests.support.waiting import wait_until
@@ -21,11 +23,13 @@ LINE = TOY.with_name("line.yaml")
 EXTRAS = TOY.with_name("extras.py")
 
 
+def config_of(overrides=(), config=TOY):
+    return draft(load_config(config), parse_overrides(overrides), Flags(local=True)).config
+
+
 def make_run(path, overrides=(), config=TOY):
     """A run directory without the preflight's process, for tests that call the Trainer themselves."""
-    return Run.create(
-        path, resolve(stack(load_config(config), override_words(overrides), Flags(local=True), True))
-    ).path
+    return Run.create(path, config_of(overrides, config)).path
 
 
 def train_here(path, overrides=(), config=TOY):
@@ -114,9 +118,9 @@ class Orders:
 
 def train_with_stops(path, steps, overrides=(), config=TOY):
     """Trains one rank in this process, which a signal stops after each of the steps."""
-    tree = stack(load_config(config), override_words(overrides), Flags(local=True), True)
-    tree.put(("callbacks",), [*tree.get(("callbacks",), []), {"name": f"{EXTRAS}:StopAt", "steps": list(steps)}])
-    trainer = launcher.Trainer(Run.create(path, resolve(tree)).path)
+    callbacks = [callback.model_dump() for callback in config_of(overrides, config).callbacks]
+    callbacks.append({"name": f"{EXTRAS}:StopAt", "steps": list(steps)})
+    trainer = launcher.Trainer(make_run(path, {**dict(overrides), "callbacks": callbacks}, config))
     for _ in steps:
         try:
             trainer()

@@ -43,10 +43,9 @@ def reach(point):
     arrived.with_suffix(".partial").write_text(str(os.getpid()))
     arrived.with_suffix(".partial").replace(arrived)
     if order["do"] == "await_signal":
-        while not (
-            select.select([reader], [], [], 1)[0] and set(os.read(reader, 64)) - {signal.SIGCONT, signal.SIGCHLD}
-        ):
-            pass
+        while signal.SIGUSR2 not in signal.sigpending():  # a rank keeps that one blocked
+            if select.select([reader], [], [], 0.02)[0] and set(os.read(reader, 64)) - {signal.SIGCONT, signal.SIGCHLD}:
+                break
     elif order["do"] == "hold":
         while arrived.exists():
             time.sleep(0.02)

@@ -18,14 +18,16 @@ from launcher import UserError
 from launcher.config.schema import Config, Resources
 from launcher.config.section import leaves
 from launcher.runs.directory import Run
-from launcher.training import checkpoints
+from launcher.session import checkpoints
+from launcher.session.checkpoint_writer import CheckpointWriter
+from launcher.session.placement import Placement
+from launcher.session.rendezvous import listen
 from launcher.training.data import StepSampler
-from launcher.training.placement import Placement
+from launcher.training.devices import choose_device
 from launcher.training.seeding import mix
 from launcher.training.transfer import map_tensors
 from launcher.training.validation import flatten
 from launcher.training.weights import export_weights, initialise
-from launcher.training.world import _listen, choose_device
 from tests.support.runs import last_checkpoint, make_run, train_here
 
 
@@ -148,7 +150,7 @@ def test_load_job_warns_when_the_imported_code_is_not_the_runs(trained, tmp_path
 
 def test_an_update_waits_until_the_optimizers_state_has_been_copied(run):
     run = Run(make_run(run))
-    writer = checkpoints.CheckpointWriter(run, 1, torch.device("cpu"), lambda step: None)
+    writer = CheckpointWriter(run, 1, torch.device("cpu"), lambda step: None)
     weights, moments = torch.zeros(3), [torch.zeros(1000) for _ in range(2000)]
     writer.save({"step": 1, "model": weights, "optimizers": moments})
     weights += 1
@@ -171,14 +173,14 @@ def test_the_device_is_an_index_into_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert choose_device(config, Placement("submitit", 6, 8, 2), True) == torch.device("cuda", 2)
+    assert choose_device(config, Placement("slurm", 6, 8, 2), True) == torch.device("cuda", 2)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises((UserError, RuntimeError), match=r"needs GPU 2.*set train\.device=cpu"):
-        choose_device(config, Placement("submitit", 6, 8, 2), True)
+        choose_device(config, Placement("slurm", 6, 8, 2), True)
 
 
 def test_rank_0_listens_only_on_the_address_that_it_publishes():
-    with _listen("127.0.0.1") as first, _listen("127.0.0.1") as second:
+    with listen("127.0.0.1") as first, listen("127.0.0.1") as second:
         assert first.family == socket.AF_INET and first.getsockname()[0] == "127.0.0.1"
         assert first.getsockname()[1] != second.getsockname()[1]

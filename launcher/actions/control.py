@@ -1,0 +1,46 @@
+"""Looks at runs, and cancels them."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+from launcher.runs.directory import SWEEP_FILE, find_runs, locate
+from launcher.slurm import commands
+from launcher.slurm.status import statuses
+from launcher.supervisor.status import Status
+
+
+def status(run: str | Path) -> Any:
+    """What `launcher status RUN --json` prints: a dict, or for a sweep a list of them."""
+    found = [each.as_dict() for each in statuses(find_runs(run))]
+    return found if (locate(run) / SWEEP_FILE).exists() else found[0]
+
+
+def cancel(run: str | Path) -> None:
+    """Tells a run, or all the runs of a sweep, to save and stop. It returns before they have."""
+    cancel_live(statuses(find_runs(run)))
+
+
+def cancel_live(found: list[Status]) -> list[Status]:
+    """Returns those that were live."""
+    live = [each for each in found if each.is_live]
+    jobs, markers = [], []
+    for each in live:
+        submission = each.history.submissions[-1]
+        # A local supervisor looks for this file. Under SLURM it settles a race with a requeue.
+        markers.append(each.run.submission_file(submission.number, "cancel"))
+        markers[-1].touch()
+        here = submission.backend == "external" and submission.host == os.uname().nodename and each.state == "running"
+        if here and submission.pid:
+            os.kill(submission.pid, signal.SIGTERM)  # the allocation may be the user's shell, so it is left alone
+        elif submission.job_id:
+            jobs.append(submission.job_id)
+    try:
+        if jobs:
+            commands.call("scancel", *jobs)
+    except commands.SlurmError:
+        for marker in markers:
+            marker.unlink()
+        raise
+    return live

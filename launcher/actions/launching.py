@@ -1,0 +1,173 @@
+"""Carries out a plan: makes the run directories, and queues the runs or runs them here."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from launcher.actions.planning import Plan, PlannedRun
+from launcher.errors import UserError
+from launcher.runs.directory import FORMAT, SWEEP_FILE, Run, write_config
+from launcher.runs.events import record_event
+from launcher.runs.files import write_json
+from launcher.runs.protocol import Queued, Withdrawn
+from launcher.runs.snapshot import describe_environment, link_or_copy, share_snapshot, take_snapshot
+from launcher.slurm import commands
+from launcher.slurm.batch import executor_for
+from launcher.slurm.executor import MAX_ARRAY_TASKS, Executor, require_slurm
+from launcher.slurm.status import status_of
+from launcher.supervisor.claims import claim
+from launcher.supervisor.local import LocalRanks
+from launcher.supervisor.program import program_of
+from launcher.supervisor.supervisor import Supervisor
+from launcher.training.trainer import Trainer
+
+# Given a run, a context in which to show it, and a function that refreshes the display.
+Display = Callable[[Run], AbstractContextManager[Callable[[], None]]]
+
+
+def create(plan: Plan) -> None:
+    with _undone_on_error() as undo:
+        _make_directories(plan, undo)
+
+
+def scripts(plan: Plan) -> list[str]:
+    return [executor.script(len(members)) for executor, members in _arrays(plan)]
+
+
+def submit_to_slurm(plan: Plan) -> list[str]:
+    """Returns the ids of the jobs or arrays. If SLURM refuses any of them, no trace is left."""
+    require_slurm("Add --local")
+    arrays, job_ids = _arrays(plan), []
+    with _undone_on_error() as undo:
+        numbers = _claim_all(plan, "slurm", undo)
+        for executor, members in arrays:
+            jobs = executor.submit_all([Trainer(planned.run.path) for planned in members])
+            job_ids.append(jobs[0].job_id.partition("_")[0])
+            undo.callback(_cancel_quietly, job_ids[-1])
+            for planned, job in zip(members, jobs, strict=True):
+                run = planned.run
+                record_event(run.submission_file(numbers[run]), Queued(job_id=job.job_id, log=str(job.paths.stdout)))
+    return job_ids
+
+
+def run_here(plan: Plan, display: Display = lambda run: nullcontext(lambda: None)) -> int | None:
+    """Runs them one after another. Returns the signal that ended it early, if one did."""
+    with _undone_on_error() as undo:
+        numbers = _claim_all(plan, "local", undo)
+    try:
+        for planned in plan.runs:
+            run = planned.run
+            if run.submission_file(numbers[run], "cancel").exists():
+                continue
+            with display(run) as refresh:
+                ranks = LocalRanks(run, planned.config.resources.ranks)
+                supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config), ranks, on_look=refresh)
+                supervisor()
+            if supervisor.signals:
+                return supervisor.signals[0]
+        return None
+    finally:
+        for run, number in numbers.items():
+            record_event(run.submission_file(number), Withdrawn())
+
+
+def _arrays(plan: Plan) -> list[tuple[Executor, list[PlannedRun]]]:
+    """Runs that ask for the same resources share an array."""
+    groups: dict[str, list[PlannedRun]] = {}
+    for planned in plan.runs:
+        config = planned.config
+        groups.setdefault(repr((config.slurm, config.resources, config.cpus_per_rank)), []).append(planned)
+    return [
+        (
+            executor_for(members[0].config, plan.folder / "slurm", plan.folder.name),
+            members[start : start + MAX_ARRAY_TASKS],
+        )
+        for members in groups.values()
+        for start in range(0, len(members), MAX_ARRAY_TASKS)
+    ]
+
+
+def _claim_all(plan: Plan, backend: str, undo: ExitStack) -> dict[Run, int]:
+    if plan.runs[0].status is None:
+        _make_directories(plan, undo)
+    numbers: dict[Run, int] = {}
+    snapshot = None
+    for planned in plan.runs:
+        run = planned.run
+        numbers[run] = number = claim(planned.status or status_of(run), backend, total_steps=planned.total_steps)
+        undo.callback(run.submission_file(number).unlink)
+        if planned.status is None:
+            continue
+        write_config(changes := run.submission_file(number, "config.json"), planned.config)
+        undo.callback(changes.unlink)
+        if plan.code is not None:
+            undo.callback(shutil.rmtree, target := run.path / f"code-{number:04}", ignore_errors=True)
+            snapshot = _copy_code(plan, snapshot, target)
+    return numbers
+
+
+def _make_directories(plan: Plan, undo: ExitStack) -> None:
+    for folder in reversed([path for path in (plan.folder, *plan.folder.parents) if not path.exists()]):
+        folder.mkdir(exist_ok=True)
+        undo.callback(_remove_if_empty, folder)
+    try:
+        (plan.runs[0].run.events).mkdir(parents=True)  # of two commands with the same folder, one gets past this
+    except FileExistsError:
+        raise UserError(f"Another command has just made {plan.folder}. Choose another --run-dir.") from None
+    undo.callback(_empty, plan.folder)
+    snapshot = None
+    for planned in plan.runs:
+        run = Run.create(planned.run.path, planned.config)
+        if plan.code is not None:
+            snapshot = _copy_code(plan, snapshot, run.code())
+        elif planned.parent:
+            share_snapshot(planned.parent.code(), run.code())
+        if planned.checkpoint:
+            _adopt_checkpoint(planned, planned.checkpoint)
+    if plan.is_sweep:
+        write_json(plan.folder / SWEEP_FILE, {"format": FORMAT, "runs": [planned.run.name for planned in plan.runs]})
+
+
+def _adopt_checkpoint(planned: PlannedRun, checkpoint: Path) -> None:
+    """Linked or copied, since the old run may prune it at any time."""
+    link_or_copy(checkpoint, planned.run.checkpoint(planned.checkpoint_step))
+    if planned.earlier_metrics and planned.earlier_metrics.exists():
+        shutil.copyfile(planned.earlier_metrics, planned.run.metrics)  # the trainer drops the later steps
+
+
+def _copy_code(plan: Plan, first_copy: Path | None, target: Path) -> Path:
+    if first_copy:
+        share_snapshot(first_copy, target)
+        return first_copy
+    files = plan.code or {}
+    take_snapshot(files, describe_environment(next(iter(files.values()), Path.cwd() / "_").parent), target)
+    return target
+
+
+@contextmanager
+def _undone_on_error() -> Iterator[ExitStack]:
+    try:
+        with ExitStack() as undo:
+            yield undo
+            undo.pop_all()
+    except OSError as error:
+        raise UserError(f"Cannot write {error.filename or 'the run'}: {error.strerror}. Nothing was started.") from None
+
+
+def _empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _cancel_quietly(job_id: str) -> None:
+    with suppress(commands.SlurmError):
+        commands.call("scancel", job_id)

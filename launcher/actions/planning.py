@@ -1,0 +1,153 @@
+"""Turns `submit` into a checked plan. Nothing is written or queued here."""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.actions.drafts import draft
+from launcher.actions.preflight import run_preflight
+from launcher.config.files import load_config
+from launcher.config.layers import Flags
+from launcher.config.overrides import Overrides, Sweep, parse_overrides, parse_sweep
+from launcher.config.preflight import PreflightReply, PreflightRequest
+from launcher.config.scaling import scaled
+from launcher.config.schema import Config
+from launcher.config.validation import absolute
+from launcher.errors import UserError
+from launcher.runs.directory import RUNS, Run
+from launcher.runs.snapshot import code_files
+from launcher.slurm.status import status_of
+from launcher.supervisor.claims import refuse_if_live
+from launcher.supervisor.status import Status
+
+_NODE_LOCAL = ("/tmp/", "/var/tmp/", "/dev/shm/", "/run/", "/local/", "/scratch/local/")
+
+
+@dataclass
+class PlannedRun:
+    run: Run
+    config: Config
+    samples: int | None = None
+    status: Status | None = None  # of a run that exists
+    checkpoint: Path | None = None  # to start a new run from
+    checkpoint_step: int = 0
+    parent: Run | None = None  # whose code a new run shares
+    earlier_metrics: Path | None = None  # that a new run continues
+    scaling: str | None = None
+    trains: bool = True  # an evaluation does not
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.config.train.total_steps(self.samples) if self.trains else None
+
+
+@dataclass
+class Plan:
+    folder: Path  # the run's, or the sweep's
+    runs: list[PlannedRun]
+    code: dict[str, Path] | None = None  # files to snapshot; None keeps the code that the runs have
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.runs[0].run.path != self.folder
+
+    @property
+    def is_local(self) -> bool:
+        return self.runs[0].config.resources.local
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.is_local or not f"{self.folder}/".startswith(_NODE_LOCAL):
+            return []
+        return [
+            f"{self.folder} looks node-local, and the nodes must all see it. "
+            "If they do not, choose --run-dir on a shared file system."
+        ]
+
+
+def plan_submit(
+    config: str | Path | Mapping[str, Any],
+    overrides: Overrides,
+    flags: Flags,
+    run_dir: str | Path | None,
+    sweep: Sweep = (),
+) -> Plan:
+    base, shared, variants = load_config(config), parse_overrides(overrides), parse_sweep(sweep)
+    folder = new_folder(run_dir, RUNS, _name_of(config))
+    drafts = [draft(base, [*shared, *variant], flags) for variant in variants]
+    if len({each.config.resources.local for each in drafts}) > 1:
+        raise UserError("--sweep resources.local: a sweep runs either here or on SLURM. Submit two.")
+    requests = [PreflightRequest(*each) for each in drafts]
+    replies = run_preflight(requests)
+    plan = Plan(folder, [], code_of(requests, replies))
+    digits = len(str(len(variants) - 1))
+    for index, (variant, request, reply) in enumerate(zip(variants, requests, replies, strict=True)):
+        label = "_".join(f"{each.key.rpartition('.')[2]}={each.text}" for each in variant)
+        path = folder / f"{index:0{digits}}-{_plain(label)}" if sweep else folder
+        resolved, scaling = scaled(with_reply(request.config, reply))
+        resolved.train.check_sizes(reply.samples, resolved.resources.ranks)
+        plan.runs.append(PlannedRun(Run(path), resolved, reply.samples, scaling=scaling))
+    return plan
+
+
+def with_reply(config: Config, reply: PreflightReply) -> Config:
+    """With what only the preflight can know: the job's params, and this machine's GPUs."""
+    resources = config.resources
+    if resources.local and resources.gpus is None and resources.procs is None and config.train.device != "cpu":
+        resources = resources.model_copy(update={"gpus": reply.local_gpus or None})
+    if resources.local and config.train.device != "cpu":
+        wanted = resources.gpus or (resources.ranks if config.train.device == "cuda" else 0)
+        if wanted > reply.local_gpus:
+            raise UserError(
+                f"The run needs {wanted} GPU(s), but torch can use {reply.local_gpus} on this machine. "
+                "Ask for fewer, use --procs for CPU ranks, or set train.device=cpu."
+            )
+    return config.model_copy(update={"params": reply.params, "resources": resources})
+
+
+def code_of(requests: Sequence[PreflightRequest], replies: Sequence[PreflightReply]) -> dict[str, Path]:
+    files = {file for request in requests for file in request.config.named_files()}
+    for file in files:
+        if twin := next((other for other in files if other.name == file.name and other != file), None):
+            raise UserError(f"{file} and {twin} have the same name, so a run could not import both. Rename one.")
+    return code_files(dict.fromkeys(source for reply in replies for source in reply.sources))
+
+
+def _name_of(config: str | Path | Mapping[str, Any]) -> str:
+    if isinstance(config, Mapping):
+        return "run"
+    name = str(config).removesuffix(".yaml").removesuffix(".yml")
+    return Path(name).name if Path(config).is_file() else name
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[^\w.=+-]+", "-", text).strip("-.")[:80]
+
+
+def new_folder(given: str | Path | None, home: Path, name: str) -> Path:
+    if given is None:
+        # The random end keeps apart runs that are submitted in the same second.
+        folder = home.resolve() / f"{_plain(name) or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    else:
+        folder = absolute(given, Path.cwd()).resolve()
+    if match := re.search(r"[\x00-\x1f\x7f]", str(folder)):
+        raise UserError(
+            f"--run-dir: {str(folder)!r} has the control character {match[0]!r} in it. Choose another path."
+        )
+    if (folder / "config.json").is_file() and (folder / "events").is_dir():
+        refuse_if_live(status_of(Run(folder)))
+        raise UserError(
+            f"{folder} holds a run already. Continue it with `launcher resume`, or choose another --run-dir."
+        )
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"--run-dir: {folder} exists and is not an empty folder. Choose another path.")
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot create {folder}: {existing} is not a writable folder. Choose another --run-dir.")
+    return folder

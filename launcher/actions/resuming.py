@@ -1,0 +1,125 @@
+"""Plans that start from what a run has saved: `resume`, `resume --from-step` and `eval`."""
+
+import os
+from pathlib import Path
+
+from launcher.actions.drafts import draft_from_stored
+from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, with_reply
+from launcher.actions.preflight import run_preflight
+from launcher.config.changes import changed_keys, refuse_harmful_changes
+from launcher.config.layers import Flags
+from launcher.config.overrides import Override, Overrides, parse_overrides
+from launcher.config.preflight import PreflightReply, PreflightRequest
+from launcher.config.schema import Config
+from launcher.config.section import leaves
+from launcher.config.stored import read_stored
+from launcher.errors import UserError, suggestion
+from launcher.runs.directory import RUNS, SWEEP_FILE, Run, find_runs, locate
+from launcher.slurm.status import statuses
+from launcher.supervisor.claims import refuse_if_live
+
+
+def plan_resume(name: str | Path, overrides: Overrides, flags: Flags, new_code: bool = False) -> Plan:
+    """For a sweep, the runs that are neither live nor done. A plan without runs means that nothing is left to do."""
+    plan = Plan(locate(name), [])
+    is_sweep = (plan.folder / SWEEP_FILE).exists()
+    changes, requests = parse_overrides(overrides), []
+    for status in statuses(find_runs(name)):
+        if is_sweep and status.is_live:
+            plan.notes.append(f"{status.run.name} is still {status.state}.")
+            continue
+        refuse_if_live(status)
+        old = status.run.config()
+        request = _resume_request(status.run, old, changes, flags, new_code)
+        length = request.config.train.steps, request.config.train.epochs
+        if status.state == "completed" and length == (old.train.steps, old.train.epochs):
+            plan.notes.append(f"{status.run.name} is done: it completed at step {status.step}.")
+            continue
+        requests.append(request)
+        plan.runs.append(PlannedRun(status.run, old, status=status))
+    _apply_changes(plan, requests, new_code)
+    return plan
+
+
+def plan_branch(
+    name: str | Path, step: int, overrides: Overrides, flags: Flags, run_dir: str | Path | None, new_code: bool
+) -> Plan:
+    """Resumes from a chosen step into a new run, and leaves the old one as it is."""
+    parent = Run.find(name)
+    if step not in (steps := parent.checkpoint_steps()):
+        raise UserError(
+            f"--from-step: {parent.path} has no checkpoint of step {step}. {suggestion('', map(str, steps))}"
+        )
+    folder = new_folder(run_dir, RUNS, f"{parent.name}-from-{step}")
+    old = parent.config()
+    planned = PlannedRun(
+        Run(folder),
+        old,
+        checkpoint=parent.checkpoint(step),
+        checkpoint_step=step,
+        parent=parent,
+        earlier_metrics=parent.metrics,
+    )
+    plan = Plan(folder, [planned])
+    _apply_changes(plan, [_resume_request(parent, old, parse_overrides(overrides), flags, new_code)], new_code)
+    return plan
+
+
+def plan_eval(name: str | Path, overrides: Overrides, flags: Flags, run_dir: str | Path | None, new_code: bool) -> Plan:
+    """An evaluation is a small run of its own, so it is supervised and requeued like any other."""
+    from launcher.training.weights import read_checkpoint  # imports torch
+
+    checkpoint, state = read_checkpoint(name)
+    parent = Run(checkpoint.parents[1]) if (checkpoint.parents[1] / "config.json").is_file() else None
+    old = parent.config() if parent else read_stored(state["config"], checkpoint)
+    changes = [*parse_overrides(overrides), *parse_overrides({"validation.only": True})]
+    tree, config = draft_from_stored(old, checkpoint, changes, flags)
+    request = PreflightRequest(tree, config, parent.code() if parent and not new_code else None, is_new=False)
+    [reply] = run_preflight([request])
+    home = parent.path / "evals" if parent and os.access(parent.path, os.W_OK) else RUNS
+    folder = new_folder(run_dir, home, f"eval-step-{state['step']}")
+    planned = PlannedRun(
+        Run(folder),
+        with_reply(request.config, reply),
+        checkpoint=checkpoint,
+        checkpoint_step=state["step"],
+        parent=parent,
+        trains=False,
+    )
+    return Plan(folder, [planned], None if request.code else code_of([request], [reply]))
+
+
+def _resume_request(run: Run, old: Config, overrides: list[Override], flags: Flags, new_code: bool) -> PreflightRequest:
+    tree, config = draft_from_stored(old, run.path / "config.json", overrides, flags)
+    return PreflightRequest(tree, config, None if new_code else run.code(), False, run.path, old.params or {})
+
+
+def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool) -> None:
+    """Each planned run comes with its old config, and leaves with the new one."""
+    needs_preflight = new_code
+    for planned, request in zip(plan.runs, requests, strict=True):
+        refuse_harmful_changes(planned.config, request.config, lambda key: key[0] == "params")
+        sections = {key[0] for key in changed_keys(planned.config, request.config)}
+        # With no queue to wait in and nothing new, the ranks' own checks come just as soon.
+        needs_preflight |= not request.config.resources.local or bool(sections & {"params", "resources", "train"})
+    replies = run_preflight(requests) if requests and needs_preflight else []
+    if new_code:
+        plan.code = code_of(requests, replies)
+    for index, (planned, request) in enumerate(zip(plan.runs, requests, strict=True)):
+        _change(planned, request.config, replies[index] if replies else None)
+
+
+def _change(planned: PlannedRun, new: Config, reply: PreflightReply | None) -> None:
+    if reply:
+        # New code may bring new params, at their defaults.
+        defaulted = dict(leaves(reply.params)).keys() - dict(leaves(new.params or {})).keys()
+        free = {("params", *key) for key in reply.path_keys | defaulted}
+        new, planned.samples = with_reply(new, reply), reply.samples
+        refuse_harmful_changes(planned.config, new, lambda key: key in free)
+    new.train.check_sizes(planned.samples, new.resources.ranks)
+    planned.config = new
+    step = planned.status.step if planned.status else planned.checkpoint_step
+    if (planned.total_steps or new.train.steps or step) < step:
+        raise UserError(
+            f"{planned.run.name} is at step {step}, past the new length. Raise train.steps or train.epochs."
+        )

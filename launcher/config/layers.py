@@ -1,0 +1,83 @@
+"""Stacks the config's layers: files, the cluster profile, overrides, flags."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.config.files import load_cluster
+from launcher.config.overrides import Override
+from launcher.config.schema import Config
+from launcher.config.tree import Origin, Tree
+from launcher.config.validation import absolute, validate, yes_or_no
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The resource flags. None means not given."""
+
+    nodes: int | None = None
+    gpus: int | None = None
+    procs: int | None = None
+    local: bool = False
+    cluster: str | Path | None = None
+    partition: str | None = None
+    time: str | int | None = None
+
+    @property
+    def ask_for_slurm(self) -> bool:
+        return not self.local and any(
+            value is not None for value in (self.nodes, self.cluster, self.partition, self.time)
+        )
+
+
+def stack(base: Tree, overrides: Sequence[Override], flags: Flags, is_new: bool, default_cluster: str | None) -> Tree:
+    """`base` is a config file's tree, or for a run that exists, the config that it last used."""
+    # A schedule's name goes first, since it drops the arguments that came before it.
+    layers = [each.layer for each in sorted(overrides, key=lambda each: not each.key.endswith(".schedule.name"))]
+    was_local = _is_local(base)
+    local = flags.local or (not flags.ask_for_slurm and _is_local(base.merged(*layers)))
+    # The default profile is for new SLURM runs; one that has been on SLURM keeps the settings that it had.
+    is_new_to_slurm = not local and (is_new or was_local)
+    if cluster := flags.cluster or (default_cluster if is_new_to_slurm else None):
+        layers.insert(0, load_cluster(cluster))
+    if local and not was_local:
+        # What a run has had on a cluster says nothing about this machine.
+        here = {"nodes": 1} if is_new else {"nodes": 1, "gpus": None, "procs": None}
+        layers.insert(0, Tree({"resources": here}))
+    return base.merged(*layers, _flag_layer(flags, local))
+
+
+def _is_local(tree: Tree) -> bool:
+    return yes_or_no(tree.get(("resources", "local"))) is True
+
+
+def _flag_layer(flags: Flags, local: bool) -> Tree:
+    resources: dict[str, Any] = {"local": local}
+    if flags.gpus is not None or flags.procs is not None:
+        resources |= {"gpus": flags.gpus, "procs": flags.procs}  # one replaces the other
+    if flags.nodes is not None:
+        resources["nodes"] = flags.nodes
+    slurm = {name: value for name in ("partition", "time") if (value := getattr(flags, name)) is not None}
+    tree = Tree({"resources": resources, **({"slurm": slurm} if slurm else {})})
+    for section, names in tree.values.items():
+        tree.origins |= {(section, name): Origin(f"--{name}", Path.cwd()) for name in names}
+    tree.origins["resources",] = Origin("the command line", Path.cwd())
+    return tree
+
+
+def resolve(tree: Tree, runs: Path) -> Config:
+    """Checks all but `params`, and makes the files that the config names absolute. Runs are named under `runs`."""
+    keys: list[tuple[str | int, ...]] = [("job",)]
+    if isinstance(callbacks := tree.get(("callbacks",)), list):
+        keys += [("callbacks", index, "name") for index in range(len(callbacks))]
+    if isinstance(optimizers := tree.get(("optimizers",)), dict):
+        keys += [("optimizers", group, *rest) for group in optimizers for rest in (("name",), ("schedule", "name"))]
+    for key in keys:
+        if isinstance(spec := tree.get(key), str) and ".py:" in spec:
+            file, _, name = spec.rpartition(":")
+            tree.put(key, f"{absolute(file, tree.origin(key).folder)}:{name}")
+    source = tree.get(key := ("train", "init_from"))
+    if isinstance(source, str) and not absolute(source, tree.origin(key).folder).exists() and (runs / source).is_dir():
+        tree.put(key, str((runs / source).absolute()))
+    return validate(Config, tree)

@@ -1,0 +1,75 @@
+"""Writes and reads the protocol's records. What is read has been checked against its type."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from launcher.runs.directory import Run
+from launcher.runs.files import RESERVE, is_disk_full, read_records, write_json
+from launcher.runs.protocol import CLEAN_ENDS, AnyEvent, Event, Failed, Failure, ProgressRecord, RankEvent
+
+
+def record_event(path: Path, event: Event, *, first: bool = False) -> None:
+    """Appends an event. With `first`, raises FileExistsError unless this call is the one that creates the file."""
+    line = json.dumps(msgspec.to_builtins(event)).encode() + b"\n"  # msgspec's own JSON refuses undecodable file names
+    try:
+        with path.open("xb" if first else "ab") as file:
+            file.write(line)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        # The reserve exists so that a run can still say why it ended.
+        path.with_name(RESERVE).unlink(missing_ok=True)
+        with path.open("ab") as file:
+            file.write(b"\n" + line)
+
+
+def read_events(path: Path | str) -> list[Event]:
+    """Leaves out what is damaged, and the events that only a newer launcher knows."""
+    events = []
+    for record in read_records(path):
+        with suppress(msgspec.ValidationError):
+            events.append(msgspec.convert(record, AnyEvent))
+    return events
+
+
+def write_progress(run: Run, attempt: int, progress: ProgressRecord) -> None:
+    write_json(run.progress_file(attempt), msgspec.to_builtins(progress), durable=False)
+
+
+def read_progress(run: Run, attempt: int) -> ProgressRecord | None:
+    """None until rank 0 is ready to train."""
+    try:
+        return msgspec.convert(json.loads(run.progress_file(attempt).read_bytes()), ProgressRecord)
+    except (OSError, ValueError, msgspec.ValidationError):
+        return None
+
+
+def failed_event(failure: Failure, signals: list[str] | None = None) -> Failed:
+    return Failed(**msgspec.structs.asdict(failure), signals=signals or [])
+
+
+def rank_events(run: Run, attempt: int) -> list[RankEvent]:
+    """Of all ranks, in the order of their clocks. Nothing that follows a rank's clean end counts as a failure."""
+    events: list[RankEvent] = []
+    for path in run.events.glob(run.rank_file(attempt, "*").name):
+        has_ended = False
+        for event in read_events(path):
+            if isinstance(event, RankEvent) and not (has_ended and isinstance(event, Failed)):
+                events.append(event)
+            has_ended |= isinstance(event, CLEAN_ENDS)
+    return sorted(events, key=lambda event: event.time)
+
+
+def first_failure(events: list[RankEvent]) -> Failure | None:
+    """The failure that caused the others: when one rank dies, the rest fail too, for want of a peer."""
+    first_of_rank: dict[int, Failed] = {}
+    for event in events:
+        if isinstance(event, Failed):
+            first_of_rank.setdefault(event.rank, event)
+    if not first_of_rank:
+        return None
+    causes = [event for event in first_of_rank.values() if event.kind != "peer"] or list(first_of_rank.values())
+    return msgspec.convert(causes[0], Failure, from_attributes=True)

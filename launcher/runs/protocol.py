@@ -1,0 +1,167 @@
+"""What a run's processes tell each other: variables, signals, exit codes, events and the progress record.
+
+Released supervisors and ranks speak this too, so names keep their meaning. A new field needs a default, and readers
+pass over fields and events that they do not know.
+"""
+
+import signal
+import time
+from typing import Literal
+
+from msgspec import Struct, field
+
+# Variables.
+RUN = "LAUNCHER_RUN"  # the run directory
+ATTEMPT = "LAUNCHER_ATTEMPT"  # set only below a supervisor
+RANK = "LAUNCHER_RANK"  # these two only for a local run
+RANKS = "LAUNCHER_RANKS"
+KEEPER = "LAUNCHER_KEEPER"  # the process id of this rank's keeper
+CLUSTER = "LAUNCHER_CLUSTER"  # the user's default profile
+RANK_VARIABLES = (RUN, ATTEMPT, RANK, RANKS, KEEPER)
+
+# Signals.
+STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGUSR2})  # each asks a run to save and leave
+TIME_LIMIT_WARNING = signal.SIGUSR2
+DUMP_STACKS = signal.SIGUSR1
+LISTENING = signal.SIGRTMIN  # from a rank to its keeper: "send the signals to me"
+
+# Exit codes.
+EXIT_FAILED = 1
+EXIT_BAD_USAGE = 2
+EXIT_RESUMABLE = 75
+EXIT_CTRL_C = 130
+
+Action = Literal["finish", "restart", "requeue", "stop", "cancel", "fail"]
+
+
+class Failure(Struct, frozen=True):
+    """`kind` is `error` (bad input), `crashed` (an exception), `killed`, `hung`, or `peer` (another rank vanished)."""
+
+    kind: str
+    message: str
+    rank: int | None = None
+    node: str | None = None
+    step: int | None = None
+    traceback: str | None = None
+    hardware: bool = False  # whether another node might not have the fault
+
+
+class ProgressRecord(Struct, kw_only=True):
+    """What rank 0 says of its attempt about once a second, from when it is ready to train."""
+
+    start_step: int
+    end_step: int
+    saved_step: int
+    total_steps: int | None = None
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
+    metrics: dict[str, float | None] = field(default_factory=dict)  # the latest value of each
+    remarks: list[str] = field(default_factory=list)  # for `status`
+    time: float = 0.0
+
+
+class Event(Struct, tag_field="event", tag=str.lower, kw_only=True):
+    """A line of a file in `events/`. Its name there is that of its class, in lower case."""
+
+    time: float = field(default_factory=time.time)
+
+
+# A submission's events, written by the command that made it.
+
+
+class Submitted(Event, kw_only=True):
+    backend: str  # `local`, `slurm`, or `external` for the user's own launcher
+    host: str | None = None
+    pid: int | None = None
+    process_start: float | None = None
+    job_id: str | None = None
+    total_steps: int | None = None
+
+
+class Queued(Event, kw_only=True):
+    job_id: str
+    log: str
+
+
+class Returned(Event, kw_only=True):
+    """The user's own job has come back after a requeue, in a new process."""
+
+    host: str
+    pid: int
+    process_start: float
+
+
+class Withdrawn(Event, kw_only=True):
+    """A local sweep was stopped before this run's turn."""
+
+    withdrawn: bool = True
+
+
+# An attempt's events, written by its supervisor.
+
+
+class Started(Event, kw_only=True):
+    submission: int
+    ranks: int
+    job_id: str | None = None
+    nodes: str | None = None
+
+
+class Ending(Event, kw_only=True):
+    """The scheduler is taking the job away, and may kill the supervisor before it can say more."""
+
+    reason: str
+
+
+class Ended(Event, kw_only=True):
+    """Holds the last progress record too, so that `status` reads one file for a finished attempt."""
+
+    action: Action
+    reason: str
+    end_time: float
+    note: str | None = None
+    exclude: str | None = None
+    failure: Failure | None = None
+    start_step: int | None = None
+    end_step: int | None = None
+    saved_step: int | None = None
+    total_steps: int | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+
+# A rank's events, written by the rank or its keeper.
+
+
+class RankEvent(Event, kw_only=True):
+    signals: list[str] = field(default_factory=list)  # the names of the stop signals received
+
+
+class Signalled(RankEvent):
+    """The keeper has received a stop signal."""
+
+
+class Completed(RankEvent):
+    """A clean end: the run is done."""
+
+
+class Stopped(RankEvent):
+    """A clean end: the work is saved, and more is to come."""
+
+
+class Failed(RankEvent, kw_only=True):
+    """Has the fields of a `Failure`."""
+
+    kind: str
+    message: str
+    rank: int
+    node: str | None = None
+    step: int | None = None
+    traceback: str | None = None
+    hardware: bool = False
+
+
+CLEAN_ENDS = (Completed, Stopped)
+AnyEvent = (
+    Submitted | Queued | Returned | Withdrawn | Started | Ending | Ended | Signalled | Completed | Stopped | Failed
+)

@@ -1,0 +1,93 @@
+"""A rank's part in an attempt: joining it, and recording how it ended. It imports no torch."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from typing import TYPE_CHECKING
+
+from launcher.runs import protocol
+from launcher.runs.directory import Run
+from launcher.runs.events import failed_event, record_event
+from launcher.runs.protocol import Completed, Failure, RankEvent, Returned, Stopped
+from launcher.session.failures import describe_failure
+from launcher.session.placement import find_placement
+from launcher.session.signals import StopSignals
+from launcher.slurm.allocation import SlurmAllocation
+from launcher.slurm.environment import is_in_a_job
+from launcher.slurm.status import status_of
+from launcher.supervisor.attempts import OpenAttempt
+from launcher.supervisor.claims import claim
+from launcher.supervisor.processes import identity
+from launcher.supervisor.status import Status
+
+if TYPE_CHECKING:
+    from launcher.session.world import World
+
+log = logging.getLogger(__name__)
+
+
+class RankAttempt:
+    """Below a supervisor, the attempt is open already. Otherwise rank 0 does the supervisor's bookkeeping."""
+
+    def __init__(self, run: Run, signals: StopSignals) -> None:
+        self.run, self.signals = run, signals
+        self.placement = find_placement()
+        self.number = int(os.environ.get(protocol.ATTEMPT, 0))
+        self.is_supervised = self.number > 0
+        self._start_time = time.time()
+        self._own: OpenAttempt | None = None
+
+    def open(self, world: World) -> bool:
+        """Returns whether there is work to do."""
+        if not self.is_supervised:
+            self.number = world.from_first(self._open_own)
+        return self.number > 0
+
+    def end(self, world: World, completed: bool) -> None:
+        """Records a clean end. The gather makes every rank wait for rank 0's save."""
+        signals = sorted(set().union(*world.gather(self.signals.received())))
+        self._record(Completed(signals=signals) if completed else Stopped(signals=signals))
+        if self._own:
+            self._own.close()
+        if not self.is_supervised:
+            world.barrier()  # a rank that left before the requeue could make SLURM end the job
+
+    def fail(self, error: BaseException, step: int | None) -> Failure:
+        failure = describe_failure(error, self.run, self.placement.rank, step)
+        if self.number:
+            self._record(failed_event(failure, sorted(self.signals.received())))
+        if self._own:
+            self._own.close()
+        return failure
+
+    def _open_own(self) -> int:
+        allocation = SlurmAllocation() if is_in_a_job() else None
+        submission = _claim_for_own_launcher(self.run, allocation.job_id if allocation else None)
+        if submission is None:
+            log.info("%s has completed. There is nothing to do.", self.run.path)
+            return 0
+        self._own = OpenAttempt(
+            self.run, submission, self.placement.size, allocation, supervised=False, start_time=self._start_time
+        )
+        return self._own.number
+
+    def _record(self, event: RankEvent) -> None:
+        record_event(self.run.rank_file(self.number, self.placement.rank), event)
+
+
+def _claim_for_own_launcher(run: Run, job_id: str | None) -> int | None:
+    """Claims a run for ranks that the user has started. Returns the submission, or None if the run has completed."""
+    status = status_of(run)
+    if status.state == "completed":
+        return None
+    last = status.history.submissions[-1] if status.history.submissions else None
+    if last and last.backend == "external" and job_id and last.job_id == job_id and not last.cancelled:
+        attempts = status.history.attempts_of(last.number)
+        if attempts and attempts[-1].action == "requeue":
+            record_event(run.submission_file(last.number), Returned(**identity()._asdict()))
+            return last.number
+        if last.host != identity().host:  # the run looks live only because this very job is in the queue
+            status = Status(run, status.history, "stopped")
+    return claim(status, "external", job_id=job_id)

@@ -1,0 +1,36 @@
+"""Describes an exception for the supervisor, which decides from that what follows."""
+
+import re
+import traceback
+
+from launcher.errors import UserError
+from launcher.runs.directory import Run
+from launcher.runs.files import is_disk_full
+from launcher.runs.protocol import Failure
+from launcher.slurm.environment import node_name
+
+_LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited|Failed to recv|Connection refused")
+_HARDWARE = re.compile(r"CUDA (driver )?error(?!: (out of memory|device-side))|NCCL|cuDNN|ECC|Input/output error")
+
+
+def describe_failure(error: BaseException, run: Run, rank: int, step: int | None) -> Failure:
+    if is_disk_full(error):
+        message = (
+            f"The disk or quota that holds {run.path} is full. Earlier checkpoints are whole: free space and resume."
+        )
+        return Failure("error", message, rank, node_name(), step)
+    if isinstance(error, UserError):
+        return Failure("error", str(error), rank, node_name(), step)
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        message = f"The job called sys.exit({error.code!r}) before the run had ended. A callback can call finish()."
+    if isinstance(error, FileNotFoundError) and str(run.code()) in str(error):
+        message += ". The run's copy of the code has no data beside it: pass the data's path in params."
+    distributed = "gloo" in message or type(error).__module__.startswith("torch.distributed")
+    kind = "peer" if distributed and _LOST_PEER.search(message) else "crashed"
+    # The frames above the job's own code are ours and torch's; the log keeps them.
+    own = error.__traceback__
+    while own and not own.tb_frame.f_code.co_filename.startswith(str(run.code())):
+        own = own.tb_next
+    text = "".join(traceback.format_exception(type(error), error, own or error.__traceback__))
+    return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], bool(_HARDWARE.search(message)))

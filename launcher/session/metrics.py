@@ -1,0 +1,70 @@
+"""metrics.jsonl, the previews and TensorBoard. They show each step once, however often it was run."""
+
+import io
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from launcher.errors import UserError
+from launcher.runs.directory import Run
+from launcher.runs.files import publishing, read_records
+
+
+class MetricsWriter:
+    def __init__(self, run: Run, attempt: int, first_step: int) -> None:
+        """Drops what earlier attempts logged from `first_step` on, since that work was not kept."""
+        self._run = run
+        kept = [record for record in read_records(run.metrics) if record["step"] < first_step]
+        with publishing(run.metrics, durable=False) as file:
+            file.writelines(json.dumps(record).encode() + b"\n" for record in kept)
+        self.latest: dict[str, float | None] = {key: value for record in kept for key, value in record.items()}
+        self.latest.pop("step", None)
+        # Unbuffered, so that a kill loses nothing and a forked loader worker has nothing to flush.
+        self._lines = run.metrics.open("ab", buffering=0)
+        self._board = SummaryWriter(
+            str(run.path / "tensorboard"), purge_step=first_step, filename_suffix=f".attempt-{attempt:04}"
+        )
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        finite = finite_or_none(values)
+        self._lines.write(json.dumps({"step": step, **finite}).encode() + b"\n")
+        self.latest |= finite
+        for name, value in values.items():
+            self._board.add_scalar(name, value, step)
+        self._board.flush()  # its queue would not outlive a kill
+
+    def write_picture(self, step: int, name: str, picture: Any) -> None:
+        from PIL import Image
+
+        pixels = as_pixels(name, picture)
+        self._board.add_image(name, pixels, step, dataformats="HWC")
+        self._board.flush()
+        png = io.BytesIO()
+        Image.fromarray(pixels).save(png, "png")
+        self._run.previews.mkdir(exist_ok=True)
+        with publishing(self._run.previews / (re.sub(r"[^\w.-]+", "-", name) + ".png"), durable=False) as file:
+            file.write(png.getvalue())
+
+    def close(self) -> None:
+        self._lines.close()
+        self._board.close()
+
+
+def finite_or_none(values: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def as_pixels(name: str, picture: Any) -> np.ndarray:
+    array = picture.detach().cpu() if isinstance(picture, torch.Tensor) else torch.tensor(np.ascontiguousarray(picture))
+    if array.ndim != 3 or array.shape[2] != 3:
+        raise UserError(f"The preview {name} has the shape {tuple(array.shape)}. Return [height, width, 3].")
+    if array.is_floating_point():
+        array = array.float().nan_to_num().clamp(0, 1).mul(255).round()
+    return array.to(torch.uint8).numpy()

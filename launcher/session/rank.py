@@ -1,0 +1,118 @@
+"""What any training loop needs of its run: the vote, checkpoints, metrics and progress. Only rank 0 writes."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from launcher.config.durations import to_seconds
+from launcher.runs.events import read_events
+from launcher.runs.files import write_json
+from launcher.runs.heartbeat import Heartbeat
+from launcher.session import checkpoints
+from launcher.session.attempt import RankAttempt
+from launcher.session.checkpoint_writer import CheckpointWriter
+from launcher.session.metrics import MetricsWriter, finite_or_none
+from launcher.session.progress import BeatOnLog, ProgressReporter
+from launcher.session.stopwatch import Stopwatch
+from launcher.session.vote import Vote
+from launcher.session.world import World
+
+log = logging.getLogger(__name__)
+
+
+class RankSession:
+    """Every rank calls `load_checkpoint`, `begin`, then `vote`, `log` and `save` as it goes, `finish` and `close`."""
+
+    def __init__(self, attempt: RankAttempt, world: World) -> None:
+        self.run, self.attempt, self.signals, self.world = attempt.run, attempt.number, attempt.signals, world
+        self.config = self.run.config()
+        heartbeat = Heartbeat(self.run, to_seconds(self.config.recovery.hang_timeout))
+        heartbeat.beat()
+        self.stopwatch = Stopwatch(self._seconds_since_start() if world.is_first else 0.0)
+        self.progress = ProgressReporter(self.run, self.attempt, world.is_first, heartbeat, self.stopwatch)
+        self._beat_on_log = BeatOnLog(heartbeat)
+        logging.getLogger().addHandler(self._beat_on_log)
+        self._metrics: MetricsWriter | None = None
+        self._writer: CheckpointWriter | None = None
+        self._last_save = time.monotonic()
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        """The newest whole one, or None for a run that has never saved."""
+        path, remarks = self.world.from_first(lambda: checkpoints.checkpoint_to_resume(self.run))
+        for remark in remarks:
+            self.progress.remark(remark)
+        if path is None:
+            return None
+        state = checkpoints.load(path)
+        log.info("Loaded %s.", path)
+        return state
+
+    def begin(self, step: int, total_steps: int | None, first_step_to_log: int) -> None:
+        """Ends the start-up. `step` counts the finished steps."""
+        if self.world.is_first:
+            self._metrics = MetricsWriter(self.run, self.attempt, first_step_to_log)
+            keep = self.config.checkpoint.keep
+            self._writer = CheckpointWriter(self.run, keep, self.world.device, self.progress.note_durable)
+        self._last_save = time.monotonic()
+        self.stopwatch.switch("compute")
+        self.progress.begin(step, total_steps, self._metrics.latest if self._metrics else {})
+
+    def vote(self) -> Vote:
+        """This rank's own vote. Only rank 0's clock counts for checkpoint.every_minutes."""
+        minutes = self.config.checkpoint.every_minutes
+        save = minutes is not None and self.world.is_first and time.monotonic() - self._last_save >= 60 * minutes
+        if save:
+            self._last_save = time.monotonic()
+        return Vote(stop=bool(self.signals.received()), save=save)
+
+    def finished_step(self, step: int) -> None:
+        self.progress.tick(step)
+        if self._writer:
+            self._writer.raise_if_failed()
+
+    def log(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Any]) -> None:
+        if self._metrics is None:
+            return
+        self._metrics.write(step, values)
+        for name, picture in pictures.items():
+            self._metrics.write_picture(step, name, picture)
+        self.progress.set_metrics(self._metrics.latest)
+
+    def save(self, state: dict[str, Any], best_step: int | None = None, is_last: bool = False) -> None:
+        """Saves rank 0's `state`, which must have the key `step`. See `CheckpointWriter.save`."""
+        if self._writer:
+            self._writer.save(state, best_step, is_last)
+        self._last_save = time.monotonic()
+
+    def before_update(self) -> None:
+        """Call it before anything changes the `optimizers` of the state that was last saved."""
+        if self._writer:
+            self._writer.before_update()
+
+    def finish(self, step: int, results: Mapping[str, float] | None) -> None:
+        """Waits for the last save. `results` is None for a run that has only stopped."""
+        if self._writer is None:
+            return
+        with self.stopwatch.phase("saving"):
+            self._writer.wait()
+        if results is not None:
+            write_json(self.run.results, {"step": step, **finite_or_none(results)})
+        self.progress.report()
+        outcome = "Stopped" if results is None else "Completed"
+        log.info("%s at step %d. Time: %s.", outcome, step, self.stopwatch.summary())
+
+    def close(self) -> None:
+        """After a crash too, a write in flight is worth finishing, and the last step worth reporting."""
+        logging.getLogger().removeHandler(self._beat_on_log)
+        if self._writer and self._metrics:
+            with suppress(Exception):
+                self._writer.wait()
+                self.progress.report()
+            with suppress(OSError):  # a full disk has been reported already
+                self._metrics.close()
+
+    def _seconds_since_start(self) -> float:
+        started, *_ = read_events(self.run.attempt_file(self.attempt))
+        return max(0.0, time.time() - started.time)

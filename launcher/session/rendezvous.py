@@ -1,0 +1,55 @@
+"""How the ranks of one start find each other."""
+
+import ipaddress
+import os
+import socket
+import time
+from datetime import timedelta
+
+import msgspec
+import torch.distributed as dist
+
+from launcher.errors import UserError
+from launcher.runs.directory import Run
+from launcher.runs.files import write_json
+from launcher.session.placement import Placement
+from launcher.slurm.environment import own_address
+
+JOIN_SECONDS = 1800
+
+
+def meet(run: Run, placement: Placement) -> dist.Store:
+    """Rank 0 listens on a port that the system says is free, and leaves its address in the run directory."""
+    if placement.size == 1:
+        return dist.HashStore()
+    if placement.starter == "torchrun":
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
+        return dist.PrefixStore(f"launcher-{placement.launch}", store)
+    path = run.events / f"address-{placement.launch}.json"
+    timeout = timedelta(seconds=JOIN_SECONDS)
+    if placement.rank == 0:
+        host = "127.0.0.1" if placement.starter == "local" else own_address()
+        server = listen(host)
+        port = server.getsockname()[1]
+        write_json(path, [host, port], durable=False)
+        try:
+            return dist.TCPStore(host, port, placement.size, True, timeout, master_listen_fd=server.detach())
+        finally:
+            path.unlink()
+    deadline = time.monotonic() + JOIN_SECONDS
+    while path.name not in os.listdir(path.parent):  # listing refreshes NFS's cache
+        if time.monotonic() > deadline:
+            raise UserError(f"Rank {placement.rank} never saw {path}. Put the run directory on a shared file system.")
+        time.sleep(0.02 + placement.size / 1000)
+    host, port = msgspec.json.decode(path.read_bytes(), type=tuple[str, int])
+    return dist.TCPStore(host, port, placement.size, False, timeout)
+
+
+def listen(host: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+        return socket.create_server((host, 0), family=family, backlog=4096)
+    except (ValueError, OSError):  # a host's own name often points at loopback, though only on that host
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+        return socket.create_server(("", 0), backlog=4096)

@@ -1,0 +1,160 @@
+"""Stop signals only set a flag, which the loop reads between steps. The rank's own children are left as they were."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from launcher.runs import protocol
+from launcher.runs.directory import Run
+from launcher.runs.events import read_events
+from launcher.runs.protocol import DUMP_STACKS, EXIT_CTRL_C, LISTENING, STOP_SIGNALS, TIME_LIMIT_WARNING, Signalled
+from launcher.session.placement import find_placement
+from launcher.supervisor.processes import is_ancestor
+
+KEEPER_SECONDS = 0.2  # for a keeper to record a signal that has reached all processes of the job
+
+_PLAIN_HANDLERS: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
+
+class StopSignals:
+    """Notes the stop signals from `listen` until `release`.
+
+    The time limit's warning stays blocked and is polled for. SLURM sends it to every process of the job, and the
+    rank's children, which inherit the mask, would otherwise die of it.
+    """
+
+    listening: StopSignals | None = None
+
+    def __init__(self) -> None:
+        self._received: set[int] = set()
+        self._handler = self._note  # one object, so that it can be told from other handlers
+        self._earlier_handlers: dict[int, Any] = {}
+        self._job_handlers: dict[int, Any] = {}
+
+    def listen(self) -> None:
+        self._earlier_handlers = {number: self._install(number) for number in STOP_SIGNALS}
+        signal.siginterrupt(signal.SIGCONT, False)  # submitit handles CONT, which SLURM sends along
+        signal.pthread_sigmask(signal.SIG_BLOCK, {TIME_LIMIT_WARNING})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS - {TIME_LIMIT_WARNING})  # the keeper has held them
+        StopSignals.listening = self
+        keeper = int(os.environ.get(protocol.KEEPER, 0))
+        if keeper and is_ancestor(keeper):
+            faulthandler.register(DUMP_STACKS, file=sys.__stderr__ or 2)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {DUMP_STACKS})
+            os.kill(keeper, LISTENING)
+
+    def received(self) -> set[str]:
+        """The names of the signals so far. It also takes back any signal for which the job has set a handler."""
+        if signal.sigtimedwait({TIME_LIMIT_WARNING}, 0):
+            self._received.add(TIME_LIMIT_WARNING)
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) is not self._handler:
+                self._job_handlers[number] = self._install(number)
+        return {signal.Signals(number).name for number in self._received}
+
+    def run_job_handlers(self) -> None:
+        """Call it once the work is saved, since such a handler often exits."""
+        for number in sorted(self._received):
+            handler = self._job_handlers.get(number)
+            if callable(handler) and handler is not signal.default_int_handler:
+                handler(number, None)
+
+    def release(self) -> None:
+        """After a signal the handlers stay: the process is leaving, and a late TERM must not end it before it has."""
+        if self.received():
+            return
+        StopSignals.listening = None
+        for number, handler in (self._earlier_handlers | self._job_handlers).items():
+            signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {TIME_LIMIT_WARNING})
+
+    def hand_back_in_child(self) -> None:
+        """Gives a forked child the handlers that it would have had under plain Python."""
+        StopSignals.listening = None
+        for number, plain in _PLAIN_HANDLERS.items():
+            if signal.getsignal(number) is self._handler:
+                signal.signal(number, self._job_handlers.get(number, plain))
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and (events := _slurm_keepers_events()):
+            signal.signal(signal.SIGTERM, _OutlivesPreemption(events))
+
+    def _install(self, number: int) -> Any:
+        earlier = signal.signal(number, self._handler)
+        signal.siginterrupt(number, False)  # not every C library retries an interrupted system call
+        return signal.SIG_DFL if earlier is None else earlier
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self._received:
+            os._exit(EXIT_CTRL_C)
+        self._received.add(number)
+
+
+class _OutlivesPreemption:
+    """A forked child's handler of TERM. It ends the child as usual, unless SLURM has sent TERM to the whole job.
+
+    The rank may need its pool or manager to finish the step that it is about to save.
+    """
+
+    def __init__(self, keepers_events: Path) -> None:
+        self._events, self._birth = keepers_events, time.time()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_DFL)  # so that the rank can still end it
+        time.sleep(KEEPER_SECONDS)
+        events = (event for event in read_events(self._events) if isinstance(event, Signalled))
+        if not any("SIGTERM" in event.signals and event.time > self._birth for event in events):
+            signal.raise_signal(number)
+
+
+def _slurm_keepers_events() -> Path | None:
+    if protocol.ATTEMPT not in os.environ or protocol.RANK in os.environ:
+        return None
+    return Run(Path(os.environ[protocol.RUN])).rank_file(int(os.environ[protocol.ATTEMPT]), find_placement().rank)
+
+
+@contextmanager
+def starting_deaf_workers() -> Iterator[None]:
+    """Holds the stop signals back from the workers forked in here, until they call `ignore_stop_signals`."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def ignore_stop_signals() -> None:
+    """With a handler that does nothing, which, unlike SIG_IGN or a mask, the worker's own programs do not inherit."""
+    for number in _PLAIN_HANDLERS:
+        signal.signal(number, lambda number, frame: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PLAIN_HANDLERS)
+
+
+# A signal that came between a fork and the child's own handlers would be lost, so it waits.
+_fork = threading.local()
+
+
+def _before_fork() -> None:
+    _fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+def _after_fork_in_parent() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _fork.mask)
+
+
+def _after_fork_in_child() -> None:
+    if StopSignals.listening:
+        StopSignals.listening.hand_back_in_child()
+    signal.pthread_sigmask(signal.SIG_SETMASK, _fork.mask)
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

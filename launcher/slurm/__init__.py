@@ -1,0 +1,1 @@
+"""All that knows SLURM or submitit."""

@@ -1,0 +1,60 @@
+"""A run as a batch job. Its script `exec`s the supervisor, which starts the ranks with srun."""
+
+import logging
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from launcher.config.schema import Config
+from launcher.runs.directory import Run
+from launcher.runs.history import read_history
+from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE, Failure
+from launcher.slurm.allocation import SlurmAllocation
+from launcher.slurm.executor import Executor
+from launcher.slurm.srun import SrunRanks
+from launcher.slurm.submitit_internals import read_task, task_file
+from launcher.supervisor.attempts import OpenAttempt
+from launcher.supervisor.decision import fruitless_attempts
+from launcher.supervisor.program import program_of
+from launcher.supervisor.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+def executor_for(config: Config, folder: Path, name: str) -> Executor:
+    supervisor = f"exec {shlex.quote(sys.executable)} -P -m launcher.slurm"
+    return Executor(folder, name, config.slurm, config.resources, config.cpus_per_rank, supervisor)
+
+
+def _run_of(pickle: Path) -> Run:
+    """A job can start before `submit` has named its pickle and recorded its id, so this waits for both."""
+    run = None
+    for _ in range(600):
+        if run is None and pickle.name in os.listdir(pickle.parent):  # listing refreshes NFS's cache
+            run = Run(read_task(pickle).run_dir)
+        if run and not read_history(run).submissions[-1].is_being_queued:
+            break
+        time.sleep(0.2)
+    if run is None:
+        sys.exit(f"{pickle} is not visible on this node. Put the run directory on a file system that the nodes share.")
+    return run
+
+
+def supervise(submitit_folder: str) -> int:
+    allocation = SlurmAllocation()
+    run = _run_of(task_file(submitit_folder, allocation.job_id))
+    history, config = read_history(run), run.config()
+    submission = history.submissions[-1].number
+    attempts = tuple(history.attempts_of(submission))
+    if history.submissions[-1].job_id != allocation.job_id or (attempts and attempts[-1].action == "finish"):
+        log.info("%s has completed, or has been resumed elsewhere. There is nothing to do.", run.path)
+        return 0
+    if history.submissions[-1].cancelled or fruitless_attempts(attempts) >= config.recovery.max_failures:
+        # Cancelled during a requeue, or lost again and again with no supervisor left to give up.
+        lost = Failure("peer", "Too many attempts were lost before they had saved anything.")
+        OpenAttempt(run, submission, 0, allocation, True).close(failure=lost)
+        return EXIT_FAILED
+    decision = Supervisor(run, submission, program_of(config), SrunRanks(run, config), allocation)()
+    return {"finish": 0, "fail": EXIT_FAILED}.get(decision.action, EXIT_RESUMABLE)

@@ -1,0 +1,123 @@
+"""Writes and submits sbatch scripts, through submitit."""
+
+import io
+import math
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import submitit
+
+from launcher.config.durations import to_seconds
+from launcher.config.interpreter import search_path
+from launcher.config.schema import Resources, Slurm
+from launcher.errors import UserError
+from launcher.runs import protocol
+from launcher.slurm.commands import SlurmError
+from launcher.slurm.submitit_internals import REFUSALS, EditingExecutor
+
+MAX_ARRAY_TASKS = 1000  # SLURM's default MaxArraySize is 1001
+
+_SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
+
+
+class Executor(EditingExecutor):
+    """submitit's executor with a site's settings, and without the directives that the site has removed."""
+
+    def __init__(self, folder: Path, name: str, site: Slurm, resources: Resources, cpus: int, python: str) -> None:
+        if match := re.search(r"[%\\\x00-\x1f\x7f]", str(folder)):
+            raise UserError(f"SLURM would misread the {match[0]!r} in {str(folder)!r}. Choose a path without it.")
+        super().__init__(folder, python=python)
+        seconds = to_seconds(site.time)
+        directives = {
+            "partition": site.partition,
+            "account": site.account,
+            "qos": site.qos,
+            "constraint": site.constraint,
+            "mem": site.mem,
+            "requeue": True,
+            "wckey": None,
+            **_gpu_directives(site, resources),
+            **site.sbatch,
+        }
+        self._directives = {key: value for key, value in directives.items() if value is not None and value is not False}
+        self._removed = tuple(f"#SBATCH --{key}" for key in directives.keys() - self._directives.keys())
+        self.update_parameters(
+            job_name=name,
+            nodes=resources.nodes,
+            ntasks_per_node=resources.ranks_per_node,
+            cpus_per_task=cpus,
+            time=math.ceil(seconds / 60),
+            signal_delay_s=max(1, min(site.warning_seconds, int(seconds / 4))),
+            array_parallelism=site.max_parallel,
+            setup=[*site.setup, *(f"export {key}={shlex.quote(value)}" for key, value in site.env.items())],
+            stderr_to_stdout=True,
+            use_srun=False,
+        )
+        # A key that submitit has too must be spelt its way, or the script would hold both.
+        self.update_parameters(
+            additional_parameters={
+                key if key == "open-mode" else key.replace("-", "_"): value for key, value in self._directives.items()
+            }
+        )
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # a dry run needs no SLURM
+
+    def submit_all(self, tasks: Sequence[Callable[[], Any]]) -> list[submitit.Job[Any]]:
+        """Submits one job, or an array."""
+        try:
+            with self._environment(), redirect_stderr(io.StringIO()):  # submitit would print the refusal as well
+                return [self.submit(tasks[0])] if len(tasks) == 1 else self.submit_array_as_is(tasks)
+        except REFUSALS as error:
+            raise SlurmError(f"SLURM refused the job, so nothing was queued:\n{error}") from None
+
+    def edit_script(self, text: str) -> str:
+        return "\n".join(line for line in text.split("\n") if line.partition("=")[0] not in self._removed)
+
+    @contextmanager
+    def _environment(self) -> Iterator[None]:
+        """An outer job's variables would override our directives. The site's own must stay."""
+        keep = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"]
+        keep += [f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in self._directives]
+        kept = {name: os.environ[name] for name in keep if name in os.environ}
+        outer = [*protocol.RANK_VARIABLES, "TORCHELASTIC_RUN_ID"]
+        if "SLURM_JOB_ID" in os.environ:
+            outer += ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"]
+        with submitit.helpers.clean_env(outer), patch.dict(os.environ, kept | search_path()):
+            yield
+
+
+def require_slurm(instead: str) -> None:
+    if not shutil.which("sbatch"):
+        raise SlurmError(f"sbatch was not found: SLURM is not on this machine. {instead} to run here instead.")
+
+
+def rank_python(site: Slurm) -> str:
+    """The shell command for the Python that runs on the nodes. `-P` keeps the working directory from hiding modules."""
+    return f"{site.python or shlex.quote(sys.executable)} -P"
+
+
+def option_words(options: Mapping[str, Any]) -> list[str]:
+    kept = {key: value for key, value in options.items() if value is not None and value is not False}
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
+
+
+def _gpu_directives(site: Slurm, resources: Resources) -> dict[str, str]:
+    if not resources.gpus:
+        return {}
+    kind = f"{site.gpu_type}:" if site.gpu_type else ""
+    value = {
+        "gpus-per-node": f"{kind}{resources.gpus}",
+        "gres": f"gpu:{kind}{resources.gpus}",
+        "gpus-per-task": f"{kind}1",
+    }
+    return {site.gpu_request: value[site.gpu_request]}

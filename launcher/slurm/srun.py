@@ -1,0 +1,57 @@
+"""Ranks as the tasks of a job step."""
+
+import logging
+import os
+import shlex
+import signal
+import subprocess
+
+from launcher.config.schema import Config
+from launcher.runs.directory import Run
+from launcher.slurm.executor import option_words
+from launcher.supervisor.program import Program, python_module
+from launcher.supervisor.supervisor import Process, with_threads
+
+SRUN_EXIT_SECONDS = 15
+
+_GPU_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
+
+log = logging.getLogger(__name__)
+
+
+class SrunRanks:
+    def __init__(self, run: Run, config: Config) -> None:
+        self.options = {
+            "ntasks": config.resources.ranks,
+            # Some versions of srun do not inherit this from the job.
+            "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK"),
+            "kill-on-bad-exit": True,
+            "export": "ALL",
+            "output": run.rank_log("%t"),
+            "open-mode": "append",
+            **config.slurm.srun,
+        }
+        # Without these, the ranks share their node's GPUs. NCCL fails where cgroups hide a peer's.
+        self.unset = _GPU_BINDING if config.slurm.gpu_request == "gpus-per-task" else ()
+        self.threads = config.cpus_per_rank - config.train.workers
+        # A container that srun itself starts has only the Python that slurm.python names.
+        self.is_in_container = any(option.startswith("container") for option in config.slurm.srun)
+        self.python = config.slurm.python
+
+    def start(self, program: Program, environment: dict[str, str]) -> list[Process]:
+        keeper = python_module(
+            "launcher.slurm.task", program.as_argument(), python=self.python if self.is_in_container else None
+        )
+        command = ["srun", *option_words(self.options), *keeper.command]
+        log.info("%s", shlex.join(command))
+        whole = with_threads(environment, self.threads)
+        kept = {name: value for name, value in whole.items() if name not in self.unset}
+        return [subprocess.Popen(command, env=kept, stdin=subprocess.DEVNULL)]
+
+    def kill(self, process: Process) -> None:
+        process.send_signal(signal.SIGTERM)  # srun answers it by killing its tasks
+        try:
+            process.wait(SRUN_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:  # it would wait long for a dead node
+            process.kill()
+            process.wait()

@@ -1,0 +1,106 @@
+"""A run's state, with SLURM's queue asked about what the run's own records leave open."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from launcher.runs.directory import Run
+from launcher.runs.heartbeat import MAX_BEAT_SECONDS, last_beat
+from launcher.runs.history import History, read_history
+from launcher.slurm.commands import ENDED, WAITING, NoSlurm, QueueEntry, SlurmError, list_queue
+from launcher.supervisor.status import (
+    Finding,
+    State,
+    Status,
+    awaits_start,
+    last_attempt,
+    process_is_alive,
+    recorded_state,
+    seen_lately,
+    state_by_process,
+    state_when_gone,
+)
+
+Queue = dict[str, QueueEntry] | SlurmError  # or why it could not be listed
+
+_WAITING_FOR = {
+    "None": "about to start",
+    "BeginTime": "BeginTime: SLURM holds a requeued job back for a short while",
+    "Resources": "Resources: waiting for free nodes",
+    "Priority": "Priority: other jobs are ahead",
+    "JobArrayTaskLimit": "JobArrayTaskLimit: slurm.max_parallel runs are already running",
+}
+
+
+def statuses(runs: Sequence[Run]) -> list[Status]:
+    """With at most one call to the scheduler."""
+    histories = [read_history(run) for run in runs]
+    unsettled = [history.submissions[-1] for history in histories if not recorded_state(history)]
+    queue: Queue
+    try:
+        queue = list_queue(submission.job_id for submission in unsettled if submission.job_id)
+    except SlurmError as error:
+        queue = error
+    results = []
+    for run, history in zip(runs, histories, strict=True):
+        status = _status(run, history, queue)
+        if not status.is_live and not recorded_state(history):
+            status = _status(run, read_history(run), queue)  # it may have ended properly between the two looks
+        results.append(status)
+    return results
+
+
+def status_of(run: Run) -> Status:
+    return statuses([run])[0]
+
+
+def _status(run: Run, history: History, queue: Queue) -> Status:
+    if recorded := recorded_state(history):
+        return Status(run, history, *recorded)
+    if (job_id := history.submissions[-1].job_id) is None:
+        return Status(run, history, *state_by_process(run, history))
+    if isinstance(queue, SlurmError):
+        return Status(run, history, *_state_without_queue(run, history, queue))
+    entry = queue.get(job_id)
+    return Status(run, history, *(_live_state(run, history, entry) or _ended_state(history, entry)))
+
+
+def _state_without_queue(run: Run, history: History, error: SlurmError) -> Finding:
+    # A folder that was copied to a machine without SLURM must not stay live for ever.
+    if isinstance(error, NoSlurm) and not seen_lately(run, history.submissions[-1]):
+        return "stopped", "silent, and there is no SLURM here to ask"
+    state: State = "pending" if awaits_start(history) else "running"
+    return state, f"by its own records; {error}"
+
+
+def _live_state(run: Run, history: History, entry: QueueEntry | None) -> Finding | None:
+    submission, attempt = history.submissions[-1], last_attempt(history)
+    if entry is None:
+        if attempt and attempt.reason is None and time.time() - last_beat(run) < 2 * MAX_BEAT_SECONDS:
+            return "running", "by its own records; squeue does not list its job, which may be on another cluster"
+        return None
+    if entry.state in ENDED:
+        return None
+    if entry.state in WAITING:
+        return "pending", _WAITING_FOR.get(entry.reason, entry.reason)
+    if entry.state == "COMPLETING" and awaits_start(history):
+        return "pending", "its job is ending"
+    if submission.backend == "slurm" or awaits_start(history) or process_is_alive(run, submission):
+        return "running", "saving and leaving" if entry.state == "COMPLETING" else None
+    return None  # the user's own allocation has outlived the ranks
+
+
+def _ended_state(history: History, entry: QueueEntry | None) -> Finding:
+    submission, gone = history.submissions[-1], state_when_gone(history)
+    if entry and entry.state == "CANCELLED":
+        return "cancelled", None
+    if gone[0] == "cancelled" or not awaits_start(history):
+        return gone
+    if last_attempt(history) is None and submission.log and os.path.exists(submission.log):
+        return "failed", f"its batch script ended before any rank started; see {submission.log}"
+    if entry:
+        return "failed", f"SLURM ended its job as {entry.state}; see {submission.log}"
+    return (
+        "cancelled",
+        "its job left the queue unstarted; if nobody cancelled it, check that the nodes see the run directory",
+    )

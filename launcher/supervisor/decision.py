@@ -1,0 +1,111 @@
+"""What happens after an attempt: one pure function of the evidence."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
+
+from launcher.runs.history import Attempt
+from launcher.runs.protocol import Action, Failure
+from launcher.supervisor.allocation import Notice
+
+FAILURES_BEFORE_LEAVING_A_NODE = 3
+
+_REASONS = {"error": "error", "crashed": "crashed", "killed": "killed", "hung": "hung", "peer": "node_failure"}
+# Preemptions and signals are no fault of the run, so they never use up its budget.
+_FAULTS = {*_REASONS.values(), "time_limit", "lost", None}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    completed: bool = False
+    cancel_requested: bool = False  # by `launcher cancel`
+    notice: Notice | None = None  # None outside an allocation
+    supervised: bool = True
+    supervisor_signalled: bool = False
+    warned: bool = False  # a rank received the time limit's warning
+    failure: Failure | None = None
+    made_progress: bool = False  # whether it saved a later step than it started from
+    node_can_be_spared: bool = False  # the failure's node
+    earlier: tuple[Attempt, ...] = ()  # this submission's attempts before this one
+    max_failures: int = 5
+
+
+class Decision(NamedTuple):
+    action: Action
+    reason: str
+    note: str | None = None
+    exclude: str | None = None
+
+
+def decide(evidence: Evidence) -> Decision:
+    decision = _ignoring_the_budget(evidence)
+    if decision.action in ("restart", "requeue") and decision.reason in _FAULTS and not evidence.made_progress:
+        fruitless = 1 + fruitless_attempts(evidence.earlier)
+        if fruitless >= evidence.max_failures:
+            return Decision(
+                "fail", decision.reason, f"{fruitless} attempts in a row saved nothing new (recovery.max_failures)"
+            )
+    return decision
+
+
+def fruitless_attempts(attempts: tuple[Attempt, ...]) -> int:
+    """How many attempts have ended in a fault since the run last saved new work."""
+    return sum(attempt.reason in _FAULTS for attempt in _since_progress(attempts))
+
+
+def _since_progress(attempts: tuple[Attempt, ...]) -> tuple[Attempt, ...]:
+    return tuple(takewhile(lambda attempt: not attempt.made_progress, reversed(attempts)))
+
+
+def _ignoring_the_budget(evidence: Evidence) -> Decision:
+    cause = evidence.notice.cause if evidence.notice else None
+    if evidence.completed:
+        return Decision("finish", "completed")
+    # A requeue would bring a cancelled job back to life, so it needs positive evidence.
+    if evidence.cancel_requested or cause == "cancelled":
+        return Decision("cancel", "cancelled")
+    if evidence.failure and evidence.failure.kind == "error" and not (evidence.notice and evidence.notice.requeued):
+        return Decision("fail", "error")
+    if cause:
+        return Decision("requeue", cause)
+    if evidence.supervisor_signalled:
+        return Decision("stop", "signal")
+    if evidence.failure:
+        return _after_failure(evidence, evidence.failure)
+    if evidence.notice and evidence.warned:
+        return Decision("requeue", "time_limit")
+    # Someone signalled the ranks alone. An allocation that the scheduler leaves us is worth keeping.
+    return Decision("restart" if evidence.notice and evidence.supervised else "stop", "signal")
+
+
+def _after_failure(evidence: Evidence, failure: Failure) -> Decision:
+    reason = _REASONS[failure.kind]
+    if not evidence.supervised:
+        return Decision("fail", reason)
+    same = _same_crashes(evidence, failure)
+    node_may_be_at_fault = (
+        failure.hardware and evidence.node_can_be_spared and all(other.node == failure.node for other in same)
+    )
+    if same and not node_may_be_at_fault:
+        return Decision("fail", reason, "the same error came at the same step again")
+    earlier = [attempt.failure for attempt in evidence.earlier if attempt.failure]
+    on_this_node = 1 + sum(other.node == failure.node for other in earlier)
+    if evidence.node_can_be_spared and (same or on_this_node >= FAILURES_BEFORE_LEAVING_A_NODE):
+        return Decision("requeue", reason, f"{failure.node} keeps failing, so the job leaves it", failure.node)
+    if evidence.notice and evidence.warned:
+        return Decision("requeue", reason, "the time limit is near")
+    return Decision("restart", reason)
+
+
+def _same_crashes(evidence: Evidence, failure: Failure) -> list[Failure]:
+    if failure.kind != "crashed":
+        return []
+    # An error during start-up has no step, so it is the same only while the run has not moved on.
+    recent = evidence.earlier if failure.step is not None else _since_progress(evidence.earlier)
+    return [each.failure for each in recent if each.failure and _fingerprint(each.failure) == _fingerprint(failure)]
+
+
+def _fingerprint(failure: Failure) -> tuple[int | None, str]:
+    """Addresses, ids and amounts of free memory differ from one time to the next; the type and the words do not."""
+    words = (word for word in failure.message.partition("\n")[0].split() if not any(map(str.isdigit, word)))
+    return failure.step, " ".join(words)

@@ -1,0 +1,93 @@
+"""Processes on this machine."""
+
+import ctypes
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from launcher.runs.protocol import DUMP_STACKS
+
+DUMP_SECONDS = 1.0  # for a rank and all its workers; the supervisor waits longer before it kills them
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Identity(NamedTuple):
+    """Names a process for good: ids are reused, so it has the start time too."""
+
+    host: str
+    pid: int
+    process_start: float
+
+
+def identity() -> Identity:
+    return Identity(socket.gethostname(), os.getpid(), _start_of(psutil.Process()))
+
+
+def is_alive(pid: int, start: float | None) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and abs(_start_of(process) - (start or 0)) < 1
+    except psutil.Error:
+        return False
+
+
+def _start_of(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()  # since boot, so that setting the clock does not move it
+
+
+def signal_descendants(pid: int, number: int) -> None:
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+
+def kill_marked(variable: str, value: str) -> None:
+    """Ends the processes that were started with this in their environment, whoever their parent is now."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(variable) == value:
+                process.kill()
+
+
+def is_ancestor(pid: int) -> bool:
+    return any(parent.pid == pid for parent in psutil.Process().parents())
+
+
+def dump_stacks(rank_pid: int) -> None:
+    """Has a rank and its workers write their stacks. They take turns, since they share a log and write word by word."""
+    with suppress(psutil.Error):
+        family = [rank := psutil.Process(rank_pid), *rank.children(recursive=True)]
+        for process in family:
+            with suppress(psutil.Error, OSError):
+                name = "the rank" if process is rank else "its worker"
+                os.write(2, f"Stacks of {name} (process {process.pid}):\n".encode())
+                process.send_signal(DUMP_STACKS)
+                process.send_signal(signal.SIGCONT)
+            time.sleep(DUMP_SECONDS / len(family))
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def signal_when_parent_dies(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parent dies become our children, so that they can still be found and ended."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
