@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.waiting import wait_until
 
@@ -17,6 +18,21 @@ INSTALL_HINT = (
     "SLURM is not installed. On Debian or Ubuntu: "
     "sudo apt-get install slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge"
 )
+
+
+def user_signal_option():
+    """The slurm.conf line with which a preemption sends the job's own warning signal. 23.02 renamed it."""
+    version = subprocess.check_output(["scontrol", "--version"], text=True).split()[1]
+    return "PreemptParameters=send_user_signal" if version >= "23" else "SlurmctldParameters=preempt_send_user_signal"
+
+
+@contextmanager
+def cluster_with(*lines):
+    """A cluster of the caller's own with more lines in slurm.conf. Meanwhile the environment points at it."""
+    with Cluster("\n".join(lines)) as cluster, pytest.MonkeyPatch.context() as patch:
+        for name, value in cluster.environment.items():
+            patch.setenv(name, value)
+        yield cluster
 
 
 class Cluster:
