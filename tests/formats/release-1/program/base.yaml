@@ -1,0 +1,1 @@
+job: line.py:Line
