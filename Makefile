@@ -11,6 +11,8 @@ venv: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	# Kept apart, since torchvision's wheel does not import beside a CPU build of torch: see tests/support/vision.py.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/vision timm torchvision
 	touch $@
 
 demo: venv
@@ -41,7 +43,6 @@ conformance: venv
 # DEVICE=cuda measures the model on a GPU.
 DEVICE ?= cpu
 bench: venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
 	set -e; for name in occupancy_data occupancy_scaling loop recovery status goodput; do $(BIN)/python -m benchmarks.$$name; done
 
