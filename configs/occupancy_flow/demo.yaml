@@ -6,16 +6,7 @@ params:
     grid_height_cells: 64 grid_width_cells: 64 sdc_y_in_grid: 48 sdc_x_in_grid: 32 pixels_per_meter: 0.8
     agent_points_per_side_length: 12 agent_points_per_side_width: 5
   simulated: {train: 512, val: 64}
-  model:
-    width: 16
-    depths: [1, 2, 2]
-    heads: [1, 2, 4]
-    window: 4
-    actor_width: 8
-    cross_width: 24
-    decoder_widths: [32, 24, 12, 8]
-    dropout: 0.0
-    drop_path: 0.0
+  model: {name: strajnet_small}
   # The published weights leave flow behind in so short a run, and with cells this large.
   loss: {flow: 16.0, warp: 250.0}
 train: {batch_size: 16, steps: 128, workers: 0, clip_grad_norm: 100.0}

@@ -6,14 +6,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jobs.occupancy_flow.job import OccupancyFlow
     from jobs.occupancy_flow.metrics import OccupancyFlowMetric, score
+    from jobs.occupancy_flow.models.base import Model
     from jobs.occupancy_flow.raster.grids import Waypoints, ground_truth
     from jobs.occupancy_flow.task import task_config
     from jobs.occupancy_flow.womd.reader import read_scenes
 
-__all__ = ["OccupancyFlow", "OccupancyFlowMetric", "Waypoints", "ground_truth", "read_scenes", "score", "task_config"]
+__all__ = [
+    "Model",
+    "OccupancyFlow",
+    "OccupancyFlowMetric",
+    "Waypoints",
+    "ground_truth",
+    "read_scenes",
+    "score",
+    "task_config",
+]
 
 # Imported on first use: reading and rasterising need no torch.
 _HOMES = {
+    "Model": "models.base",
     "OccupancyFlow": "job",
     "OccupancyFlowMetric": "metrics",
     "Waypoints": "raster.grids",

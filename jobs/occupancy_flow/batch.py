@@ -1,29 +1,14 @@
-"""Compact batches, expanded on the device."""
+"""Compact batches, expanded on the device, with no host sync and no graph break."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jobs.occupancy_flow.raster.grids import Waypoints
-
-
-class Batch(NamedTuple):
-    """What the model and the loss read: float32, except for the boolean `actors_valid`."""
-
-    history: Tensor  # [B, 2, T, 2H, 2W]: vehicles; pedestrians or cyclists. The current step is last.
-    flow: Tensor  # [B, 2, 2H, 2W]: vehicles' (dx, dy) in cells, from the current step back to the first
-    map: Tensor  # [B, 3, H, W], from 0 to 1
-    actors: Tensor  # [B, 64, T, 8]: x, y, vx, vy and yaw in the ego's frame, and the class; 48 near, 16 approaching
-    actors_valid: Tensor  # [B, 64, T]
-    truth: Waypoints | None  # [B, K, H, W], flow [B, K, H, W, 2]; None in the test split
-
-    @property
-    def present(self) -> Tensor:
-        """[B, H, W]: the vehicles at the current step, on the task's grid."""
-        height, width = self.map.shape[-2:]
-        return self.history[:, 0, -1].narrow(-2, height // 2, height).narrow(-1, width // 2, width)
+from jobs.occupancy_flow.raster.sample import Inputs
+from jobs.occupancy_flow.task import TaskConfig
 
 
 def _unpack(packed: Tensor, width: int) -> Tensor:
@@ -37,13 +22,23 @@ def expand_truth(batch: Mapping[str, Any]) -> Waypoints:
     return Waypoints(observed, occluded, flow, flow_origin)
 
 
-def expand(batch: Mapping[str, Any]) -> Batch:
-    """Expands collated samples where they lie, with no host sync and no graph break."""
-    return Batch(
-        history=_unpack(batch["history"], batch["flow"].shape[-2]),
-        flow=batch["flow"].permute(0, 3, 1, 2),
-        map=batch["map"].float() / 255,
-        actors=batch["actors"],
-        actors_valid=batch["actors_valid"],
-        truth=expand_truth(batch) if "true_flow" in batch else None,
-    )
+def expand_inputs(batch: Mapping[str, Any], names: Inputs, config: TaskConfig) -> dict[str, Tensor]:
+    """The named inputs as a model takes them: float32 with channels first, and the boolean masks of the tables."""
+    inputs = {}
+    for name in names:
+        if name == "history":
+            inputs[name] = _unpack(batch[name], 2 * config.grid_width_cells)
+        elif name in ("flow", "step_flow"):
+            inputs[name] = batch[name].movedim(-1, -3)
+        elif name in ("map", "wide_map"):
+            inputs[name] = batch[name].float() / 255
+        else:
+            inputs[name], inputs[f"{name}_valid"] = batch[name], batch[f"{name}_valid"]
+    return inputs
+
+
+def expand_present(batch: Mapping[str, Any], config: TaskConfig) -> Tensor:
+    """[B, H, W]: the vehicles at the current step, on the task's grid."""
+    height, width = config.grid_shape
+    vehicles = _unpack(batch["history"][:, 0, -1], 2 * width)
+    return vehicles.narrow(-2, height // 2, height).narrow(-1, width // 2, width)

@@ -91,7 +91,7 @@ def predict(
         ),
     ] = None,
     account_name: Annotated[str, _about("The e-mail address of your Waymo account.")] = "",
-    method_name: Annotated[str, _about("The entry's name.")] = Method.unique_method_name,
+    method_name: Annotated[str, _about("The entry's name. By default, that of the model's class.")] = "",
     author: Annotated[list[str] | None, _about("An author's name. Repeat it for each.")] = None,
     affiliation: Annotated[str, _about("Your institution.")] = "",
     description: Annotated[str, _about("The method, in a few sentences.")] = "",

@@ -1,21 +1,23 @@
-"""STrajNet on the occupancy-flow task, as a launcher job."""
+"""The occupancy-flow task as a launcher job, for any model."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from pydantic import PositiveInt, field_validator
+from pydantic import PositiveInt, field_validator, model_validator
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 
-from jobs.occupancy_flow.batch import Batch, expand
+from jobs.occupancy_flow.batch import expand_inputs, expand_truth
+from jobs.occupancy_flow.data.augment import AugmentParams
 from jobs.occupancy_flow.data.dataset import SceneDataset, check_dataset
+from jobs.occupancy_flow.evaluator import Evaluator
 from jobs.occupancy_flow.loss import LossParams, scene_losses
-from jobs.occupancy_flow.metrics import OccupancyFlowMetric
-from jobs.occupancy_flow.model import GRID_MULTIPLE, ModelParams, STrajNet
+from jobs.occupancy_flow.models.choice import ModelSettings, build_model, check_grid, model_class
+from jobs.occupancy_flow.models.strajnet import STrajNet
 from jobs.occupancy_flow.pictures import draw
 from jobs.occupancy_flow.raster.grids import Waypoints
 from jobs.occupancy_flow.simulate import simulated_records
@@ -24,37 +26,13 @@ from launcher import Job, Output, UserError
 
 TRAIN_SEED, VAL_SEED = 0, 1
 PREVIEW_SCENES, PREVIEW_WAYPOINTS = 2, 4
+# Validation reads these too, for its baselines and pictures.
+VALIDATION_INPUTS = ("history", "map", "boxes")
 
 
 def _as_waypoints(logits: Tensor, flow: Tensor) -> Waypoints:
     observed, occluded = logits.sigmoid().unbind(-1)
     return Waypoints(observed, occluded, flow)
-
-
-class Evaluator(Metric):
-    """The seven metrics of the model and, under `baseline`, of predicting that no vehicle moves."""
-
-    full_state_update = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.model, self.baseline = OccupancyFlowMetric(), OccupancyFlowMetric()
-
-    def update(self, batch: Mapping[str, Any], output: Output) -> None:
-        inputs, prediction = expand(batch), output.predictions
-        assert inputs.truth is not None
-        present = inputs.present[:, None].expand_as(prediction.observed)
-        still = Waypoints(present, torch.zeros_like(present), torch.zeros_like(prediction.flow))
-        self.model.update(inputs.truth, prediction)
-        self.baseline.update(inputs.truth, still)
-
-    def compute(self) -> dict[str, Any]:
-        return {**self.model.compute(), "baseline": self.baseline.compute()}
-
-    def reset(self) -> None:
-        super().reset()
-        self.model.reset()
-        self.baseline.reset()
 
 
 class Simulated(Job.Params):
@@ -72,36 +50,41 @@ class OccupancyFlow(Job):
         val_ids: Path | None = None
         skip_bad: bool = False
         simulated: Simulated | None = None
-        model: ModelParams = ModelParams()
+        augment: AugmentParams | None = None
+        model: ModelSettings = STrajNet.Params()
         loss: LossParams = LossParams()
 
         @field_validator("task")
         @classmethod
-        def _fits_the_model(cls, text: str) -> str:
-            height, width = task_config(text).grid_shape
-            if height % GRID_MULTIPLE or width % GRID_MULTIPLE:
-                raise ValueError(f"the grid is {height} x {width} cells. Make both sides multiples of {GRID_MULTIPLE}.")
+        def _is_a_task(cls, text: str) -> str:
+            task_config(text)
             return text
+
+        @model_validator(mode="after")
+        def _fits_the_task(self) -> Self:
+            config = task_config(self.task)
+            self.loss.check_waypoints(config.num_waypoints)
+            check_grid(self.model, config)
+            return self
 
     params: Params
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
-        self.config = config = task_config(params.task)
-        self.model = STrajNet(
-            params.model, grid=config.grid_shape, steps=config.history_steps, waypoints=config.num_waypoints
-        )
+        self.config = task_config(params.task)
+        self.model = build_model(params.model, self.config)
+        self.inputs = self.model.inputs
 
     @classmethod
     def check_data(cls, params: Params) -> int | None:
-        config = task_config(params.task)
+        config, inputs = task_config(params.task), model_class(params.model.name).inputs
         if params.val is not None:
-            check_dataset(params.val, config, params.val_ids, params.skip_bad)
+            check_dataset(params.val, config, params.val_ids, params.skip_bad, inputs=inputs)
         elif params.val_ids is not None:
             raise UserError("params.val_ids chooses among the scenes of params.val, which is not set. Set it too.")
         if params.train is None:
             return cls._simulated(params).train
-        return check_dataset(params.train, config, skip_bad=params.skip_bad)
+        return check_dataset(params.train, config, skip_bad=params.skip_bad, inputs=inputs, augment=params.augment)
 
     @staticmethod
     def _simulated(params: Params) -> Simulated:
@@ -115,24 +98,48 @@ class OccupancyFlow(Job):
     def train_data(self) -> Dataset:
         params = self.params
         paths = simulated_records(self._simulated(params).train, TRAIN_SEED) if params.train is None else params.train
-        return SceneDataset(paths, self.config, skip_bad=params.skip_bad)
+        return SceneDataset(paths, self.config, skip_bad=params.skip_bad, inputs=self.inputs, augment=params.augment)
 
     def val_data(self) -> Mapping[str, Dataset]:
         params = self.params
-        if params.val is not None:
-            return {"scenes": SceneDataset(params.val, self.config, params.val_ids, params.skip_bad)}
-        if params.train is None:
-            return {"scenes": SceneDataset(simulated_records(self._simulated(params).val, VAL_SEED), self.config)}
-        return {}
+        if params.val is None and params.train is not None:
+            return {}
+        paths = simulated_records(self._simulated(params).val, VAL_SEED) if params.val is None else params.val
+        scenes = SceneDataset(
+            paths, self.config, params.val_ids, params.skip_bad, inputs=self.inputs, optional=VALIDATION_INPUTS
+        )
+        return {"scenes": scenes}
 
-    def _run(self, inputs: Batch) -> tuple[Tensor, Tensor]:
-        return self.model(inputs.history, inputs.flow, inputs.map, inputs.actors, inputs.actors_valid)
+    def _run(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, list[Any]]:
+        """The model's logits, its flow, and anything else that it returned. It sees only the inputs that it names."""
+        inputs = expand_inputs(batch, self.inputs, self.config)
+        shape = (len(next(iter(inputs.values()))), self.config.num_waypoints, *self.config.grid_shape, 2)
+        result = self.model(inputs)
+        parts = result if isinstance(result, tuple | list) else (result,)
+        found = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
+        if found[:2] != [shape, shape] or len(found) > 3:
+            raise UserError(
+                f"{type(self.model).__name__}.forward returned {', '.join(map(str, found))}. "
+                f"Return logits and flow, each of the shape {shape}: scenes, waypoints, rows, columns, 2."
+            )
+        logits, flow, *extra = parts
+        return logits.float(), flow.float(), extra
+
+    def _auxiliary_loss(self, extra: Any, batch: Mapping[str, Any], truth: Waypoints) -> Tensor:
+        tracks = {name: batch[f"true_{name}"] for name in ("agents", "agents_valid") if "agents" in self.inputs}
+        loss = self.model.auxiliary_loss(extra, truth._asdict() | tracks)
+        if loss.shape != truth.observed.shape[:2]:
+            raise UserError(
+                f"{type(self.model).__name__}.auxiliary_loss returned the shape {tuple(loss.shape)}. "
+                f"Return {tuple(truth.observed.shape[:2])}: a value for each scene and waypoint."
+            )
+        return loss.float()
 
     def forward(self, batch: Mapping[str, Any]) -> Output:
-        inputs = expand(batch)
-        assert inputs.truth is not None, "a batch without truth has no loss; call predict()"
-        logits, flow = self._run(inputs)
-        losses = scene_losses(logits, flow, inputs.truth, self.params.loss)
+        truth = expand_truth(batch)
+        logits, flow, extra = self._run(batch)
+        auxiliary = self._auxiliary_loss(extra[0], batch, truth) if extra else None
+        losses = scene_losses(logits, flow, truth, self.params.loss, batch.get("true_known"), auxiliary)
         return Output(
             losses={name: loss.mean() for name, loss in losses.items()},
             predictions=None if self.training else _as_waypoints(logits, flow),
@@ -141,17 +148,17 @@ class OccupancyFlow(Job):
     @torch.no_grad()
     def predict(self, batch: Mapping[str, Any]) -> Waypoints:
         """Probabilities and flow, in float32, for collated samples on the job's device. They need no truth."""
-        return _as_waypoints(*self._run(expand(batch)))
+        logits, flow, _ = self._run(batch)
+        return _as_waypoints(logits, flow)
 
     def evaluator(self, name: str) -> Metric:
-        return Evaluator()
+        return Evaluator(self.config)
 
     def preview(self, batch: Mapping[str, Any], output: Output) -> Mapping[str, np.ndarray]:
-        inputs, pictures = expand(batch), {}
-        assert inputs.truth is not None
+        truths, pictures = expand_truth(batch), {}
         for index, scenario_id in enumerate(batch["scenario_id"][:PREVIEW_SCENES]):
             truth, prediction = (
-                Waypoints(*(grid[index] for grid in grids[:3])) for grids in (inputs.truth, output.predictions)
+                Waypoints(*(grid[index] for grid in grids[:3])) for grids in (truths, output.predictions)
             )
-            pictures[scenario_id] = draw(inputs.map[index], truth, prediction, PREVIEW_WAYPOINTS)
+            pictures[scenario_id] = draw(batch["map"][index] / 255, truth, prediction, PREVIEW_WAYPOINTS)
         return pictures

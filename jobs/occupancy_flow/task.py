@@ -65,6 +65,12 @@ class TaskConfig:
         return self.num_future_steps // self.num_waypoints
 
     @property
+    def waypoint_steps(self) -> range:
+        """Counted from the first past step."""
+        gap = self.steps_per_waypoint
+        return range(self.num_past_steps + gap, self.history_steps + self.num_future_steps, gap)
+
+    @property
     def grid_shape(self) -> tuple[int, int]:
         return self.grid_height_cells, self.grid_width_cells
 

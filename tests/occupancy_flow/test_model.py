@@ -2,7 +2,7 @@ import pydantic
 import pytest
 import torch
 
-from jobs.occupancy_flow.model import ModelParams, STrajNet
+from jobs.occupancy_flow.models.strajnet import ModelParams, STrajNet
 
 TINY = {"width": 8, "heads": (1, 2, 2), "window": 4, "actor_width": 4, "cross_width": 6, "decoder_widths": (8, 8, 4, 4)}
 

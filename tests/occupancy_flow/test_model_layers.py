@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from jobs.occupancy_flow.model.decoder import Skip, Up
-from jobs.occupancy_flow.model.flow_attention import FlowGuidedAttention, relative_bias, sample
-from jobs.occupancy_flow.model.swin import Block, WindowAttention, centre
+from jobs.occupancy_flow.models.strajnet.decoder import Skip, Up
+from jobs.occupancy_flow.models.strajnet.flow_attention import FlowGuidedAttention, relative_bias, sample
+from jobs.occupancy_flow.models.strajnet.swin import Block, WindowAttention, centre
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from jobs.occupancy_flow.challenge.submission import Method, encode_prediction, pack, write_shard
 from jobs.occupancy_flow.data.source import Source
 from jobs.occupancy_flow.raster.grids import Waypoints
-from jobs.occupancy_flow.raster.sample import Sample
+from jobs.occupancy_flow.raster.sample import STANDARD_INPUTS, Inputs, Sample
 from jobs.occupancy_flow.task import TaskConfig
 from jobs.occupancy_flow.womd.files import SAME_SPLIT, check_ids
 from jobs.occupancy_flow.womd.records import Skips
@@ -31,6 +31,11 @@ def load_model(run: str) -> Any:
     if not hasattr(job, "predict") or not hasattr(job, "config"):
         raise UserError(f"{run} trained a {type(job).__name__}, which predicts no occupancy flow. Name another run.")
     return job
+
+
+def inputs_of(job: Any) -> Inputs:
+    """A job of the user's own need not name its inputs."""
+    return getattr(job, "inputs", STANDARD_INPUTS)
 
 
 @torch.no_grad()
@@ -72,7 +77,7 @@ class _Predictor:
         return write_shard(self.shard_path(number), self._predictions(job, source), self.method, parameters)
 
     def _predictions(self, job: Any, source: Source) -> Iterator[Any]:
-        samples = source.samples(job.config, self.ids, Skips(hint=False))
+        samples = source.samples(job.config, self.ids, Skips(hint=False), inputs_of(job))
         while batch := list(islice(samples, _GPU_BATCH if self.gpus else 1)):
             for sample, prediction in zip(batch, predict_samples(job, batch), strict=True):
                 yield encode_prediction(sample["scenario_id"], prediction)
@@ -94,6 +99,9 @@ def predict(
         raise UserError(f"The challenge takes a .tar.gz file, which {out} is not. Change --out.")
     job = load_model(run)
     source.check_config(job.config)
+    source.check_inputs(inputs_of(job))
+    if not method.unique_method_name:
+        method = replace(method, unique_method_name=type(getattr(job, "model", job)).__name__)
     if differences := job.config.differences(TaskConfig()):
         logger.warning("This run has %s, so the file is for `score` and not for the leaderboard.", differences)
     if not method.account_name:

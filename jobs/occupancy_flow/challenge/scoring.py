@@ -37,7 +37,7 @@ class _Scorer:
             with skips.guard():
                 ids.append(source.scenario_id(place, data))
                 if ids[-1] in self.offsets:
-                    sample = require_truth(source.sample(place, data, self.config), place.path)
+                    sample = require_truth(source.sample(place, data, self.config, inputs=()), place.path)
                     truth = expand_truth(default_collate([sample]))
                     values, counted = waypoint_scores(truth, self._prediction(ids[-1]))
                     tally[:, :1] += torch.stack(scene_scores(values, counted))

@@ -37,7 +37,7 @@ class Method:
     """What the leaderboard asks about an entry, under the names of `ChallengeSubmission`."""
 
     account_name: str = ""
-    unique_method_name: str = "STrajNet"
+    unique_method_name: str = ""
     authors: Sequence[str] = ()
     affiliation: str = ""
     description: str = ""

@@ -14,21 +14,23 @@ from jobs.occupancy_flow.womd.records import Place
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = 1
+_FORMAT = 2
 _THREADS = 8  # Indexing waits on the file system, one seek for each record.
 
 
 class Index(NamedTuple):
     """Flat arrays: loader workers share them with their rank, where Python objects would be copied into each."""
 
-    places: np.ndarray  # [scenes, 3]: the file's number, the record's number, its offset
+    places: np.ndarray  # [scenes, 3]: the file's number, the record's number, its offset. Raw records add the window
     ids: np.ndarray  # [scenes], UTF-8; empty strings where only headers were read
     skipped: np.ndarray  # the errors of the records that were left out
 
     @classmethod
-    def of(cls, file: int, scenes: Iterable[tuple[Place, str]], skipped: Sequence[str] = ()) -> "Index":
+    def of(
+        cls, file: int, scenes: Iterable[tuple[Place, str]], skipped: Sequence[str] = (), windows: bool = False
+    ) -> "Index":
         found = list(scenes)
-        places = np.array([(file, place.number, place.offset) for place, _ in found], np.int64).reshape(-1, 3)
+        places = np.array([(file, *place[1:]) for place, _ in found], np.int64).reshape(-1, 4)[:, : 4 if windows else 3]
         return cls(places, np.array([name.encode() for _, name in found], np.bytes_), np.array(skipped, np.str_))
 
     @classmethod

@@ -12,7 +12,7 @@ from jobs.occupancy_flow.data.index import Index, cached_index
 from jobs.occupancy_flow.data.source import Source
 from jobs.occupancy_flow.raster.actors import wrap_angle
 from jobs.occupancy_flow.raster.grids import Waypoints
-from jobs.occupancy_flow.raster.sample import Sample, pack_truth
+from jobs.occupancy_flow.raster.sample import STANDARD_INPUTS, Inputs, Sample, pack_truth
 from jobs.occupancy_flow.task import TaskConfig
 from jobs.occupancy_flow.womd.records import Place, Skips
 from launcher import UserError
@@ -64,7 +64,7 @@ class LegacySamples(Source):
         with _opened(place, data) as arrays:
             return arrays["scenario/id"].astype(str).item() if "scenario/id" in arrays else place.path.stem
 
-    def sample(self, place: Place, data: bytes, config: TaskConfig) -> Sample:
+    def sample(self, place: Place, data: bytes, config: TaskConfig, inputs: Inputs = STANDARD_INPUTS) -> Sample:
         scenario_id = self.scenario_id(place, data)
         with _opened(place, data) as arrays:
             sample = {

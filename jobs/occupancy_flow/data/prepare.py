@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 from jobs.occupancy_flow.data.index import Index
 from jobs.occupancy_flow.data.prepared import INDEX, MANIFEST, Manifest, encode_sample, shard_path
 from jobs.occupancy_flow.data.source import Source
+from jobs.occupancy_flow.raster.sample import STANDARD_INPUTS, Inputs
 from jobs.occupancy_flow.storage import DRAFTS, digest, published, stamp
 from jobs.occupancy_flow.task import TaskConfig, task_config
 from jobs.occupancy_flow.womd.files import SAME_SPLIT, check_ids
@@ -35,11 +36,13 @@ class _Shard(NamedTuple):
         return index if index and (skip_bad or not len(index.skipped)) else None
 
 
-def _write_shard(config: TaskConfig, ids: frozenset[str] | None, skip_bad: bool, shard: _Shard) -> Index:
+def _write_shard(
+    config: TaskConfig, ids: frozenset[str] | None, skip_bad: bool, shard: _Shard, inputs: Inputs = STANDARD_INPUTS
+) -> Index:
     skips = Skips(skip_bad)
 
     def write(file: BinaryIO) -> Iterator[tuple[Place, str]]:
-        for number, sample in enumerate(shard.source.samples(config, ids, skips)):
+        for number, sample in enumerate(shard.source.samples(config, ids, skips, inputs)):
             yield Place(shard.path, number, file.tell()), sample["scenario_id"]
             write_record(file, encode_sample(sample))
 
@@ -87,7 +90,7 @@ def prepare(
         manifest.write(out)
         for receipt in set(out.glob("receipts/*.npz")) - {shards[number].receipt for number in indexes}:
             receipt.unlink()
-        write = partial(_write_shard, config, ids, skip_bad)
+        write = partial(_write_shard, config, ids, skip_bad, inputs=(*STANDARD_INPUTS, "boxes"))
         written = map_shards(
             write, todo, workers=workers, cluster=cluster, folder=out / "slurm", description="Preparing"
         )

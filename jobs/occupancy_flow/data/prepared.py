@@ -4,6 +4,8 @@ prepared.json       the format version, the task config and, once all is written
 index.npz           where each scene lies, and its id
 shard-00000.bin     records with TFRecord's framing and checksums: a line of JSON, then the arrays under zstd
 receipts/           each shard's own index, named after its input, from which an interrupted `prepare` continues
+
+A record names its own arrays. `boxes` and `boxes_valid` are optional: only validation's baseline reads them.
 """
 
 import json
@@ -16,7 +18,7 @@ import zstandard
 
 from jobs.occupancy_flow.data.index import Index
 from jobs.occupancy_flow.data.source import Source
-from jobs.occupancy_flow.raster.sample import Sample
+from jobs.occupancy_flow.raster.sample import STANDARD_INPUTS, Inputs, Sample
 from jobs.occupancy_flow.storage import published
 from jobs.occupancy_flow.task import TaskConfig, task_config
 from jobs.occupancy_flow.womd.records import FRAMING_BYTES, BadRecord, Place, Skips, read_record
@@ -87,7 +89,7 @@ class PreparedSamples(Source):
     def scenario_id(self, place: Place, data: bytes) -> str:
         return json.loads(data[: data.index(b"\n")])["scenario_id"]
 
-    def sample(self, place: Place, data: bytes, config: TaskConfig) -> Sample:
+    def sample(self, place: Place, data: bytes, config: TaskConfig, inputs: Inputs = STANDARD_INPUTS) -> Sample:
         line, _, compressed = data.partition(b"\n")
         header = json.loads(line)
         sample = {"scenario_id": header["scenario_id"]}
@@ -95,7 +97,7 @@ class PreparedSamples(Source):
         for name, (dtype, shape) in header["arrays"].items():
             sample[name] = np.empty(shape, dtype)
             reader.readinto(sample[name].data.cast("B"))
-        return sample
+        return {name: values for name, values in sample.items() if "boxes" in inputs or not name.startswith("boxes")}
 
     def read(self, place: Place) -> bytes:
         try:

@@ -1,4 +1,4 @@
-"""What the three kinds of data have in common: files of records, each of which gives one sample."""
+"""What the three kinds of data have in common: files of records, each of which gives a sample or a few."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from jobs.occupancy_flow.data.index import Index
-from jobs.occupancy_flow.raster.sample import Sample
+from jobs.occupancy_flow.raster.sample import STANDARD_INPUTS, Inputs, Sample
 from jobs.occupancy_flow.task import TaskConfig
-from jobs.occupancy_flow.womd.records import WHOLE_FILE, Place, Skips, read_record, read_records
+from jobs.occupancy_flow.womd.records import WHOLE_FILE, Place, Skips, read_record
 from launcher import UserError
 
 
@@ -25,7 +25,7 @@ class Source(ABC):
         """Much cheaper than `sample`."""
 
     @abstractmethod
-    def sample(self, place: Place, data: bytes, config: TaskConfig) -> Sample: ...
+    def sample(self, place: Place, data: bytes, config: TaskConfig, inputs: Inputs = STANDARD_INPUTS) -> Sample: ...
 
     @abstractmethod
     def index(self, with_ids: bool, skip_bad: bool) -> Index: ...
@@ -42,12 +42,20 @@ class Source(ABC):
     def check_config(self, config: TaskConfig) -> None:  # noqa: B027
         """Raises `UserError` if the data was rasterised for another task."""
 
+    def check_inputs(self, inputs: Inputs) -> None:
+        """Raises `UserError` if the data is already rasterised, without some of the inputs."""
+        if lacking := [name for name in inputs if name not in STANDARD_INPUTS]:
+            raise UserError(
+                f"{self} is already drawn, without the inputs {', '.join(lacking)} that this model reads. "
+                "Give Waymo's record files instead."
+            )
+
     def read(self, place: Place) -> bytes:
         return read_record(place)
 
+    @abstractmethod
     def records(self, skips: Skips) -> Iterator[tuple[Place, bytes]]:
-        for path in self.files:
-            yield from read_records(path, skips, self.span)
+        """The place of each scene, and the record that holds it."""
 
     def shards(self) -> list[Self]:
         """One for each of the dataset's own shards."""
@@ -57,12 +65,14 @@ class Source(ABC):
         """Shards that are small enough to keep many cores busy. They do not depend on the number of cores."""
         return self.shards()
 
-    def samples(self, config: TaskConfig, ids: Collection[str] | None, skips: Skips) -> Iterator[Sample]:
+    def samples(
+        self, config: TaskConfig, ids: Collection[str] | None, skips: Skips, inputs: Inputs = STANDARD_INPUTS
+    ) -> Iterator[Sample]:
         """The samples in order, or only those with the given ids."""
         for place, data in self.records(skips):
             with skips.guard():
                 if ids is None or self.scenario_id(place, data) in ids:
-                    yield self.sample(place, data, config)
+                    yield self.sample(place, data, config, inputs)
 
     def first_sample(self, config: TaskConfig, skip_bad: bool) -> Sample:
         """Shows most mistakes before any long work starts."""

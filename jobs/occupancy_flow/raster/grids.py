@@ -87,7 +87,7 @@ def draw_waypoints(view: EgoView, agent_type: int) -> Waypoints:
     raster = Rasteriser(view.tracks, config)
     agents = view.scene.agent_types == agent_type
     observed = view.tracks.valid[:, : view.now + 1].any(axis=1)
-    ends = range(view.now + gap, view.now + config.num_future_steps + 1, gap)
+    ends = config.waypoint_steps
     spans = [range(end - gap + 1 if config.cumulative_waypoints else end, end + 1) for end in ends]
     return Waypoints(
         observed=np.stack([raster.occupancy(agents & observed, span) for span in spans]),

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from jobs.occupancy_flow.raster.view import EgoView, to_cells
-from jobs.occupancy_flow.womd.scene import Road
+from jobs.occupancy_flow.womd.scene import LIGHT_STATES, Road
 
 Colour = tuple[int, ...]
 
@@ -43,12 +43,9 @@ _AREAS: dict[int, Colour] = {
     Road.DRIVEWAY: (0, 128, 128, 178),
 }
 _STOP_SIGN, _STOP_SIGN_METERS = (255, 0, 0), 6.9
-# By state: stop, caution and go. Stop is pink, to tell it from a stop sign. Unknown states are not drawn.
-_LIGHTS = {
-    **dict.fromkeys([1, 4, 7], (255, 0, 128)),
-    **dict.fromkeys([2, 5, 8], (255, 190, 80)),
-    **dict.fromkeys([3, 6], (0, 255, 0)),
-}
+# Stop is pink, to tell it from a stop sign. Unknown states are not drawn.
+_LIGHT_COLOURS = (255, 0, 128), (255, 190, 80), (0, 255, 0)
+_LIGHTS = {state: colour for states, colour in zip(LIGHT_STATES, _LIGHT_COLOURS, strict=True) for state in states}
 _LIGHT_METERS = 3.0
 _MARGIN_METERS = 4.0  # More than half of the widest mark.
 _OVERSAMPLING = 2  # Pillow does not antialias, so it draws larger and the picture is then reduced.

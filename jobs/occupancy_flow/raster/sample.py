@@ -1,10 +1,12 @@
 """A scene as one compact training sample. `batch.expand` turns a batch of them into the model's inputs."""
 
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jobs.occupancy_flow.raster import vectors
 from jobs.occupancy_flow.raster.actors import select_actors
 from jobs.occupancy_flow.raster.grids import Rasteriser, Waypoints, draw_waypoints
 from jobs.occupancy_flow.raster.roadmap import draw_map
@@ -23,7 +25,11 @@ Sample = dict[str, Any]
     actors_valid     bool     [64, T]
     true_occupancy   uint8    [3, K, H, W / 8]    observed, occluded, flow origin; absent in the test split
     true_flow        float32  [K, H, W, 2]        likewise
+
+Those are the standard inputs, which every kind of data has. docs/occupancy-models.md lists the others.
 """
+Inputs = Collection[str]
+STANDARD_INPUTS = ("history", "flow", "map", "actors")
 
 
 def input_grid(config: TaskConfig) -> TaskConfig:
@@ -52,22 +58,55 @@ def require_truth(sample: Sample, where: object) -> Sample:
     return sample
 
 
-def make_sample(scene: Scene, config: TaskConfig) -> Sample:
-    view = EgoView(scene, config)
-    raster = Rasteriser(view.tracks, input_grid(config))
-    vehicles = scene.agent_types == AGENT_TYPES["vehicles"]
-    others = np.isin(scene.agent_types, [AGENT_TYPES["pedestrians"], AGENT_TYPES["cyclists"]])
+def _history(view: EgoView) -> Sample:
+    raster, types = Rasteriser(view.tracks, input_grid(view.config)), view.scene.agent_types
+    others = np.isin(types, [AGENT_TYPES["pedestrians"], AGENT_TYPES["cyclists"]])
     history = [
-        [np.packbits(raster.occupancy(agents, [step]), axis=-1) for step in range(config.history_steps)]
-        for agents in (vehicles, others)
+        [np.packbits(raster.occupancy(agents, [step]), axis=-1) for step in range(view.now + 1)]
+        for agents in (types == AGENT_TYPES["vehicles"], others)
     ]
-    actors, actors_valid = select_actors(view)
-    sample = {
-        "scenario_id": scene.scenario_id,
-        "history": np.array(history),
-        "flow": raster.flow(vehicles, view.now, 0),
-        "map": draw_map(view),
-        "actors": actors,
-        "actors_valid": actors_valid,
-    }
-    return sample | pack_truth(draw_waypoints(view, AGENT_TYPES["vehicles"])) if scene.has_future else sample
+    return {"history": np.array(history)}
+
+
+def _past_flow(view: EgoView, spans: Iterable[tuple[int, int]]) -> Iterator[np.ndarray]:
+    raster = Rasteriser(view.tracks, input_grid(view.config))
+    return (raster.flow(view.scene.agent_types == AGENT_TYPES["vehicles"], *span) for span in spans)
+
+
+def _step_flow(view: EgoView) -> Sample:
+    flows = np.empty((view.now, *input_grid(view.config).grid_shape, 2), np.float32)
+    for index, flow in enumerate(_past_flow(view, ((step + 1, step) for step in range(view.now)))):
+        flows[index] = flow
+    return {"step_flow": flows}
+
+
+def _masked(name: str, values: np.ndarray, valid: np.ndarray) -> Sample:
+    return {name: values, f"{name}_valid": valid}
+
+
+INPUTS: dict[str, Callable[[EgoView], Sample]] = {
+    "history": _history,
+    "flow": lambda view: {"flow": next(_past_flow(view, [(view.now, 0)]))},
+    "map": lambda view: {"map": draw_map(view)},
+    "actors": lambda view: _masked("actors", *select_actors(view)),
+    "step_flow": _step_flow,
+    "wide_map": lambda view: {"wide_map": draw_map(EgoView(view.scene, input_grid(view.config)))},
+    "agents": lambda view: _masked("agents", *vectors.agents(view)),
+    "boxes": lambda view: _masked("boxes", *vectors.boxes(view)),
+    "lanes": lambda view: _masked("lanes", *vectors.lanes(view)),
+    "lights": lambda view: _masked("lights", *vectors.lights(view)),
+    "stop_signs": lambda view: _masked("stop_signs", *vectors.stop_signs(view)),
+}
+
+
+def make_sample(scene: Scene, config: TaskConfig, inputs: Inputs = STANDARD_INPUTS) -> Sample:
+    view = EgoView(scene, config)
+    sample: Sample = {"scenario_id": scene.scenario_id}
+    for name, draw in INPUTS.items():
+        if name in inputs:
+            sample |= draw(view)
+    if scene.has_future:
+        sample |= pack_truth(draw_waypoints(view, AGENT_TYPES["vehicles"]))
+        if "agents" in inputs:
+            sample |= _masked("true_agents", *vectors.agent_futures(view))
+    return sample

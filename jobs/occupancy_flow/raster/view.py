@@ -3,6 +3,8 @@
 The arithmetic is float32 and in the official order, since a point on the edge of a cell must round the same way.
 """
 
+from typing import Any
+
 import numpy as np
 
 from jobs.occupancy_flow.task import TaskConfig
@@ -16,20 +18,25 @@ def cos_sin(angle: np.ndarray | np.float32) -> tuple[np.ndarray, np.ndarray]:
     return np.cos(exact).astype(np.float32), np.sin(exact).astype(np.float32)
 
 
+def check_horizon(scene: Scene, config: TaskConfig) -> None:
+    future_steps = scene.tracks.valid.shape[1] - scene.current - 1
+    if config.num_past_steps > scene.current or (scene.has_future and config.num_future_steps > future_steps):
+        raise UserError(
+            f"Scene {scene.scenario_id} has {scene.current} past and {future_steps} future steps, but the task "
+            f"config asks for {config.num_past_steps} and {config.num_future_steps}. Shorten its horizon."
+        )
+
+
 class EgoView:
     """`tracks` are in metres from the ego, which faces +y if the config says so. Step `now` is the current one."""
 
     def __init__(self, scene: Scene, config: TaskConfig) -> None:
         world, ego = scene.tracks, (scene.ego, scene.current)
-        future_steps = world.valid.shape[1] - scene.current - 1
-        if config.num_past_steps > scene.current or (scene.has_future and config.num_future_steps > future_steps):
-            raise UserError(
-                f"Scene {scene.scenario_id} has {scene.current} past and {future_steps} future steps, but the task "
-                f"config asks for {config.num_past_steps} and {config.num_future_steps}. Shorten its horizon."
-            )
+        check_horizon(scene, config)
         self.scene, self.config, self.now = scene, config, config.num_past_steps
-        self._origin = world.x[ego], world.y[ego]
-        self._angle = np.float32(np.pi / 2) - world.bbox_yaw[ego] if config.normalize_sdc_yaw else np.float32(0)
+        shift_x, shift_y, turn = np.array(scene.viewpoint, np.float32)
+        self._origin = world.x[ego] + shift_x, world.y[ego] + shift_y
+        self._angle = np.float32(np.pi / 2) - world.bbox_yaw[ego] + turn if config.normalize_sdc_yaw else turn
 
         horizon = np.s_[:, scene.current - config.num_past_steps : scene.current + 1 + config.num_future_steps]
         valid = world.valid[horizon]
@@ -45,8 +52,8 @@ class EgoView:
         return self._turn(x - self._origin[0], y - self._origin[1])
 
 
-def to_cells(x: np.ndarray, y: np.ndarray, config: TaskConfig) -> tuple[np.ndarray, np.ndarray]:
-    """From metres from the ego to an unrounded column and row."""
+def to_cells(x: Any, y: Any, config: TaskConfig) -> tuple[Any, Any]:
+    """From metres from the ego to an unrounded column and row, as arrays or tensors."""
     return x * config.pixels_per_meter + config.sdc_x_in_grid, config.sdc_y_in_grid - y * config.pixels_per_meter
 
 

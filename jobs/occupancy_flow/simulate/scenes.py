@@ -20,7 +20,7 @@ from jobs.occupancy_flow.simulate.traffic import (
 from jobs.occupancy_flow.storage import cache_folder, digest, published
 from jobs.occupancy_flow.womd.example import encode_example
 from jobs.occupancy_flow.womd.records import write_record
-from jobs.occupancy_flow.womd.scene import AGENT_TYPES, Lights, RoadGraph, Scene, Tracks
+from jobs.occupancy_flow.womd.scene import AGENT_TYPES, LightLog, RoadGraph, Scene, Tracks
 
 _SENSOR_METERS = 70
 
@@ -80,6 +80,11 @@ def simulate_scene(seed: int, number: int = 0) -> Scene:
     stop_points = junction.route(junction.offsets, STRAIGHT, np.array(STOP_LINE))[0][
         : junction.lanes * junction.signals
     ]
+    light_log = LightLog(
+        xy=np.tile(world.xy(np.outer(ARMS, stop_points).ravel()), (STEPS, 1)),
+        state=np.concatenate([signals.at(step) for step in range(STEPS)]).repeat(len(stop_points)),
+        step=np.arange(STEPS).repeat(len(ARMS) * len(stop_points)),
+    )
     return Scene(
         scenario_id=digest(seed, number)[:16],
         tracks=Tracks._make([*states, _visibility(agents, ego, rng)]),
@@ -87,7 +92,8 @@ def simulate_scene(seed: int, number: int = 0) -> Scene:
         ego=ego,
         current=CURRENT,
         road=RoadGraph(world.xy(np.concatenate(outlines)), np.array(kinds)[ids], ids),
-        lights=Lights(world.xy(np.outer(ARMS, stop_points).ravel()), signals.at(CURRENT).repeat(len(stop_points))),
+        lights=light_log.at(CURRENT),
+        light_log=light_log,
     )
 
 

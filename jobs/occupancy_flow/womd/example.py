@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from jobs.occupancy_flow.womd.protos import Example
-from jobs.occupancy_flow.womd.scene import MAX_AGENTS, Lights, RoadGraph, Scene, Tracks
+from jobs.occupancy_flow.womd.scene import MAX_AGENTS, LightLog, RoadGraph, Scene, Tracks
 
 _UNREAD = ("/z", "/height", "/vel_yaw", "/timestamp_micros", "/dir")
+_PERIODS = ("past", "current", "future")
 _LIGHT_SLOTS = 16
 _STEP_MICROSECONDS = 100_000
 
@@ -28,6 +29,19 @@ def _values(features: dict[str, Any], key: str, *shape: int) -> np.ndarray:
         raise ValueError(f"{key!r} has {values.size} values, which do not fit the shape {shape}") from None
 
 
+def _light_log(features: dict[str, Any], steps: dict[str, int]) -> LightLog:
+    """The current lights are required. The official grids use no others, so a record may lack them."""
+    logs, first = [], 0
+    for period, count in steps.items():
+        keys = [f"traffic_light_state/{period}/{name}" for name in ("valid", "x", "y", "state")]
+        if period == "current" or (count and all(key in features for key in keys)):
+            lit = _values(features, keys[0], count, -1) > 0
+            x, y, state = (_values(features, key, *lit.shape)[lit] for key in keys[1:])
+            logs.append((np.column_stack([x, y]), state, first + np.nonzero(lit)[0]))
+        first += count
+    return LightLog(*map(np.concatenate, zip(*logs, strict=True)))
+
+
 def parse_example(features: dict[str, Any]) -> Scene:
     """The scene in an Example's features. The numbers of agents, steps and map points are taken from the data."""
     agent_types = _values(features, "state/type", -1)
@@ -36,7 +50,7 @@ def parse_example(features: dict[str, Any]) -> Scene:
     if len(egos) != 1:
         raise ValueError(f"it has {len(egos)} ego vehicles instead of one")
 
-    periods = ["past", "current", "future"] if "state/future/valid" in features else ["past", "current"]
+    periods = _PERIODS if "state/future/valid" in features else _PERIODS[:2]
     steps = {period: _values(features, f"state/{period}/valid", agents, -1).shape[1] for period in periods}
 
     def track(name: str) -> np.ndarray:
@@ -44,13 +58,10 @@ def parse_example(features: dict[str, Any]) -> Scene:
         return values > 0 if name == "valid" else values.astype(np.float32, copy=False)
 
     on_map = _values(features, "roadgraph_samples/valid", -1) > 0
-    lit = _values(features, "traffic_light_state/current/valid", -1) > 0
+    light_log = _light_log(features, steps)
 
     def road(name: str, *shape: int) -> np.ndarray:
         return _values(features, f"roadgraph_samples/{name}", len(on_map), *shape)[on_map]
-
-    def light(name: str) -> np.ndarray:
-        return _values(features, f"traffic_light_state/current/{name}", len(lit))[lit]
 
     return Scene(
         scenario_id=b"".join(features["scenario/id"].bytes_list.value).decode() if "scenario/id" in features else "",
@@ -59,7 +70,8 @@ def parse_example(features: dict[str, Any]) -> Scene:
         ego=int(egos[0]),
         current=steps["past"],
         road=RoadGraph(road("xyz", 3)[:, :2], road("type"), road("id")),
-        lights=Lights(np.column_stack([light("x"), light("y")]), light("state")),
+        lights=light_log.at(steps["past"]),
+        light_log=light_log,
     )
 
 
@@ -97,7 +109,7 @@ def encode_example(scene: Scene, road_points: int | None = None) -> bytes:
     for name, field in fields.items():
         masked = field if name == "valid" else np.where(tracks.valid, field, -1)
         periods = np.split(masked, [scene.current, scene.current + 1], axis=1)
-        for period, values in zip(("past", "current", "future"), periods, strict=True):
+        for period, values in zip(_PERIODS, periods, strict=True):
             add(f"state/{period}/{name}", values, agents)
 
     xyz = np.pad(scene.road.xy, [(0, 0), (0, 1)])
@@ -108,9 +120,18 @@ def encode_example(scene: Scene, road_points: int | None = None) -> bytes:
     add("roadgraph_samples/type", scene.road.type, road_points)
     add("roadgraph_samples/valid", np.ones(len(xyz), bool), road_points)
 
-    x, y = scene.lights.xy.T
-    lights = {"x": x, "y": y, "z": np.zeros_like(x), "state": scene.lights.state, "valid": np.ones(len(x), bool)}
-    for name, values in lights.items():
-        add(f"traffic_light_state/current/{name}", values, _LIGHT_SLOTS)
-        add(f"traffic_light_state/past/{name}", values[:0], _LIGHT_SLOTS * scene.current)
+    for name, table in _light_tables(scene).items():
+        for period, values in zip(_PERIODS, np.split(table, [scene.current, scene.current + 1]), strict=True):
+            add(f"traffic_light_state/{period}/{name}", values)
     return example.SerializeToString()
+
+
+def _light_tables(scene: Scene) -> dict[str, np.ndarray]:
+    """Each of the lights' fields as [steps, slots]."""
+    moments = [scene.light_log.at(step) for step in range(scene.tracks.valid.shape[1])]
+    moments[scene.current] = scene.lights
+    shape = len(moments), max(_LIGHT_SLOTS, *(len(lights.state) for lights in moments))
+    xyz, state = np.full((*shape, 3), -1, np.float32), np.full(shape, -1)
+    for step, lights in enumerate(moments):
+        xyz[step, : len(lights.state), :2], state[step, : len(lights.state)] = lights
+    return {"x": xyz[..., 0], "y": xyz[..., 1], "z": xyz[..., 2], "state": state, "valid": state >= 0}

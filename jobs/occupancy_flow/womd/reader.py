@@ -9,7 +9,7 @@ from jobs.occupancy_flow.womd.example import parse_example
 from jobs.occupancy_flow.womd.files import Paths, find_files
 from jobs.occupancy_flow.womd.protos import Example, Scenario
 from jobs.occupancy_flow.womd.records import Place, Skips, read_records
-from jobs.occupancy_flow.womd.scenario import parse_scenario
+from jobs.occupancy_flow.womd.scenario import parse_scenario, window_steps
 from jobs.occupancy_flow.womd.scene import Scene
 
 
@@ -21,10 +21,18 @@ def parse_scene(place: Place, data: bytes) -> Scene:
                 return parse_example(features)
         with suppress(DecodeError):
             if (scenario := Scenario.FromString(data)).tracks and isinstance(scenario.scenario_id, str):
-                return parse_scenario(scenario)
+                return parse_scenario(scenario, place.window)
     except ValueError as error:
         raise place.bad(error) from None
     raise place.bad("it is neither a tf.Example nor a Scenario of the motion dataset")
+
+
+def scene_places(place: Place, data: bytes) -> list[Place]:
+    """A place for each scene of a record: one, or the windows of a 20-second scene."""
+    with suppress(DecodeError):
+        if windows := window_steps(Scenario.FromString(data)):
+            return [place._replace(window=window) for window in range(len(windows))]
+    return [place]
 
 
 def read_scenes(paths: Paths, *, skip_bad: bool = False) -> Iterator[Scene]:
@@ -34,7 +42,8 @@ def read_scenes(paths: Paths, *, skip_bad: bool = False) -> Iterator[Scene]:
     """
     skips = Skips(skip_bad)
     for path in find_files(paths):
-        for place, data in read_records(path, skips):
-            with skips.guard():
-                yield parse_scene(place, data)
+        for record, data in read_records(path, skips):
+            for place in scene_places(record, data):
+                with skips.guard():
+                    yield parse_scene(place, data)
     skips.report()

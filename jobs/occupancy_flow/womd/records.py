@@ -35,7 +35,8 @@ class Place(NamedTuple):
 
     path: Path
     number: int
-    offset: int
+    offset: int  # In a gzipped file, of the unpacked bytes.
+    window: int = 0  # Which of the record's scenes is meant, if it has several.
 
     def bad(self, problem: object) -> BadRecord:
         return BadRecord(f"{self.path}, record {self.number}: {problem}")
@@ -120,12 +121,16 @@ def _verified(body: bytes, length: int, place: Place) -> bytes:
     return data
 
 
-def read_record(place: Place) -> bytes:
-    """One verified record of an uncompressed file."""
-    with place.path.open("rb") as file:
+def _open(path: Path) -> BinaryIO:
+    return cast(BinaryIO, gzip.open(path) if is_gzip(path) else path.open("rb"))
+
+
+def read_record(place: Place, unpacked: Path | None = None) -> bytes:
+    """One verified record. A gzipped file is unpacked up to that record, unless its `unpacked` copy is given."""
+    with _open(unpacked or place.path) as file:
         file.seek(place.offset)
         length = _read_length(file, place) or 0
-        return _verified(file.read(length + _CHECKSUM_BYTES), length, place)
+        return _verified(_read(file, length + _CHECKSUM_BYTES, place), length, place)
 
 
 def record_places(path: Path) -> Iterator[Place]:
@@ -145,7 +150,7 @@ def read_records(path: Path, skips: Skips, span: range = WHOLE_FILE) -> Iterator
 
     A damaged header ends the file, and counts as one bad record of the span that holds it.
     """
-    with cast(BinaryIO, gzip.open(path) if is_gzip(path) else path.open("rb")) as file, skips.guard():
+    with _open(path) as file, skips.guard():
         for number in count():
             place = Place(path, number, file.tell())
             if place.offset >= span.stop:

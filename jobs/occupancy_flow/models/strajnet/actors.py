@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jobs.occupancy_flow.model.settings import ModelParams
+from jobs.occupancy_flow.models.strajnet.settings import ModelParams
 from jobs.occupancy_flow.raster.actors import APPROACHING_ACTORS, NEAR_ACTORS
 
 SEGMENTS = (NEAR_ACTORS, APPROACHING_ACTORS)

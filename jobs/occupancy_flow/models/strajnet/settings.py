@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from launcher import Job
+from jobs.occupancy_flow.models.base import Model
 
 
-class ModelParams(Job.Params):
+class ModelParams(Model.Params):
     width: PositiveInt = 96
     depths: tuple[PositiveInt, PositiveInt, PositiveInt] = (2, 2, 2)
     heads: tuple[PositiveInt, PositiveInt, PositiveInt] = (3, 6, 12)
@@ -30,3 +30,17 @@ class ModelParams(Job.Params):
         if any(width % heads for width, heads in zip(self.widths, self.heads, strict=True)):
             raise ValueError(f"heads {self.heads} must divide the stages' widths {self.widths}, which follow `width`")
         return self
+
+
+class SmallParams(ModelParams):
+    """Sized for a CPU and a grid of 64 x 64 cells."""
+
+    width: PositiveInt = 16
+    depths: tuple[PositiveInt, PositiveInt, PositiveInt] = (1, 2, 2)
+    heads: tuple[PositiveInt, PositiveInt, PositiveInt] = (1, 2, 4)
+    window: PositiveInt = 4
+    actor_width: PositiveInt = 8
+    cross_width: PositiveInt = 24
+    decoder_widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (32, 24, 12, 8)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    drop_path: float = Field(default=0.0, ge=0, lt=1)

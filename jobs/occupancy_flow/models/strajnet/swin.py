@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from jobs.occupancy_flow.model.settings import ModelParams
+from jobs.occupancy_flow.models.strajnet.settings import ModelParams
 
 PATCH = 4
 MASKED = -100.0

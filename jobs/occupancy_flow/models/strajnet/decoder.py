@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jobs.occupancy_flow.model.settings import ModelParams
-from jobs.occupancy_flow.model.swin import Pyramid
+from jobs.occupancy_flow.models.strajnet.settings import ModelParams
+from jobs.occupancy_flow.models.strajnet.swin import Pyramid
 
 # Few cells are occupied. Starting from a low probability spares the first steps the work of finding that out.
 OCCUPANCY_PRIOR = 0.01

@@ -1,0 +1,1 @@
+"""The models that `params.model.name` chooses among, and what any model must be."""

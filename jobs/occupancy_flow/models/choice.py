@@ -1,0 +1,121 @@
+"""From `params.model` to a model's class and its checked settings."""
+
+import difflib
+import importlib.util
+import json
+import pkgutil
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
+
+from jobs.occupancy_flow.models.base import Model
+from jobs.occupancy_flow.raster.sample import INPUTS
+from jobs.occupancy_flow.storage import digest
+from jobs.occupancy_flow.task import TaskConfig
+
+SHIPPED = {
+    "strajnet": "jobs.occupancy_flow.models.strajnet:STrajNet",
+    "strajnet_small": "jobs.occupancy_flow.models.strajnet:SmallSTrajNet",
+    "rollout": "jobs.occupancy_flow.models.rollout:Rollout",
+}
+
+
+def _import_file(path: Path) -> ModuleType:
+    # While a run's job is built, the run's copy of the code leads the search path.
+    snapshot = Path(sys.path[0])
+    if (snapshot / ".environment.json").is_file() and (snapshot / path.name).is_file():
+        path = snapshot / path.name
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}. Correct the path.")
+    name = f"occupancy_model_{digest(str(path))}"  # Two runs may each have a model.py.
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # As for a script, its neighbours can be imported.
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def model_class(name: str | Path) -> type[Model]:
+    if name in SHIPPED:
+        return pkgutil.resolve_name(SHIPPED[str(name)])
+    file, _, class_name = str(name).rpartition(":")
+    if not file.endswith(".py"):
+        raise ValueError(f"there is no model {str(name)!r}. Write {', '.join(SHIPPED)} or path/to/file.py:Class.")
+    kind = getattr(_import_file(Path(file).absolute()), class_name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Model)):
+        raise ValueError(f"{file} has no subclass of jobs.occupancy_flow.Model called {class_name!r}. Add one.")
+    if not issubclass(kind.Params, Model.Params):
+        raise ValueError(f"{class_name}.Params has another base class. Derive it from Model.Params.")
+    if not kind.inputs or not set(kind.inputs) <= set(INPUTS):
+        raise ValueError(f"{class_name}.inputs is {kind.inputs!r}. Make it a tuple of some of: {', '.join(INPUTS)}.")
+    return kind
+
+
+class _Unchecked(Model.Params):
+    """The settings of a model whose file has a relative path. They are checked once that is absolute."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def _blame(key: str, error: ValueError) -> ValidationError:
+    details: Any = {"type": "value_error", "loc": (key,), "input": None, "ctx": {"error": error}}
+    return ValidationError.from_exception_data("model", [details])
+
+
+def _checked(values: dict[str, Any]) -> Model.Params:
+    try:
+        kind = model_class(values["name"])
+    except ValueError as error:
+        raise _blame("name", error) from None
+    keys = list(kind.Params.model_fields)
+    if unknown := [key for key in values if key not in keys]:
+        close = difflib.get_close_matches(unknown[0], keys, 1)
+        fix = f"Did you mean {close[0]!r}?" if close else f"Its keys are: {', '.join(keys)}."
+        raise _blame(unknown[0], ValueError(f"unknown key for {kind.__name__}. {fix}"))
+    return kind.Params.model_validate_json(json.dumps(values))
+
+
+def _settings(value: Any) -> Model.Params:
+    if isinstance(value, Model.Params):
+        return value
+    if not isinstance(value, dict):
+        raise ValueError(f"{value!r} is not a mapping of keys. To choose a model, set params.model.name.")
+    settings = _Unchecked.model_validate(value)
+    is_relative = isinstance(settings.name, Path) and not settings.name.is_absolute()
+    return settings if is_relative else _checked(value | {"name": str(settings.name)})
+
+
+def _as_json(settings: BaseModel) -> dict[str, Any]:
+    return settings.model_dump(mode="json", by_alias=True)
+
+
+ModelSettings = Annotated[Model.Params, PlainValidator(_settings), PlainSerializer(_as_json)]
+"""A field that holds the `Params` of whichever model it names."""
+
+
+def check_grid(settings: Model.Params, task: TaskConfig) -> None:
+    if isinstance(settings, _Unchecked):
+        return
+    kind, (height, width) = model_class(settings.name), task.grid_shape
+    if height % kind.grid_multiple or width % kind.grid_multiple:
+        raise ValueError(
+            f"the task's grid is {height} x {width} cells. "
+            f"For {kind.__name__}, make both sides multiples of {kind.grid_multiple}."
+        )
+
+
+def build_model(settings: Model.Params, task: TaskConfig) -> Model:
+    if isinstance(settings, _Unchecked):  # Outside the launcher, a path is relative to the working directory.
+        settings = _checked(_as_json(settings))
+        check_grid(settings, task)
+    return model_class(settings.name)(settings, task)

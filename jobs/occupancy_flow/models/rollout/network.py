@@ -1,0 +1,77 @@
+"""The whole network: choose the vehicles, drive them, draw their futures and refine the drawing."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from jobs.occupancy_flow.models.base import Model
+from jobs.occupancy_flow.models.rollout.context import NEAR_LANE_POINTS, Context
+from jobs.occupancy_flow.models.rollout.drawing import draw_futures, draw_present
+from jobs.occupancy_flow.models.rollout.driver import Driver, Futures, LaneFinder, futures_loss
+from jobs.occupancy_flow.models.rollout.geometry import Boxes, present_boxes, take
+from jobs.occupancy_flow.models.rollout.refiner import Refiner
+from jobs.occupancy_flow.raster.vectors import LANE_POINTS
+from jobs.occupancy_flow.raster.view import to_cells
+from jobs.occupancy_flow.task import TaskConfig
+from jobs.occupancy_flow.womd.scene import MAX_AGENTS, STEP_SECONDS
+
+
+class Driven(NamedTuple):
+    futures: Futures
+    rows: Tensor  # [B, N]: the vehicles' rows among the agents
+    is_vehicle: Tensor  # [B, N]: false for the padding of a scene with fewer
+
+
+def choose_vehicles(agents: Boxes, count: int, task: TaskConfig) -> Tensor:
+    """[B, count] rows: first the vehicles whose straight path meets the grid, and of those the moving and the near."""
+    seconds = torch.linspace(0, task.num_future_steps * STEP_SECONDS, 5, device=agents.yaw.device)
+    path = agents.position + seconds[:, None, None, None] * agents.velocity
+    (column, row), (height, width) = to_cells(path[..., 0], path[..., 1], task), task.grid_shape
+    cells_off = torch.maximum((column - width / 2).abs() - width / 2, (row - height / 2).abs() - height / 2)
+    meters_off = cells_off.relu().amin(0) / task.pixels_per_meter
+    cost = meters_off + 0.1 * agents.position.norm(dim=-1) - 10 * agents.velocity.norm(dim=-1).clamp(max=1)
+    return cost.masked_fill(~agents.is_vehicle, torch.inf).topk(count, largest=False).indices
+
+
+class Rollout(Model):
+    class Params(Model.Params):
+        """The defaults are sized for a CPU and a grid of 64 x 64 cells."""
+
+        vehicles: int = Field(default=28, ge=1, le=MAX_AGENTS)
+        futures: int = Field(default=6, ge=3)
+        lane_points: int = Field(default=640, ge=NEAR_LANE_POINTS, le=LANE_POINTS)
+        context_width: int = Field(default=96, ge=8)
+        driver_width: PositiveInt = 48
+        refiner_width: PositiveInt = 24
+        refiner_stride: Literal[1, 2, 4] = 1
+        dropout: float = Field(default=0.1, ge=0, lt=1)
+
+    inputs = ("agents", "lanes", "lights", "stop_signs")
+    grid_multiple = 32  # The refiner halves the grid three times, after its stride.
+    params: Params
+
+    def __init__(self, params: Params, task: TaskConfig) -> None:
+        super().__init__(params, task)
+        self.context = Context(params.context_width, task.history_steps, params.dropout)
+        self.driver = Driver(params.context_width, params.driver_width, params.futures, task)
+        self.refiner = Refiner(params.refiner_width, params.refiner_stride, task)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Driven]:
+        lanes = {name: inputs[name][:, : self.params.lane_points] for name in ("lanes", "lanes_valid")}
+        agents = present_boxes(inputs["agents"], inputs["agents_valid"])
+        rows = choose_vehicles(agents, self.params.vehicles, self.task)
+        vehicles, ego = agents.take(rows), agents.take(torch.zeros_like(rows[:, :1]))
+
+        context = self.context({**inputs, **lanes}, agents, rows)
+        futures = self.driver(context, vehicles, ego, LaneFinder(**lanes))
+        drawing = draw_futures(futures, vehicles, self.task)
+        logits, flow = self.refiner(drawing, *draw_present(agents, rows, self.task), ego, **lanes)
+        return logits, flow, Driven(futures, rows, vehicles.is_vehicle)
+
+    def auxiliary_loss(self, extra: Driven, truth: Mapping[str, Tensor]) -> Tensor:
+        """Each vehicle's own track teaches far more than the grids do, and goes on beyond their edge."""
+        poses, valid = take(truth["agents"], extra.rows), take(truth["agents_valid"], extra.rows)
+        return (futures_loss(extra.futures, poses, valid) * extra.is_vehicle[..., None]).mean(1)
