@@ -1,30 +1,37 @@
 """The cost of one full-size scene: from its record, from a prepared folder, and through the seven metrics."""
 
+import itertools
 import os
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 from benchmarks.measure import cpu_seconds, matmul_seconds, print_table
 from jobs.occupancy_flow import Waypoints, score, task_config
-from jobs.occupancy_flow.batch import expand
+from jobs.occupancy_flow.batch import expand_inputs, expand_truth
+from jobs.occupancy_flow.data import dataset
+from jobs.occupancy_flow.data.augment import AugmentParams
 from jobs.occupancy_flow.data.dataset import SceneDataset
 from jobs.occupancy_flow.data.detect import open_source
 from jobs.occupancy_flow.data.prepare import prepare
+from jobs.occupancy_flow.models.rollout import Rollout
+from jobs.occupancy_flow.raster.sample import INPUTS, STANDARD_INPUTS
 from jobs.occupancy_flow.simulate import simulate_scene, write_scenes
+from jobs.occupancy_flow.task import TaskConfig
 
 REPEATS = 21
+SAMPLES = Path(__file__).parents[1] / os.environ.get("WOMD_SAMPLES", "../shared/womd")
+# Another start time is left out: it mostly cuts the future short, which would make the sample cheaper.
+AUGMENT = AugmentParams(flip=1.0, other_ego=1.0, turn_degrees=30.0, shift_meters=5.0)
 
 
 def one_record(folder: Path) -> tuple[Path, str]:
     """A file of one scene, and what kind of scene that is."""
-    real = (
-        Path(__file__).parents[1]
-        / os.environ.get("WOMD_SAMPLES", "../shared/womd")
-        / "motion_data_one_example.tfrecord"
-    )
+    real = SAMPLES / "motion_data_one_example.tfrecord"
     if real.exists():
         return real, "Waymo's real test scene (128 agents)"
     scene = simulate_scene(seed=0, number=1)
@@ -36,21 +43,37 @@ def megabytes(tensors: list[object]) -> str:
     return f"{sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor)) / 1e6:.1f} MB"
 
 
+def richer_samples(record: Path, config: TaskConfig) -> Iterator[tuple[str, Callable[[], object], str]]:
+    """Each call takes the file's next scene."""
+    np.random.seed(0)
+    scenarios = sorted(SAMPLES.glob("scenes/train/*.gz"))[:2]
+    for kind, paths in [("tf.Example", [record]), *([("Gzipped Scenario", scenarios)] if scenarios else [])]:
+        for name, inputs in (("Rollout's inputs", Rollout.inputs), ("every input", INPUTS)):
+            scenes = SceneDataset(paths, config, inputs=inputs, augment=AUGMENT)
+            samples = map(scenes.__getitem__, itertools.cycle(range(len(scenes))))
+            yield f"{kind} to a sample with {name}, augmented", samples.__next__, "0.5"
+
+
 def measure(folder: Path) -> None:
+    dataset.SMALL_DATASET = 0  # As in a whole split, each sample is parsed from its record.
     matmul, config = matmul_seconds(), task_config()
     record, kind = one_record(folder)
     prepare(open_source(record), folder / "prepared", config, workers=1)
     raw, prepared = SceneDataset(record, config), SceneDataset(folder / "prepared", config)
     compact = default_collate([raw[0]])
-    batch = expand(compact)
-    truth = Waypoints(*(grid[0] for grid in batch.truth))
+
+    def expanded() -> list[torch.Tensor]:
+        return [*expand_inputs(compact, STANDARD_INPUTS, config).values(), *expand_truth(compact)]
+
+    truth = Waypoints(*(grid[0] for grid in expand_truth(compact)))
     prediction = Waypoints(*(0.6 * grid + 0.4 * torch.rand(grid.shape) ** 4 for grid in truth[:3]))
 
     rows = []
     for name, work, target in (
         ("Raw record to a training sample", lambda: raw[0], "1.5"),
+        *richer_samples(record, config),
         ("Prepared sample: load", lambda: prepared[0], "0.06"),
-        ("Expanding a sample (the device's work)", lambda: expand(compact), ""),
+        ("Expanding a sample (the device's work)", expanded, ""),
         ("Seven metrics, one scene", lambda: score(truth, prediction), "0.3"),
     ):
         seconds = cpu_seconds(work, REPEATS)
@@ -59,7 +82,7 @@ def measure(folder: Path) -> None:
     rows += [
         ["Prepared sample: size", f"{stored / 1000:.0f} kB", "", "120 kB"],
         ["Sample as copied to the device", megabytes(list(compact.values())), "", ""],
-        ["Sample once expanded", megabytes([*batch, *batch.truth]), "", ""],
+        ["Sample once expanded", megabytes(expanded()), "", ""],
     ]
     title = f"Occupancy-flow data, for {kind}. CPU time on one thread, median of {REPEATS}; a matmul is {matmul:.3f} s."
     print_table(title, ["Work", "Cost", "Matmuls", "Target"], rows)

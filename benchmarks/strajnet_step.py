@@ -1,4 +1,4 @@
-"""What a STrajNet training step costs on one CPU thread or, with --device cuda, the trainer's speed on one GPU."""
+"""What a full-size training step costs on one CPU thread or, with --device cuda, the trainer's speed on one GPU."""
 
 import argparse
 import json
@@ -34,11 +34,10 @@ class OperationCounter(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def step_cost() -> None:
-    """Expanding the batch, forward, loss, backward and AdamW: batch 1, float32, one thread."""
-    before = matmul_seconds()
-    job = OccupancyFlow(OccupancyFlow.Params())
-    batch = job.collate([make_sample(simulate_scene(0), job.config)])
+def training_step(config: str) -> Callable[[], None]:
+    """Expanding the batch, forward, loss, backward and AdamW: batch 1, float32."""
+    job = OccupancyFlow(OccupancyFlow.Params.model_validate(load_config(config).values.get("params", {})))
+    batch = job.collate([make_sample(simulate_scene(0), job.config, job.inputs)])
     optimizer = torch.optim.AdamW(job.parameters(), 1e-4, fused=True)
 
     def step() -> None:
@@ -46,11 +45,17 @@ def step_cost() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
+    return step
+
+
+def step_cost() -> None:
+    before, step = matmul_seconds(), training_step("occupancy_flow/strajnet")
     seconds = cpu_seconds(step, repeats=5)
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     matmul = (before + matmul_seconds()) / 2
     with OperationCounter() as operations:
         step()
+    rollout = cpu_seconds(training_step("occupancy_flow/rollout"), repeats=5)
     print_table(
         f"Full-size STrajNet step: {seconds:.1f} CPU seconds, where a matmul takes {matmul:.3f}",
         ["Cost", "Measured", "Target"],
@@ -58,6 +63,8 @@ def step_cost() -> None:
             ["Matmuls", f"{seconds / matmul:.1f}", 40],
             ["aten operations", f"{operations.count:,}", "8,000"],
             ["Peak memory of the process, GB", f"{gigabytes:.2f}", 2.2],
+            ["Rollout's full-size step, matmuls", f"{rollout / matmul:.1f}", ""],
+            ["Rollout's step over STrajNet's", f"{rollout / seconds:.2f}", "under 1"],
         ],
     )
 

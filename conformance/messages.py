@@ -10,7 +10,7 @@ from waymo_open_dataset.protos import occupancy_flow_metrics_pb2, occupancy_flow
 
 from jobs.occupancy_flow import Waypoints, ground_truth, read_scenes, task_config
 from jobs.occupancy_flow.challenge.submission import Method, encode_prediction, pack, write_shard
-from jobs.occupancy_flow.raster.sample import make_sample
+from jobs.occupancy_flow.raster.sample import INPUTS, make_sample
 from jobs.occupancy_flow.task import TaskConfig
 from jobs.occupancy_flow.womd import protos
 from jobs.occupancy_flow.womd.records import write_record
@@ -82,15 +82,14 @@ def write_scenario(scene: Scene, path: Path) -> None:
         else:
             first, name = max(group for group in ((0, "lane"), (5, "road_line"), (14, "road_edge")) if group[0] <= kind)
             scenario.map_features.add(**{name: {"type": kind - first, "polyline": points}})
-    moments = [scenario.dynamic_map_states.add() for _ in range(scene.current + 1)]
-    for (x, y), state in zip(scene.lights.xy.tolist(), scene.lights.state.tolist(), strict=True):
-        moments[-1].lane_states.add(state=state, stop_point={"x": x, "y": y})
+    moments = [scenario.dynamic_map_states.add() for _ in range(scene.tracks.valid.shape[1])]
+    for (x, y), state, step in zip(*(field.tolist() for field in scene.light_log), strict=True):
+        moments[step].lane_states.add(state=state, stop_point={"x": x, "y": y})
     with path.open("wb") as file:
         write_record(file, scenario.SerializeToString())
 
 
 def check_scenario(scene: Scene, folder: Path) -> None:
     write_scenario(scene, folder / "scenario")
-    np.testing.assert_equal(
-        make_sample(next(read_scenes(folder / "scenario")), TaskConfig()), make_sample(scene, TaskConfig())
-    )
+    found = next(read_scenes(folder / "scenario"))
+    np.testing.assert_equal(make_sample(found, TaskConfig(), INPUTS), make_sample(scene, TaskConfig(), INPUTS))

@@ -24,7 +24,7 @@ from launcher import UserError
 logger = logging.getLogger(__name__)
 
 # Up to this many scenes are kept once parsed, at under 1 MB each: parsing takes longer than drawing a small grid.
-_SMALL_DATASET = 1000
+SMALL_DATASET = 1000
 
 
 def _chosen(source: Source, index: Index, ids: frozenset[str] | None) -> np.ndarray:
@@ -102,7 +102,7 @@ class SceneDataset(Dataset[Sample]):
                 sample["boxes"], sample["boxes_valid"] = guessed_boxes(sample["actors"])
             return sample
         scene = self._scenes.get(place) or parse_scene(place, self._source.read(place))
-        if len(self) <= _SMALL_DATASET:
+        if len(self) <= SMALL_DATASET:
             self._scenes[place] = scene
         if self._augment is None:
             return make_sample(scene, self._config, self._inputs)
