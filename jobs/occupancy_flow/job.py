@@ -16,7 +16,7 @@ from jobs.occupancy_flow.data.augment import AugmentParams
 from jobs.occupancy_flow.data.dataset import SceneDataset, check_dataset
 from jobs.occupancy_flow.evaluator import Evaluator
 from jobs.occupancy_flow.loss import LossParams, scene_losses
-from jobs.occupancy_flow.models.choice import ModelSettings, build_model, check_grid, model_class
+from jobs.occupancy_flow.models.choice import ModelSettings, build_model, check_file_name, check_grid, model_class
 from jobs.occupancy_flow.models.strajnet import STrajNet
 from jobs.occupancy_flow.pictures import draw
 from jobs.occupancy_flow.raster.grids import Waypoints
@@ -78,6 +78,7 @@ class OccupancyFlow(Job):
     @classmethod
     def check_data(cls, params: Params) -> int | None:
         config, inputs = task_config(params.task), model_class(params.model.name).inputs
+        check_file_name(params.model)
         if params.val is not None:
             check_dataset(params.val, config, params.val_ids, params.skip_bad, inputs=inputs)
         elif params.val_ids is not None:

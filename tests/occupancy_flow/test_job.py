@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jobs.occupancy_flow import OccupancyFlow, Waypoints, ground_truth, score
+from jobs.occupancy_flow.job import VALIDATION_INPUTS
 from jobs.occupancy_flow.metrics import METRICS
 from jobs.occupancy_flow.raster.grids import Rasteriser
 from jobs.occupancy_flow.raster.sample import make_sample
@@ -36,7 +37,7 @@ def make_job(**params):
 
 
 def make_batch(job, scenes, device="cpu"):
-    batch = job.collate([make_sample(scene, job.config) for scene in scenes])
+    batch = job.collate([make_sample(scene, job.config, [*job.inputs, *VALIDATION_INPUTS]) for scene in scenes])
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
 
 
@@ -130,7 +131,7 @@ def test_the_evaluator_gives_the_mean_score_beside_copying_the_present(scenes, b
         return Waypoints(np.stack([present] * 2), np.zeros((2, 32, 64)), np.zeros((2, 32, 64, 2)))
 
     for reported, predict in ((result.pop("baseline"), copied), (result, predicted)):
-        assert tuple(reported) == METRICS
+        assert tuple(reported)[:7] == METRICS
         scores = [score(ground_truth(scene, TASK), predict(scene)) for scene in scenes]
         for name in ("vehicles_observed_auc", "vehicles_flow_epe", "vehicles_flow_warped_occupancy_iou"):
             assert reported[name] == pytest.approx(np.mean([each[name] for each in scores]), abs=1e-3)

@@ -4,7 +4,7 @@ import torch
 from torch.utils.data import default_collate
 
 from jobs.occupancy_flow import OccupancyFlowMetric, Waypoints, ground_truth, score
-from jobs.occupancy_flow.batch import expand
+from jobs.occupancy_flow.batch import expand_truth
 from jobs.occupancy_flow.metrics import METRICS, scene_scores, warp, waypoint_scores
 from jobs.occupancy_flow.raster.sample import make_sample
 from launcher import UserError
@@ -13,7 +13,7 @@ from tests.occupancy_flow.helpers import SMALL, scene
 
 def batch_of_three():
     """A truth in which only the first scene has occluded vehicles, and a noisy prediction."""
-    truth = expand(default_collate([make_sample(scene(number), SMALL) for number in range(3)])).truth
+    truth = expand_truth(default_collate([make_sample(scene(number), SMALL) for number in range(3)]))
     truth.occluded[0, :, 0, 0], truth.occluded[1:] = 1, 0
     noise = torch.Generator().manual_seed(0)
     return truth, Waypoints(*(0.4 * grid + 0.6 * torch.rand(grid.shape, generator=noise) for grid in truth[:3]))
@@ -73,7 +73,7 @@ def test_on_cuda_the_metric_equals_the_cpus_and_never_waits_for_the_device():
     truth, prediction = moved(truth, "cuda"), moved(prediction, "cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        expand(compact)
+        expand_truth(compact)
         on_gpu.update(truth, prediction)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -2,7 +2,9 @@ import pydantic
 import pytest
 import torch
 
-from jobs.occupancy_flow.models.strajnet import ModelParams, STrajNet
+from jobs.occupancy_flow.models.strajnet import STrajNet
+from jobs.occupancy_flow.models.strajnet.settings import ModelParams
+from jobs.occupancy_flow.task import TaskConfig
 
 TINY = {"width": 8, "heads": (1, 2, 2), "window": 4, "actor_width": 4, "cross_width": 6, "decoder_widths": (8, 8, 4, 4)}
 
@@ -10,7 +12,8 @@ TINY = {"width": 8, "heads": (1, 2, 2), "window": 4, "actor_width": 4, "cross_wi
 def build(grid=(32, 32), steps=3, waypoints=2, **changes):
     """A tiny model in eval mode, and inputs for two scenes with some steps and actors missing."""
     torch.manual_seed(0)
-    model = STrajNet(ModelParams(**TINY | changes), grid=grid, steps=steps, waypoints=waypoints).eval()
+    task = TaskConfig(steps - 1, waypoints, waypoints, grid_height_cells=grid[0], grid_width_cells=grid[1])
+    model = STrajNet(ModelParams(**TINY | changes), task).eval()
     large = (2 * grid[0], 2 * grid[1])
     valid = (torch.rand(2, 64, steps) < 0.7) & (torch.arange(64) % 4 != 3)[:, None]
     valid[:, 0] = True
@@ -18,7 +21,7 @@ def build(grid=(32, 32), steps=3, waypoints=2, **changes):
     return model, {
         "history": (torch.rand(2, 2, steps, *large) < 0.1).float(),
         "flow": torch.randn(2, 2, *large),
-        "road_map": torch.rand(2, 3, *grid),
+        "map": torch.rand(2, 3, *grid),
         "actors": torch.cat([10 * torch.randn(2, 64, steps, 5), kinds], -1),
         "actors_valid": valid,
     }
@@ -26,11 +29,11 @@ def build(grid=(32, 32), steps=3, waypoints=2, **changes):
 
 def predict(model, inputs):
     with torch.no_grad():
-        return torch.cat(model(**inputs), -1)
+        return torch.cat(model(inputs), -1)
 
 
 def test_the_default_sizes_are_the_published_ones():
-    model = STrajNet(ModelParams(pedestrians_and_cyclists=False), grid=(256, 256), steps=11, waypoints=8)
+    model = STrajNet(ModelParams(pedestrians_and_cyclists=False), TaskConfig())
     assert {name: sum(p.numel() for p in part.parameters()) for name, part in model.named_children()} == {
         "encoder": 5_368_080,
         "flow_attention": 767_336,
@@ -48,7 +51,7 @@ def test_any_grid_history_and_number_of_waypoints(grid, steps, waypoints):
 
 
 @pytest.mark.parametrize("flow_attention", [True, False])
-@pytest.mark.parametrize("name", ["history", "flow", "road_map", "actors"])
+@pytest.mark.parametrize("name", ["history", "flow", "map", "actors"])
 def test_each_input_changes_every_waypoint_of_its_own_scene_only(name, flow_attention):
     model, inputs = build(flow_attention=flow_attention)
     before = predict(model, inputs)

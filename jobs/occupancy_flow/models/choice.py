@@ -1,10 +1,8 @@
 """From `params.model` to a model's class and its checked settings."""
 
 import difflib
-import importlib.util
+import importlib
 import json
-import pkgutil
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -12,9 +10,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
 
 from jobs.occupancy_flow.models.base import Model
+from jobs.occupancy_flow.models.files import import_file, namesake
 from jobs.occupancy_flow.raster.sample import INPUTS
-from jobs.occupancy_flow.storage import digest
 from jobs.occupancy_flow.task import TaskConfig
+from launcher import UserError
 
 SHIPPED = {
     "strajnet": "jobs.occupancy_flow.models.strajnet:STrajNet",
@@ -23,37 +22,24 @@ SHIPPED = {
 }
 
 
-def _import_file(path: Path) -> ModuleType:
-    # While a run's job is built, the run's copy of the code leads the search path.
-    snapshot = Path(sys.path[0])
-    if (snapshot / ".environment.json").is_file() and (snapshot / path.name).is_file():
-        path = snapshot / path.name
-    if not path.is_file():
-        raise ValueError(f"there is no file {path}. Correct the path.")
-    name = f"occupancy_model_{digest(str(path))}"  # Two runs may each have a model.py.
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # As for a script, its neighbours can be imported.
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
+def _module(location: str) -> ModuleType:
+    if location.endswith(".py"):
+        return import_file(Path(location).absolute())
+    try:
+        return importlib.import_module(location)
+    except ModuleNotFoundError as error:
+        if not f"{location}.".startswith(f"{error.name}."):
             raise
-    return sys.modules[name]
+        raise ValueError(f"there is no module {location!r}. Install it, or write path/to/file.py:Class.") from None
 
 
 def model_class(name: str | Path) -> type[Model]:
-    if name in SHIPPED:
-        return pkgutil.resolve_name(SHIPPED[str(name)])
-    file, _, class_name = str(name).rpartition(":")
-    if not file.endswith(".py"):
+    location, _, class_name = SHIPPED.get(str(name), str(name)).rpartition(":")
+    if not location or not class_name.isidentifier():
         raise ValueError(f"there is no model {str(name)!r}. Write {', '.join(SHIPPED)} or path/to/file.py:Class.")
-    kind = getattr(_import_file(Path(file).absolute()), class_name, None)
+    kind = getattr(_module(location), class_name, None)
     if not (isinstance(kind, type) and issubclass(kind, Model)):
-        raise ValueError(f"{file} has no subclass of jobs.occupancy_flow.Model called {class_name!r}. Add one.")
+        raise ValueError(f"{location} has no subclass of jobs.occupancy_flow.Model called {class_name!r}. Add one.")
     if not issubclass(kind.Params, Model.Params):
         raise ValueError(f"{class_name}.Params has another base class. Derive it from Model.Params.")
     if not kind.inputs or not set(kind.inputs) <= set(INPUTS):
@@ -112,6 +98,16 @@ def check_grid(settings: Model.Params, task: TaskConfig) -> None:
             f"the task's grid is {height} x {width} cells. "
             f"For {kind.__name__}, make both sides multiples of {kind.grid_multiple}."
         )
+
+
+def check_file_name(settings: Model.Params) -> None:
+    if isinstance(settings.name, Path):
+        file = Path(str(settings.name).rpartition(":")[0]).absolute()
+        if other := namesake(file):
+            raise UserError(
+                f"params.model.name: {file} and {other} have the same name, so a run could not keep a copy of both. "
+                "Rename one."
+            )
 
 
 def build_model(settings: Model.Params, task: TaskConfig) -> Model:

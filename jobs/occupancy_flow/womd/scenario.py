@@ -18,8 +18,9 @@ _PAST_STEPS, _FUTURE_STEPS, _WINDOW_STRIDE = 10, 80, 50
 
 def window_steps(scenario: Any) -> range:
     """The current steps of the windows of a 20-second scene, which marks none. Empty for any other scene."""
-    is_unmarked = scenario.current_time_index == 0 and len(scenario.tracks) > 0
-    return range(_PAST_STEPS, len(scenario.tracks[0].states) - _FUTURE_STEPS if is_unmarked else 0, _WINDOW_STRIDE)
+    steps = len(scenario.tracks[0].states) if scenario.tracks else 0
+    windows = range(_PAST_STEPS, steps - _FUTURE_STEPS, _WINDOW_STRIDE)
+    return windows if scenario.current_time_index == 0 and len(windows) > 1 else range(0)
 
 
 def parse_scenario(scenario: Any, window: int = 0) -> Scene:

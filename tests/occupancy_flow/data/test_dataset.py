@@ -84,11 +84,41 @@ def test_an_id_list_chooses_scenes_and_must_be_met(split, tmp_path):
         SceneDataset(split / "a.tfrecord", SMALL, tmp_path / "ids")
 
 
+def gzipped(split):
+    """The same scenes, with the first file under gzip."""
+    plain = split / "a.tfrecord"
+    plain.with_suffix(".tfrecord.gz").write_bytes(gzip.compress(plain.read_bytes(), 1))
+    plain.unlink()
+    return split
+
+
+@pytest.mark.parametrize("cache", ["writable", "unwritable"])
+def test_gzipped_records_are_read_in_any_order(split, monkeypatch, caplog, cache):
+    if cache == "unwritable":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(split / "b.tfrecord"))
+    dataset = SceneDataset(gzipped(split), SMALL)
+    for number in (2, 4, 0, 1):
+        np.testing.assert_equal(dataset[number], make_sample(scene(number), SMALL))
+    assert caplog.text.count("cannot be unpacked") == (cache == "unwritable")
+    assert sorted(path.name for path in split.iterdir()) == ["a.tfrecord.gz", "b.tfrecord"]
+
+
+def test_a_gzipped_file_that_was_cut_short_is_named_or_gives_its_whole_records(split):
+    packed = gzipped(split) / "a.tfrecord.gz"
+    packed.write_bytes(packed.read_bytes()[:-2000])
+    with pytest.raises(UserError, match=r"a\.tfrecord\.gz, record 2: the gzip stream is damaged"):
+        SceneDataset(split, SMALL)
+    assert ids_in(SceneDataset(split, SMALL, skip_bad=True)) == ids_of([0, 1, 3, 4])
+
+
+def test_a_replaced_gzipped_file_is_unpacked_again(split):
+    assert ids_in(SceneDataset(gzipped(split), SMALL))[:3] == ids_of(range(3))
+    write_numbered(split / "a.tfrecord", [7, 6, 5])
+    assert ids_in(SceneDataset(gzipped(split), SMALL))[:3] == ids_of([7, 6, 5])
+
+
 @pytest.mark.parametrize("attempt", [check_dataset, lambda *arguments: SceneDataset(*arguments)[0]])
 def test_data_that_cannot_be_trained_on_is_refused_with_the_way_out(split, tmp_path, attempt):
-    (tmp_path / "packed").write_bytes(gzip.compress((split / "b.tfrecord").read_bytes(), 1))
-    with pytest.raises(UserError, match="occupancy-flow prepare"):
-        attempt(tmp_path / "packed", SMALL)
     with pytest.raises(UserError, match="test split"):
         attempt(write_scenes(tmp_path / "test", [without_future(scene())]), SMALL)
     (split / "0.npz").touch()
