@@ -104,7 +104,10 @@ def main() -> None:
             rows.append([run.name, f"{seconds / 60:.1f}", *with_errors(model)])
         if len(results) > 1:
             mean = torch.stack(results).mean(0)
-            rows += [[f"{name}, mean", "", *with_errors(mean)], ["less constant velocity", "", *with_errors(mean - baseline)]]
+            rows += [
+                [f"{name}, mean", "", *with_errors(mean)],
+                ["less constant velocity", "", *with_errors(mean - baseline)],
+            ]
     print_table(
         f"Means and standard errors over {len(baseline)} scenes. A matmul takes {matmul:.3f} s.",
         ["Run", "CPU minutes", *(name.removeprefix("vehicles_") for name in METRICS), "first observed_auc"],

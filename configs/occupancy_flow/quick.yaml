@@ -9,7 +9,7 @@ params:
   model: {name: rollout}
   augment: {flip: 0.5, other_start: 0.6, turn_degrees: 10, shift_meters: 5}
   loss: {flow: 10.0, warp: 0.0, auxiliary: 8.0}
-train: {batch_size: 8, steps: 1000, workers: 0, clip_grad_norm: 100.0}
+train: {batch_size: 8, steps: 800, workers: 0, clip_grad_norm: 100.0}
 optimizers:
   default:
     name: adamw
@@ -17,6 +17,6 @@ optimizers:
     betas: [0.9, 0.98]
     weight_decay: 0.05
     schedule: {name: one_cycle, pct_start: 0.1, anneal_strategy: linear}
-validation: {every_steps: 1000}
-checkpoint: {every_steps: 250}
+validation: {every_steps: 800}
+checkpoint: {every_steps: 200}
 log: {every_steps: 50}

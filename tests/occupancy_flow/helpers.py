@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jobs.occupancy_flow import task_config
 from jobs.occupancy_flow.simulate import simulate_scene, write_scenes
 from jobs.occupancy_flow.womd.records import record_places, write_record
-from jobs.occupancy_flow.womd.scene import Lights, RoadGraph, Scene, Tracks
+from jobs.occupancy_flow.womd.scene import LightLog, RoadGraph, Scene, Tracks
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = task_config(
@@ -70,6 +70,11 @@ def straight_scene(*agents, road=(), lights=()):
     valid = np.array([np.isin(np.arange(91), list(seen)) for seen in steps])
     points = np.array([(number, kind, *xy) for number, (kind, line) in enumerate(road) for xy in line]).reshape(-1, 4)
     signals, origin = np.array(lights).reshape(-1, 3), np.array([100, 200])
+    light_log = LightLog(
+        np.tile(np.float32(signals[:, 1:] + origin), (91, 1)),
+        np.tile(signals[:, 0].astype(int), 91),
+        np.arange(91).repeat(len(signals)),
+    )
     return Scene(
         "straight",
         Tracks(*np.array(states, np.float32), valid),
@@ -77,7 +82,8 @@ def straight_scene(*agents, road=(), lights=()):
         ego=0,
         current=10,
         road=RoadGraph(np.float32(points[:, 2:] + origin), points[:, 1].astype(int), points[:, 0].astype(int)),
-        lights=Lights(np.float32(signals[:, 1:] + origin), signals[:, 0].astype(int)),
+        lights=light_log.at(10),
+        light_log=light_log,
     )
 
 

@@ -95,3 +95,27 @@ def test_the_focal_term_is_added_to_the_three_cross_entropies():
         "warp": 1.5,
     }
     assert focal == pytest.approx({name: factor * plain[name] for name, factor in factors.items()})
+
+
+@pytest.mark.parametrize("term", ["observed", "occluded", "flow", "warp", "auxiliary"])
+def test_each_term_can_be_weighted_by_waypoint(term):
+    truth, noise = moving_box(), torch.Generator().manual_seed(0)
+    (logits, flow), own = torch.randn(2, 1, *SHAPE, 2, generator=noise), torch.tensor([[1.0, 7.0]])
+
+    def loss(weight, waypoints=slice(None)):
+        cut = Waypoints(*(grid[:, waypoints] for grid in truth))
+        params = LossParams(**{term: weight})
+        return scene_losses(logits[:, waypoints], flow[:, waypoints], cut, params, None, own[:, waypoints])[term].item()
+
+    assert loss((2.0, 5.0)) == pytest.approx((loss(2.0, slice(1)) + loss(5.0, slice(1, 2))) / 2)
+    assert loss((3.0, 3.0)) == pytest.approx(loss(3.0))
+    assert loss(0.0) == 0 < loss(1.0)
+
+
+def test_a_waypoint_that_was_not_recorded_teaches_nothing():
+    truth = Waypoints(*(torch.cat(pair, 1) for pair in zip(moving_box(), empty(), strict=True)))
+    logits, flow = (torch.zeros(1, 4, *SHAPE[1:], 2, requires_grad=True) for _ in range(2))
+    own, known = torch.ones(1, 4, requires_grad=True), torch.tensor([[True, True, False, False]])
+    sum(scene_losses(logits, flow, truth, LossParams(), known, own).values()).backward()
+    for tensor in (logits, flow, own):
+        assert tensor.grad.reshape(4, -1).any(1).tolist() == known[0].tolist()

@@ -1,3 +1,4 @@
+import gzip
 from dataclasses import replace
 
 import numpy as np
@@ -6,6 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobs.occupancy_flow import ground_truth, read_scenes
+from jobs.occupancy_flow.data.dataset import SceneDataset
+from jobs.occupancy_flow.data.detect import open_source
+from jobs.occupancy_flow.data.prepare import prepare
 from jobs.occupancy_flow.raster.sample import make_sample
 from jobs.occupancy_flow.simulate import write_scenes
 from jobs.occupancy_flow.womd.example import encode_example
@@ -70,6 +74,30 @@ def test_a_crowded_scenario_keeps_the_agents_that_waymos_converter_keeps():
     crowded.tracks[198].states[10].valid = False
     found = parse_scene(PLACE, crowded.SerializeToString())
     assert found.tracks.x[:, 0].tolist() == [199, 3, *range(197, 71, -1)]
+
+
+def long_scenario(name):
+    """20 seconds with no current step marked, in which the ego drives 1 m a step."""
+    states = [{"center_x": step, "valid": True} for step in range(199)]
+    return Scenario(scenario_id=name, tracks=[{"object_type": 1, "states": states}]).SerializeToString()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_20_second_scene_is_three_windows_wherever_it_is_read(tmp_path, packed):
+    path = write_records(tmp_path / "long", [long_scenario("a"), long_scenario("b")])
+    if packed:
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    scenes = list(read_scenes(path))
+    assert [found.scenario_id for found in scenes] == ["a-010", "a-060", "a-110", "b-010", "b-060", "b-110"]
+    assert [found.tracks.x[0, found.current] for found in scenes] == [10, 60, 110] * 2
+    assert ground_truth(scenes[2]).observed[0].any()
+
+    prepare(open_source(path), tmp_path / "prepared", SMALL, workers=1)
+    expected = [make_sample(found, SMALL) for found in scenes]
+    for dataset in (SceneDataset(path, SMALL), SceneDataset(tmp_path / "prepared", SMALL)):
+        np.testing.assert_equal([dataset[position] for position in range(len(dataset))], expected)
+    (tmp_path / "ids").write_text("b-060")
+    assert SceneDataset(path, SMALL, tmp_path / "ids")[0]["scenario_id"] == "b-060"
 
 
 @pytest.mark.parametrize(
