@@ -9,7 +9,7 @@ from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, writ
 from launcher.runs.goodput import time_spent
 from launcher.runs.heartbeat import Heartbeat, Watchdog
 from launcher.runs.history import Attempt, History, Submission
-from launcher.runs.protocol import Failure
+from launcher.runs.protocol import Failed, Failure
 from launcher.slurm.status import status_of
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.claims import claim
@@ -55,9 +55,9 @@ def test_steps_that_were_never_saved_do_not_renew_the_budget(run):
 
 def test_the_first_failure_is_the_cause_even_if_its_echo_was_recorded_sooner():
     records = [
-        {"event": "failed", "rank": 0, "kind": "peer", "message": "Connection closed by peer"},
-        {"event": "failed", "rank": 0, "kind": "crashed", "message": "The process exited with code 1"},
-        {"event": "failed", "rank": 2, "kind": "killed", "message": "SIGKILL"},
+        Failed(rank=0, kind="peer", message="Connection closed by peer"),
+        Failed(rank=0, kind="crashed", message="The process exited with code 1"),
+        Failed(rank=2, kind="killed", message="SIGKILL"),
     ]
     assert first_failure(records).rank == 2
 

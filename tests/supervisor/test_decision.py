@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from launcher.runs.history import Attempt
 from launcher.runs.protocol import Failure
@@ -14,7 +15,7 @@ KILL = Failure("killed", "SIGKILL", rank=1, node="n2", hardware=True)
 
 def after(*failures, saved=0, **changes):
     return tuple(
-        Attempt(1, start_step=0, saved_step=saved, reason=failure.kind, failure=Failure(**vars(failure) | changes))
+        Attempt(1, start_step=0, saved_step=saved, reason=failure.kind, failure=replace(failure, **changes))
         for failure in failures
     )
 
@@ -42,10 +43,10 @@ TABLE = [
     ("stop signal", Evidence(supervisor_signalled=True, failure=KILL)),
     ("stop signal", Evidence(notice=RUNNING, supervisor_signalled=True)),
     ("stop signal", Evidence(warned=True)),
-    ("stop signal", Evidence(notice=RUNNING, rank_signal="SIGTERM", supervised=False)),
-    ("restart signal", Evidence(notice=RUNNING, rank_signal="SIGTERM")),
+    ("stop signal", Evidence(notice=RUNNING, supervised=False)),
+    ("restart signal", Evidence(notice=RUNNING)),
     ("fail error", Evidence(notice=Notice("preempted"), failure=Failure("error", "bad data"))),
-    ("restart crashed", Evidence(notice=RUNNING, failure=BUG, rank_signal="SIGTERM")),
+    ("restart crashed", Evidence(notice=RUNNING, failure=BUG)),
     ("requeue crashed", Evidence(notice=RUNNING, failure=BUG, warned=True)),
     ("fail crashed", Evidence(failure=BUG, supervised=False)),
     ("fail crashed", Evidence(failure=BUG, earlier=after(BUG, message="ValueError: bad shape at 0x55aa"))),
