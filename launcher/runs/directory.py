@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.errors import UserError, suggestion
-from launcher.runs.files import RESERVE, RESERVE_BYTES, Record, write_json
+from launcher.runs.files import RESERVE, RESERVE_BYTES, Record, publishing, write_json
 
 if TYPE_CHECKING:
     from launcher.config.schema import Config
@@ -29,8 +30,9 @@ class Run:
     @classmethod
     def create(cls, path: Path, config: Config) -> Run:
         run = cls(path)
-        for folder in (run.events, run.checkpoints, run.logs):
-            folder.mkdir(parents=True, exist_ok=True)
+        run.make_folders()
+        with publishing(path / "identity") as file:
+            file.write(f"{uuid.uuid4().hex}\n".encode())
         write_config(path / "config.json", config)
         return run
 
@@ -41,6 +43,17 @@ class Run:
         if (path / SWEEP_FILE).exists():
             raise UserError(f"{name} is a sweep. Name one of its runs, such as {find_runs(path)[0].path}.")
         return find_runs(path)[0]
+
+    def make_folders(self) -> None:
+        for folder in (self.events, self.checkpoints, self.logs):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def identity(self) -> str | None:
+        """What tells this run from any other that has had its path. Runs of the first release have none."""
+        try:
+            return (self.path / "identity").read_text().strip()
+        except FileNotFoundError:
+            return None
 
     @property
     def name(self) -> str:

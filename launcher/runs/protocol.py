@@ -12,12 +12,13 @@ from msgspec import Struct, field
 
 # Variables.
 RUN = "LAUNCHER_RUN"  # the run directory
+RUN_ID = "LAUNCHER_RUN_ID"  # its identity when the supervisor began; empty or unset if it had none
 ATTEMPT = "LAUNCHER_ATTEMPT"  # set only below a supervisor
 RANK = "LAUNCHER_RANK"  # these two only for a local run
 RANKS = "LAUNCHER_RANKS"
 KEEPER = "LAUNCHER_KEEPER"  # the process id of this rank's keeper
 CLUSTER = "LAUNCHER_CLUSTER"  # the user's default profile
-RANK_VARIABLES = (RUN, ATTEMPT, RANK, RANKS, KEEPER)
+RANK_VARIABLES = (RUN, RUN_ID, ATTEMPT, RANK, RANKS, KEEPER)
 
 # Signals.
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGUSR2})  # each asks a run to save and leave

@@ -53,7 +53,7 @@ class Supervisor:
     ) -> None:
         self.run, self.submission, self.program, self.ranks = run, submission, program, ranks
         self.allocation, self.on_look = allocation, on_look
-        self.config = run.config()
+        self.config, self.identity = run.config(), run.identity()
         self.signals: list[int] = []
 
     def __call__(self) -> Decision:
@@ -64,7 +64,11 @@ class Supervisor:
 
     def _attempt(self) -> Decision:
         attempt = OpenAttempt(self.run, self.submission, self.config.resources.ranks, self.allocation, supervised=True)
-        variables = {protocol.RUN: str(self.run.path), protocol.ATTEMPT: str(attempt.number)}
+        variables = {
+            protocol.RUN: str(self.run.path),
+            protocol.RUN_ID: self.identity or "",
+            protocol.ATTEMPT: str(attempt.number),
+        }
         processes = self.ranks.start(self.program, variables)
         try:
             failure = _Watch(self, attempt, processes).wait()
