@@ -12,14 +12,15 @@ from torch.utils.data import default_collate
 
 from benchmarks.measure import cpu_seconds, matmul_seconds, print_table
 from jobs.occupancy_flow import Waypoints, score, task_config
-from jobs.occupancy_flow.batch import expand_inputs, expand_truth
+from jobs.occupancy_flow.batch import expand, expand_truth
 from jobs.occupancy_flow.data import dataset
 from jobs.occupancy_flow.data.augment import AugmentParams
 from jobs.occupancy_flow.data.dataset import SceneDataset
 from jobs.occupancy_flow.data.detect import open_source
 from jobs.occupancy_flow.data.prepare import prepare
+from jobs.occupancy_flow.models.base import sample_inputs
 from jobs.occupancy_flow.models.rollout import Rollout
-from jobs.occupancy_flow.raster.sample import INPUTS, STANDARD_INPUTS
+from jobs.occupancy_flow.raster.sample import INPUTS
 from jobs.occupancy_flow.simulate import simulate_scene, write_scenes
 from jobs.occupancy_flow.task import TaskConfig
 
@@ -48,7 +49,7 @@ def richer_samples(record: Path, config: TaskConfig) -> Iterator[tuple[str, Call
     np.random.seed(0)
     scenarios = sorted(SAMPLES.glob("scenes/train/*.gz"))[:2]
     for kind, paths in [("tf.Example", [record]), *([("Gzipped Scenario", scenarios)] if scenarios else [])]:
-        for name, inputs in (("Rollout's inputs", Rollout.inputs), ("every input", INPUTS)):
+        for name, inputs in (("Rollout's inputs", sample_inputs(Rollout)), ("every input", INPUTS)):
             scenes = SceneDataset(paths, config, inputs=inputs, augment=AUGMENT)
             samples = map(scenes.__getitem__, itertools.cycle(range(len(scenes))))
             yield f"{kind} to a sample with {name}, augmented", samples.__next__, "0.5"
@@ -63,7 +64,7 @@ def measure(folder: Path) -> None:
     compact = default_collate([raw[0]])
 
     def expanded() -> list[torch.Tensor]:
-        return [*expand_inputs(compact, STANDARD_INPUTS, config).values(), *expand_truth(compact)]
+        return [*(batch := expand(compact))[:-1], *batch.truth]
 
     truth = Waypoints(*(grid[0] for grid in expand_truth(compact)))
     prediction = Waypoints(*(0.6 * grid + 0.4 * torch.rand(grid.shape) ** 4 for grid in truth[:3]))

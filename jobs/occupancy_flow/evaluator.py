@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from jobs.occupancy_flow.baselines import constant_velocity, standing_still
-from jobs.occupancy_flow.batch import expand_present, expand_truth
+from jobs.occupancy_flow.batch import expand
 from jobs.occupancy_flow.metrics import METRICS, scene_scores, waypoint_scores
 from jobs.occupancy_flow.task import TaskConfig
 from launcher import Output
@@ -20,7 +20,7 @@ _PREDICTORS = ("model", "constant_velocity", "baseline")
 class Evaluator(Metric):
     """The seven metrics of the model, of `constant_velocity` and, as `baseline`, of no vehicle moving.
 
-    The first two also get two of the metrics for each waypoint, under `waypoint_1` and so on.
+    The first two also get two of the metrics for each waypoint, as `vehicles_flow_epe_waypoint_1` and so on.
     """
 
     full_state_update = False
@@ -35,22 +35,32 @@ class Evaluator(Metric):
             self.add_state(name, zeros, dist_reduce_fx="sum")
 
     def update(self, batch: Mapping[str, Any], output: Output) -> None:
-        truth, config = expand_truth(batch), self.config
-        moving = constant_velocity(batch["boxes"], batch["boxes_valid"], config)
-        still = standing_still(expand_present(batch, config), config)
-        for index, prediction in enumerate([output.predictions, moving, still]):
-            by_waypoint = waypoint_scores(truth, prediction)
+        inputs = expand(batch)
+        assert inputs.truth is not None
+        predictions = {"model": output.predictions, "baseline": standing_still(inputs.present, self.config)}
+        if "boxes" in batch:  # A subclass may bring validation data of its own.
+            predictions["constant_velocity"] = constant_velocity(batch["boxes"], batch["boxes_valid"], self.config)
+        for predictor, prediction in predictions.items():
+            by_waypoint = waypoint_scores(inputs.truth, prediction)
             by_scene = scene_scores(*by_waypoint)
             for state, whole, each in zip((self.totals, self.counts), by_scene, by_waypoint, strict=True):
-                state[index] += torch.cat([whole[:, None], each], 1).sum(0, dtype=torch.float64)
+                state[_PREDICTORS.index(predictor)] += torch.cat([whole[:, None], each], 1).sum(0, dtype=torch.float64)
 
     def compute(self) -> dict[str, Any]:
-        results: dict[str, dict[str, Any]] = {}
-        for predictor, (whole, *waypoints) in zip(_PREDICTORS, self.totals / self.counts.clamp(min=1), strict=True):
-            results[predictor] = dict(zip(METRICS, whole, strict=True))
-            if predictor != "baseline":
-                for number, values in enumerate(waypoints, 1):
-                    results[predictor][f"waypoint_{number}"] = {
-                        name: values[METRICS.index(name)] for name in BY_WAYPOINT
-                    }
-        return results.pop("model") | results
+        model, moving, still = self.totals / self.counts.clamp(min=1)
+        results: dict[str, Any] = _overall(model) | _by_waypoint(model)
+        if self.counts[_PREDICTORS.index("constant_velocity")].any():
+            results["constant_velocity"] = _overall(moving) | _by_waypoint(moving)
+        return results | {"baseline": _overall(still)}
+
+
+def _overall(means: Tensor) -> dict[str, Tensor]:
+    return dict(zip(METRICS, means[0], strict=True))
+
+
+def _by_waypoint(means: Tensor) -> dict[str, Tensor]:
+    return {
+        f"{name}_waypoint_{number}": means[number, METRICS.index(name)]
+        for name in BY_WAYPOINT
+        for number in range(1, len(means))
+    }

@@ -11,15 +11,18 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 
-from jobs.occupancy_flow.batch import expand_inputs, expand_truth
+from jobs.occupancy_flow.added import added
+from jobs.occupancy_flow.batch import expand_argument, expand_truth
 from jobs.occupancy_flow.data.augment import AugmentParams
 from jobs.occupancy_flow.data.dataset import SceneDataset, check_dataset
 from jobs.occupancy_flow.evaluator import Evaluator
 from jobs.occupancy_flow.loss import LossParams, scene_losses
+from jobs.occupancy_flow.models.base import forward_arguments, sample_inputs
 from jobs.occupancy_flow.models.choice import ModelSettings, build_model, check_file_name, check_grid, model_class
 from jobs.occupancy_flow.models.strajnet import STrajNet
 from jobs.occupancy_flow.pictures import draw
 from jobs.occupancy_flow.raster.grids import Waypoints
+from jobs.occupancy_flow.raster.sample import STANDARD_INPUTS
 from jobs.occupancy_flow.simulate import simulated_records
 from jobs.occupancy_flow.task import task_config
 from launcher import Job, Output, UserError
@@ -27,7 +30,7 @@ from launcher import Job, Output, UserError
 TRAIN_SEED, VAL_SEED = 0, 1
 PREVIEW_SCENES, PREVIEW_WAYPOINTS = 2, 4
 # Validation reads these too, for its baselines and pictures.
-VALIDATION_INPUTS = ("history", "map", "boxes")
+VALIDATION_INPUTS = (*STANDARD_INPUTS, "boxes")
 
 
 def _as_waypoints(logits: Tensor, flow: Tensor) -> Waypoints:
@@ -50,7 +53,7 @@ class OccupancyFlow(Job):
         val_ids: Path | None = None
         skip_bad: bool = False
         simulated: Simulated | None = None
-        augment: AugmentParams | None = None
+        augment: AugmentParams | None = added(None)
         model: ModelSettings = STrajNet.Params()
         loss: LossParams = LossParams()
 
@@ -73,11 +76,11 @@ class OccupancyFlow(Job):
         super().__init__(params)
         self.config = task_config(params.task)
         self.model = build_model(params.model, self.config)
-        self.inputs = self.model.inputs
+        self.arguments, self.inputs = forward_arguments(type(self.model)), sample_inputs(type(self.model))
 
     @classmethod
     def check_data(cls, params: Params) -> int | None:
-        config, inputs = task_config(params.task), model_class(params.model.name).inputs
+        config, inputs = task_config(params.task), sample_inputs(model_class(params.model.name))
         check_file_name(params.model)
         if params.val is not None:
             check_dataset(params.val, config, params.val_ids, params.skip_bad, inputs=inputs)
@@ -113,9 +116,9 @@ class OccupancyFlow(Job):
 
     def _run(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, list[Any]]:
         """The model's logits, its flow, and anything else that it returned. It sees only the inputs that it names."""
-        inputs = expand_inputs(batch, self.inputs, self.config)
-        shape = (len(next(iter(inputs.values()))), self.config.num_waypoints, *self.config.grid_shape, 2)
-        result = self.model(inputs)
+        inputs = [expand_argument(batch, name, self.config.grid_width_cells) for name in self.arguments]
+        shape = (len(inputs[0]), self.config.num_waypoints, *self.config.grid_shape, 2)
+        result = self.model(*inputs)
         parts = result if isinstance(result, tuple | list) else (result,)
         found = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
         if found[:2] != [shape, shape] or len(found) > 3:

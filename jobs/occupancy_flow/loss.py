@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from jobs.occupancy_flow.added import added
 from jobs.occupancy_flow.metrics import warp
 from jobs.occupancy_flow.raster.grids import Waypoints
 from launcher import Job
@@ -29,7 +30,7 @@ class LossParams(Job.Params):
     occluded: Weight = 1000.0
     flow: Weight = 2.0
     warp: Weight = 1000.0
-    auxiliary: Weight = 1.0
+    auxiliary: Weight = added(1.0)
     focal: bool = False
 
     def check_waypoints(self, waypoints: int) -> None:

@@ -53,7 +53,7 @@ def test_validation_scores_each_waypoint_for_the_model_and_for_constant_velocity
     result = evaluator.compute()
 
     def by_waypoint(scores, name):
-        return [scores[f"waypoint_{number}"][name].item() for number in (1, 2, 3)]
+        return [scores[f"{name}_waypoint_{number}"].item() for number in (1, 2, 3)]
 
     assert by_waypoint(result, "vehicles_flow_epe") == pytest.approx([0, 5, 10])
     assert result["vehicles_flow_epe"] == pytest.approx(5)

@@ -3,7 +3,7 @@ import torch
 from torch.utils.data import default_collate
 
 from jobs.occupancy_flow import ground_truth
-from jobs.occupancy_flow.batch import expand_inputs, expand_present, expand_truth
+from jobs.occupancy_flow.batch import ARGUMENTS, expand, expand_argument, expand_truth
 from jobs.occupancy_flow.raster.sample import INPUTS, make_sample
 from tests.occupancy_flow.helpers import SMALL, scene
 
@@ -14,20 +14,24 @@ def compact():
     return {key: value for key, value in batch.items() if key != "scenario_id"}
 
 
+def arguments(batch):
+    return {name: expand_argument(batch, name, SMALL.grid_width_cells) for name in ARGUMENTS}
+
+
 def test_an_expanded_batch_holds_the_official_truth_on_an_odd_grid(compact):
     truth = expand_truth(compact)
     for grids, expected in zip(truth, ground_truth(scene(1), SMALL), strict=True):
         assert torch.equal(grids[1], torch.from_numpy(expected))
-    assert torch.equal(expand_present(compact, SMALL), truth.flow_origin[:, 0])
+    assert torch.equal(expand(compact).present, truth.flow_origin[:, 0])
 
 
 def test_the_inputs_have_the_documented_shapes_and_types(compact):
-    inputs = expand_inputs(compact, INPUTS, SMALL)
+    inputs = arguments(compact)
     grids = {
         "history": (2, 11, 72, 54),
         "flow": (2, 72, 54),
         "step_flow": (10, 2, 72, 54),
-        "map": (3, 36, 27),
+        "road_map": (3, 36, 27),
         "wide_map": (3, 72, 54),
     }
     tables = {
@@ -41,10 +45,10 @@ def test_the_inputs_have_the_documented_shapes_and_types(compact):
     expected = {name: (shape, torch.float32) for name, shape in (grids | tables).items()}
     expected |= {f"{name}_valid": (shape[:-1], torch.bool) for name, shape in tables.items()}
     assert {name: (tensor.shape[1:], tensor.dtype) for name, tensor in inputs.items()} == expected
-    assert 0.5 < inputs["map"].max() <= 1
+    assert 0.5 < inputs["road_map"].max() <= 1
     assert not any(inputs[name][~inputs[f"{name}_valid"]].any() for name in tables)
 
 
 def test_expanding_reads_no_value_on_the_host(compact):
     batch = {key: value.to("meta") for key, value in compact.items()}  # Meta tensors have no values to read.
-    assert all(tensor.is_meta for tensor in [*expand_inputs(batch, INPUTS, SMALL).values(), *expand_truth(batch)])
+    assert all(tensor.is_meta for tensor in [*arguments(batch).values(), *expand_truth(batch)])

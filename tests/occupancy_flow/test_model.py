@@ -21,7 +21,7 @@ def build(grid=(32, 32), steps=3, waypoints=2, **changes):
     return model, {
         "history": (torch.rand(2, 2, steps, *large) < 0.1).float(),
         "flow": torch.randn(2, 2, *large),
-        "map": torch.rand(2, 3, *grid),
+        "road_map": torch.rand(2, 3, *grid),
         "actors": torch.cat([10 * torch.randn(2, 64, steps, 5), kinds], -1),
         "actors_valid": valid,
     }
@@ -29,7 +29,7 @@ def build(grid=(32, 32), steps=3, waypoints=2, **changes):
 
 def predict(model, inputs):
     with torch.no_grad():
-        return torch.cat(model(inputs), -1)
+        return torch.cat(model(**inputs), -1)
 
 
 def test_the_default_sizes_are_the_published_ones():
@@ -51,7 +51,7 @@ def test_any_grid_history_and_number_of_waypoints(grid, steps, waypoints):
 
 
 @pytest.mark.parametrize("flow_attention", [True, False])
-@pytest.mark.parametrize("name", ["history", "flow", "map", "actors"])
+@pytest.mark.parametrize("name", ["history", "flow", "road_map", "actors"])
 def test_each_input_changes_every_waypoint_of_its_own_scene_only(name, flow_attention):
     model, inputs = build(flow_attention=flow_attention)
     before = predict(model, inputs)

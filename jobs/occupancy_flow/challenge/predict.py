@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 
 from jobs.occupancy_flow.challenge.submission import Method, encode_prediction, pack, write_shard
 from jobs.occupancy_flow.data.source import Source
+from jobs.occupancy_flow.models.strajnet import STrajNet
 from jobs.occupancy_flow.raster.grids import Waypoints
 from jobs.occupancy_flow.raster.sample import STANDARD_INPUTS, Inputs, Sample
 from jobs.occupancy_flow.task import TaskConfig
@@ -36,6 +37,11 @@ def load_model(run: str) -> Any:
 def inputs_of(job: Any) -> Inputs:
     """A job of the user's own need not name its inputs."""
     return getattr(job, "inputs", STANDARD_INPUTS)
+
+
+def _model_name(job: Any) -> str:
+    model = getattr(job, "model", job)
+    return "STrajNet" if isinstance(model, STrajNet) else type(model).__name__
 
 
 @torch.no_grad()
@@ -101,7 +107,7 @@ def predict(
     source.check_config(job.config)
     source.check_inputs(inputs_of(job))
     if not method.unique_method_name:
-        method = replace(method, unique_method_name=type(getattr(job, "model", job)).__name__)
+        method = replace(method, unique_method_name=_model_name(job))
     if differences := job.config.differences(TaskConfig()):
         logger.warning("This run has %s, so the file is for `score` and not for the leaderboard.", differences)
     if not method.account_name:

@@ -9,9 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
 
-from jobs.occupancy_flow.models.base import Model
+from jobs.occupancy_flow.models.base import Model, forward_arguments
 from jobs.occupancy_flow.models.files import import_file, namesake
-from jobs.occupancy_flow.raster.sample import INPUTS
 from jobs.occupancy_flow.task import TaskConfig
 from launcher import UserError
 
@@ -42,8 +41,7 @@ def model_class(name: str | Path) -> type[Model]:
         raise ValueError(f"{location} has no subclass of jobs.occupancy_flow.Model called {class_name!r}. Add one.")
     if not issubclass(kind.Params, Model.Params):
         raise ValueError(f"{class_name}.Params has another base class. Derive it from Model.Params.")
-    if not kind.inputs or not set(kind.inputs) <= set(INPUTS):
-        raise ValueError(f"{class_name}.inputs is {kind.inputs!r}. Make it a tuple of some of: {', '.join(INPUTS)}.")
+    forward_arguments(kind)  # Raises if the job could not call it.
     return kind
 
 

@@ -1,6 +1,6 @@
-"""A scene as one compact training sample. `batch.expand` turns a batch of them into the model's inputs."""
+"""A scene as one compact training sample. `batch.py` expands a batch of them for the model."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -58,55 +58,53 @@ def require_truth(sample: Sample, where: object) -> Sample:
     return sample
 
 
-def _history(view: EgoView) -> Sample:
+def _history(view: EgoView) -> np.ndarray:
     raster, types = Rasteriser(view.tracks, input_grid(view.config)), view.scene.agent_types
     others = np.isin(types, [AGENT_TYPES["pedestrians"], AGENT_TYPES["cyclists"]])
     history = [
         [np.packbits(raster.occupancy(agents, [step]), axis=-1) for step in range(view.now + 1)]
         for agents in (types == AGENT_TYPES["vehicles"], others)
     ]
-    return {"history": np.array(history)}
+    return np.array(history)
 
 
-def _past_flow(view: EgoView, spans: Iterable[tuple[int, int]]) -> Iterator[np.ndarray]:
-    raster = Rasteriser(view.tracks, input_grid(view.config))
-    return (raster.flow(view.scene.agent_types == AGENT_TYPES["vehicles"], *span) for span in spans)
+def _past_flow(view: EgoView, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+    """The vehicles' flow for each span, which is a step and the earlier one that the flow leads back to."""
+    grid = input_grid(view.config)
+    raster, vehicles = Rasteriser(view.tracks, grid), view.scene.agent_types == AGENT_TYPES["vehicles"]
+    flows = np.empty((len(spans), *grid.grid_shape, 2), np.float32)
+    for index, span in enumerate(spans):
+        flows[index] = raster.flow(vehicles, *span)
+    return flows
 
 
-def _step_flow(view: EgoView) -> Sample:
-    flows = np.empty((view.now, *input_grid(view.config).grid_shape, 2), np.float32)
-    for index, flow in enumerate(_past_flow(view, ((step + 1, step) for step in range(view.now)))):
-        flows[index] = flow
-    return {"step_flow": flows}
-
-
-def _masked(name: str, values: np.ndarray, valid: np.ndarray) -> Sample:
-    return {name: values, f"{name}_valid": valid}
-
-
-INPUTS: dict[str, Callable[[EgoView], Sample]] = {
+GRIDS: dict[str, Callable[[EgoView], np.ndarray]] = {
     "history": _history,
-    "flow": lambda view: {"flow": next(_past_flow(view, [(view.now, 0)]))},
-    "map": lambda view: {"map": draw_map(view)},
-    "actors": lambda view: _masked("actors", *select_actors(view)),
-    "step_flow": _step_flow,
-    "wide_map": lambda view: {"wide_map": draw_map(EgoView(view.scene, input_grid(view.config)))},
-    "agents": lambda view: _masked("agents", *vectors.agents(view)),
-    "boxes": lambda view: _masked("boxes", *vectors.boxes(view)),
-    "lanes": lambda view: _masked("lanes", *vectors.lanes(view)),
-    "lights": lambda view: _masked("lights", *vectors.lights(view)),
-    "stop_signs": lambda view: _masked("stop_signs", *vectors.stop_signs(view)),
+    "flow": lambda view: _past_flow(view, [(view.now, 0)])[0],
+    "map": draw_map,
+    "step_flow": lambda view: _past_flow(view, [(step + 1, step) for step in range(view.now)]),
+    "wide_map": lambda view: draw_map(EgoView(view.scene, input_grid(view.config))),
 }
+TABLES: dict[str, Callable[[EgoView], vectors.Table]] = {
+    "actors": select_actors,
+    "agents": vectors.agents,
+    "boxes": vectors.boxes,
+    "lanes": vectors.lanes,
+    "lights": vectors.lights,
+    "stop_signs": vectors.stop_signs,
+}
+INPUTS = (*GRIDS, *TABLES)
 
 
 def make_sample(scene: Scene, config: TaskConfig, inputs: Inputs = STANDARD_INPUTS) -> Sample:
     view = EgoView(scene, config)
     sample: Sample = {"scenario_id": scene.scenario_id}
-    for name, draw in INPUTS.items():
+    sample |= {name: draw(view) for name, draw in GRIDS.items() if name in inputs}
+    for name, tabulate in TABLES.items():
         if name in inputs:
-            sample |= draw(view)
+            sample[name], sample[f"{name}_valid"] = tabulate(view)
     if scene.has_future:
         sample |= pack_truth(draw_waypoints(view, AGENT_TYPES["vehicles"]))
         if "agents" in inputs:
-            sample |= _masked("true_agents", *vectors.agent_futures(view))
+            sample["true_agents"], sample["true_agents_valid"] = vectors.agent_futures(view)
     return sample

@@ -1,11 +1,9 @@
 """What each vehicle knows, all of it in its own frame: its past, its neighbours, the lanes, lights and stop signs."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
-from jobs.occupancy_flow.models.rollout.geometry import Boxes, seen_from, squash, take, unit
+from jobs.occupancy_flow.models.rollout.geometry import Boxes, Table, seen_from, squash, take, unit
 
 NEIGHBOURS, NEAR_LANE_POINTS, NEAR_LIGHTS, NEAR_STOP_SIGNS = 10, 24, 6, 2
 _FAR = 1e9
@@ -78,15 +76,15 @@ class Context(nn.Module):
         self.update = mlp(width + narrow, width, width)
         self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
 
-    def forward(self, inputs: Mapping[str, Tensor], agents: Boxes, rows: Tensor) -> Tensor:
-        vehicles, past = agents.take(rows), own_past(inputs["agents"], inputs["agents_valid"], agents)
+    def forward(self, agents: Boxes, rows: Tensor, tracks: Table, lanes: Table, lights: Table, signs: Table) -> Tensor:
+        vehicles, past = agents.take(rows), own_past(tracks.values, tracks.valid, agents)
         own = self.past(take(past, rows))
         parts = [
             own,
-            self._neighbours(vehicles, agents, inputs["agents"], inputs["agents_valid"]),
-            self._lanes(vehicles, inputs["lanes"], inputs["lanes_valid"]),
-            self._lights(vehicles, inputs["lights"], inputs["lights_valid"]),
-            self._stop_signs(vehicles, inputs["stop_signs"], inputs["stop_signs_valid"]),
+            self._neighbours(vehicles, agents, *tracks),
+            self._lanes(vehicles, *lanes),
+            self._lights(vehicles, *lights),
+            self._stop_signs(vehicles, *signs),
             self._ego(vehicles, agents),
         ]
         x = own + self.join(self.dropout(torch.cat(parts, -1)))

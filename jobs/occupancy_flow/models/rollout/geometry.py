@@ -29,6 +29,13 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
     return values[scenes, rows]
 
 
+class Table(NamedTuple):
+    """One of the inputs, [B, N, ..., features], and the mask of its valid entries."""
+
+    values: Tensor
+    valid: Tensor
+
+
 class Boxes(NamedTuple):
     """Agents as they are now: [B, N], or [B, N, 2]."""
 

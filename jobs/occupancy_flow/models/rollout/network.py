@@ -11,7 +11,7 @@ from jobs.occupancy_flow.models.base import Model
 from jobs.occupancy_flow.models.rollout.context import NEAR_LANE_POINTS, Context
 from jobs.occupancy_flow.models.rollout.drawing import draw_futures, draw_present
 from jobs.occupancy_flow.models.rollout.driver import Driver, Futures, LaneFinder, futures_loss
-from jobs.occupancy_flow.models.rollout.geometry import Boxes, present_boxes, take
+from jobs.occupancy_flow.models.rollout.geometry import Boxes, Table, present_boxes, take
 from jobs.occupancy_flow.models.rollout.refiner import Refiner
 from jobs.occupancy_flow.raster.vectors import LANE_POINTS
 from jobs.occupancy_flow.raster.view import to_cells
@@ -49,7 +49,6 @@ class Rollout(Model):
         refiner_stride: Literal[1, 2, 4] = 1
         dropout: float = Field(default=0.1, ge=0, lt=1)
 
-    inputs = ("agents", "lanes", "lights", "stop_signs")
     grid_multiple = 32  # The refiner halves the grid three times, after its stride.
     params: Params
 
@@ -59,16 +58,27 @@ class Rollout(Model):
         self.driver = Driver(params.context_width, params.driver_width, params.futures, task)
         self.refiner = Refiner(params.refiner_width, params.refiner_stride, task)
 
-    def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Driven]:
-        lanes = {name: inputs[name][:, : self.params.lane_points] for name in ("lanes", "lanes_valid")}
-        agents = present_boxes(inputs["agents"], inputs["agents_valid"])
-        rows = choose_vehicles(agents, self.params.vehicles, self.task)
-        vehicles, ego = agents.take(rows), agents.take(torch.zeros_like(rows[:, :1]))
+    def forward(
+        self,
+        agents: Tensor,
+        agents_valid: Tensor,
+        lanes: Tensor,
+        lanes_valid: Tensor,
+        lights: Tensor,
+        lights_valid: Tensor,
+        stop_signs: Tensor,
+        stop_signs_valid: Tensor,
+    ) -> tuple[Tensor, Tensor, Driven]:
+        near_lanes = Table(lanes[:, : self.params.lane_points], lanes_valid[:, : self.params.lane_points])
+        boxes = present_boxes(agents, agents_valid)
+        rows = choose_vehicles(boxes, self.params.vehicles, self.task)
+        vehicles, ego = boxes.take(rows), boxes.take(torch.zeros_like(rows[:, :1]))
 
-        context = self.context({**inputs, **lanes}, agents, rows)
-        futures = self.driver(context, vehicles, ego, LaneFinder(**lanes))
+        signals = Table(lights, lights_valid), Table(stop_signs, stop_signs_valid)
+        context = self.context(boxes, rows, Table(agents, agents_valid), near_lanes, *signals)
+        futures = self.driver(context, vehicles, ego, LaneFinder(*near_lanes))
         drawing = draw_futures(futures, vehicles, self.task)
-        logits, flow = self.refiner(drawing, *draw_present(agents, rows, self.task), ego, **lanes)
+        logits, flow = self.refiner(drawing, *draw_present(boxes, rows, self.task), ego, *near_lanes)
         return logits, flow, Driven(futures, rows, vehicles.is_vehicle)
 
     def auxiliary_loss(self, extra: Driven, truth: Mapping[str, Tensor]) -> Tensor:

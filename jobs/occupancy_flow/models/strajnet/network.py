@@ -1,7 +1,5 @@
 """The whole network."""
 
-from collections.abc import Mapping
-
 from torch import Tensor, nn
 
 from jobs.occupancy_flow.models.base import Model
@@ -30,15 +28,18 @@ class STrajNet(Model):
         self.cross_attention = nn.ModuleList(cross_attention(params) for _ in range(waypoints))
         self.decoder = Decoder(params, waypoints)
 
-    def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        pyramid = self.encoder(inputs["history"][:, : self.classes].flatten(1, 2), inputs["flow"], inputs["map"])
+    def forward(
+        self, history: Tensor, flow: Tensor, road_map: Tensor, actors: Tensor, actors_valid: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        pyramid = self.encoder(history[:, : self.classes].flatten(1, 2), flow, road_map)
         if self.flow_attention is None:
             queries = (pyramid.top.flatten(1, 2),) * len(self.cross_attention)
         else:
             queries = self.flow_attention(pyramid.top).unbind(1)
-        context, seen = self.trajectories(inputs["actors"], inputs["actors_valid"]), inputs["actors_valid"].any(2)
+        context, seen = self.trajectories(actors, actors_valid), actors_valid.any(2)
         x = [query + block(query, context, seen) for query, block in zip(queries, self.cross_attention, strict=True)]
-        return self.decoder(x, pyramid)
+        logits, flow = self.decoder(x, pyramid)
+        return logits.float(), flow.float()
 
 
 class SmallSTrajNet(STrajNet):
