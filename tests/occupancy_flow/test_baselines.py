@@ -46,7 +46,7 @@ def test_with_cumulative_waypoints_it_covers_the_steps_between():
 
 
 def test_validation_scores_each_waypoint_for_the_model_and_for_constant_velocity():
-    batch = batch_of(straight_scene(*TRAFFIC), straight_scene(*TRAFFIC[:1], (1, 9, 9, 0, 0, range(25))))
+    batch = batch_of(straight_scene(*TRAFFIC), straight_scene(*TRAFFIC[:1], (1, 25, -9, 0, 0, range(25))))
     truth, evaluator = expand_truth(batch), Evaluator(SMALL)
     too_far = torch.tensor([0.0, 1, 2])[:, None, None, None] * torch.tensor([3.0, 4])
     evaluator.update(batch, Output(predictions=truth._replace(flow=truth.flow + too_far)))

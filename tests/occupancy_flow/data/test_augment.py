@@ -53,7 +53,7 @@ def test_every_input_and_the_truth_change_together(seed):
         (1, -12, -6, 2, 1, ALWAYS), (1, 6, 3, 2, 1, ALWAYS), road=[(2, lane), (17, [(8, 4)])], lights=[(6, -4, -2)]
     )
     config = replace(SQUARE, grid_height_cells=161, grid_width_cells=161, sdc_y_in_grid=80, sdc_x_in_grid=80)
-    config = replace(config, pixels_per_meter=2.0)
+    config = replace(config, pixels_per_meter=2.0, agent_points_per_side_length=24, agent_points_per_side_width=12)
     sample = make_sample(augmented(original, config, EVERYTHING, np.random.default_rng(seed)), config, INPUTS)
 
     moving = np.flatnonzero(sample["agents"][:, -1, 2:4].any(-1))
