@@ -6,43 +6,28 @@ import os
 import resource
 import subprocess
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks.measure import matmul_seconds, print_table
 from jobs.occupancy_flow import Waypoints
 from jobs.occupancy_flow.baselines import constant_velocity
 from jobs.occupancy_flow.batch import expand_truth
 from jobs.occupancy_flow.metrics import METRICS, scene_scores, waypoint_scores
-from jobs.occupancy_flow.models.strajnet import SmallSTrajNet
-from jobs.occupancy_flow.task import TaskConfig
 from launcher import load_job
 
-
-class WithFineSkip(SmallSTrajNet):
-    """STrajNet with one convolution from the vehicles' history to the logits, around its patches."""
-
-    def __init__(self, params: SmallSTrajNet.Params, task: TaskConfig) -> None:
-        super().__init__(params, task)
-        self.skip = nn.Conv2d(task.history_steps, 2 * task.num_waypoints, 3, padding=1)
-
-    def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        (logits, flow), (height, width) = super().forward(inputs), self.task.grid_shape
-        vehicles = inputs["history"][:, 0].narrow(2, height // 2, height).narrow(3, width // 2, width)
-        return logits + self.skip(vehicles).unflatten(1, (-1, 2)).movedim(2, -1), flow
-
-
 QUICK, DEMO = "occupancy_flow/quick", "occupancy_flow/demo"
-# The longer runs of STrajNet have the steps that fit in Rollout's CPU time.
+VARIANTS = Path(__file__).with_name("strajnet_variants.py")
 EXPERIMENTS = {
     "rollout": [QUICK],
     "strajnet-demo": [DEMO],
+    "strajnet-keras-start": [DEMO, f"params.model.name={VARIANTS}:WithKerasStart"],
+    "strajnet-fine-skip": [DEMO, f"params.model.name={VARIANTS}:WithFineSkip"],
+    # These have the steps that fit in Rollout's CPU time.
     "strajnet-longer": [DEMO, "train.steps=400"],
     "strajnet-as-quick": [QUICK, "params.model.name=strajnet_small", "train.steps=800"],
-    "strajnet-fine-skip": [DEMO, f"params.model.name={__file__}:WithFineSkip"],
 }
 
 

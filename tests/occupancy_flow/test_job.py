@@ -25,6 +25,8 @@ TASK = (
     "num_waypoints: 2 num_future_steps: 20 agent_points_per_side_length: 6 agent_points_per_side_width: 3"
 )
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ROLLOUT = {"name": "rollout", "vehicles": 12, "context_width": 16, "driver_width": 8, "refiner_width": 4}
+each_model = pytest.mark.parametrize("model", [TINY, ROLLOUT | {"refiner_stride": 2}], ids=["strajnet", "rollout"])
 
 
 def make_params(**params):
@@ -95,23 +97,26 @@ def test_all_of_a_scene_reaches_the_prediction(scenes, change):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("focal", [False, True])
-def test_an_empty_scene_gives_a_finite_loss_and_gradients(scenes, focal, device):
-    job = make_job(loss={"focal": focal}).to(device)
+@each_model
+def test_an_empty_scene_gives_a_finite_loss_and_gradients(scenes, model, focal, device):
+    job = make_job(model=model, loss={"focal": focal}).to(device)
     batch = tree_map_only(torch.Tensor, torch.zeros_like, make_batch(job, scenes[:1], device))
     assert all(loss.isfinite() for loss in job(batch).losses.values())
     assert all(gradient.isfinite().all() for gradient in backward(job, batch).values())
 
 
-def test_gradients_do_not_depend_on_how_a_batch_is_split(scenes):
-    job = make_job().eval()
+@each_model
+def test_gradients_do_not_depend_on_how_a_batch_is_split(scenes, model):
+    job = make_job(model=model).eval()
     whole = backward(job, make_batch(job, scenes))
     parts = [backward(job, make_batch(job, [scene])) for scene in scenes]
     mean = {name: sum(part[name] for part in parts) / len(parts) for name in whole}
     torch.testing.assert_close(mean, whole, rtol=1e-3, atol=1e-3)
 
 
-def test_predict_needs_no_truth(scenes):
-    job = make_job().eval()
+@each_model
+def test_predict_needs_no_truth(scenes, model):
+    job = make_job(model=model).eval()
     batch = make_batch(job, scenes)
     prediction = job.predict({key: value for key, value in batch.items() if not key.startswith("true_")})
     torch.testing.assert_close(prediction[:3], job(batch).predictions[:3])
@@ -148,8 +153,9 @@ def test_previews_are_named_after_their_scenes(scenes, count):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_under_autocast_the_losses_are_float32_and_close(scenes, dtype, device):
-    job = make_job().eval().to(device)
+@each_model
+def test_under_autocast_the_losses_are_float32_and_close(scenes, model, dtype, device):
+    job = make_job(model=model).eval().to(device)
     batch = make_batch(job, scenes[:1], device)
     with torch.autocast(device, dtype):
         output = job(batch)
@@ -188,9 +194,10 @@ class Operations(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def test_a_step_never_waits_for_the_device_and_avoids_grid_sample(scenes):
+@each_model
+def test_a_step_never_waits_for_the_device_and_avoids_grid_sample(scenes, model):
     # Meta tensors hold no values, so reading one on the host raises.
-    job = make_job(loss={"focal": True}).to("meta")
+    job = make_job(model=model, loss={"focal": True}).to("meta")
     batch = make_batch(job, scenes, "meta")
     with Operations() as operations:
         backward(job, batch)
@@ -200,8 +207,9 @@ def test_a_step_never_waits_for_the_device_and_avoids_grid_sample(scenes):
 
 
 @pytest.mark.gpu
-def test_a_step_on_cuda_has_no_host_sync(scenes):
-    job = make_job().cuda()
+@each_model
+def test_a_step_on_cuda_has_no_host_sync(scenes, model):
+    job = make_job(model=model).cuda()
     batch = make_batch(job, scenes, "cuda")
     expected = set(backward(job, batch))
     torch.cuda.set_sync_debug_mode("error")
@@ -212,11 +220,12 @@ def test_a_step_on_cuda_has_no_host_sync(scenes):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_gradients_repeat_bit_for_bit_in_deterministic_mode(scenes, device, monkeypatch):
+@each_model
+def test_gradients_repeat_bit_for_bit_in_deterministic_mode(scenes, model, device, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     try:
-        jobs = (make_job().to(device) for _ in range(2))
+        jobs = (make_job(model=model).to(device) for _ in range(2))
         torch.testing.assert_close(*(backward(job, make_batch(job, scenes, device)) for job in jobs), rtol=0, atol=0)
     finally:
         torch.use_deterministic_algorithms(False)

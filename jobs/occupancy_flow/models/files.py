@@ -60,7 +60,8 @@ def namesake(path: Path) -> Path | None:
     place = path.relative_to(root)
     for module in sys.modules.copy().values():
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if isinstance(file, str) and (other := Path(file)).name == path.name and other.is_file():
-            if other.relative_to(_package_root(other)) == place and not other.samefile(path):
-                return other
+        if not isinstance(file, str) or (other := Path(file)).name != path.name or not other.is_file():
+            continue
+        if other.relative_to(_package_root(other)) == place and not other.samefile(path):
+            return other
     return None

@@ -1,0 +1,35 @@
+"""Changes to the demo's STrajNet that `occupancy_scores` trains, to find out why it starts slowly."""
+
+from torch import Tensor, nn
+
+from jobs.occupancy_flow.models.strajnet import SmallSTrajNet
+from jobs.occupancy_flow.task import TaskConfig
+
+
+class WithFineSkip(SmallSTrajNet):
+    """Adds one convolution from the vehicles' history to the logits, which goes around the 4 x 4 patches."""
+
+    def __init__(self, params: SmallSTrajNet.Params, task: TaskConfig) -> None:
+        super().__init__(params, task)
+        self.skip = nn.Conv2d(task.history_steps, 2 * task.num_waypoints, 3, padding=1)
+
+    def forward(
+        self, history: Tensor, flow: Tensor, road_map: Tensor, actors: Tensor, actors_valid: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logits, flow = super().forward(history, flow, road_map, actors, actors_valid)
+        height, width = self.task.grid_shape
+        vehicles = history[:, 0].narrow(2, height // 2, height).narrow(3, width // 2, width)
+        return logits + self.skip(vehicles).unflatten(1, (-1, 2)).movedim(2, -1), flow
+
+
+class WithKerasStart(SmallSTrajNet):
+    """Starts from Glorot's weights, as the authors' Keras layers do. Ours start from PyTorch's smaller ones."""
+
+    def __init__(self, params: SmallSTrajNet.Params, task: TaskConfig) -> None:
+        super().__init__(params, task)
+        outputs = (self.decoder.occupancy_head.out, self.decoder.flow_head.out)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                nn.init.xavier_uniform_(layer.weight)
+                if layer.bias is not None and layer not in outputs:
+                    nn.init.zeros_(layer.bias)
