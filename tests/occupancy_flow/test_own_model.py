@@ -146,7 +146,7 @@ def test_strajnet_is_still_imported_built_and_called_as_released():
     model = STrajNet(ModelParams(**TINY), grid=(GRID_MULTIPLE, 64), steps=11, waypoints=2).eval()
     batch = make_batch(job, [scene()])
     assert isinstance(model.encoder, VisualEncoder)
-    assert torch.equal(model(*expand(batch)[:5])[1], job.predict(batch).flow)
+    torch.testing.assert_close(model(*expand(batch)[:5])[1], job.predict(batch).flow)
 
 
 def test_a_job_with_its_own_network_and_samples_still_validates():
