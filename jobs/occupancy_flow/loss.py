@@ -6,7 +6,7 @@ from typing import Annotated
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 from torch import Tensor
 
 from jobs.occupancy_flow.added import added
@@ -20,7 +20,11 @@ WARP_EPS = 1e-3
 
 
 _Number = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Weight = _Number | tuple[_Number, ...]
+# Told apart by their form, so that an error speaks only of the form that was written.
+Weight = Annotated[
+    Annotated[_Number, Tag("one")] | Annotated[tuple[_Number, ...], Tag("each")],
+    Discriminator(lambda weight: "each" if isinstance(weight, list | tuple) else "one"),
+]
 
 
 class LossParams(Job.Params):

@@ -27,25 +27,32 @@ def parse(model: type[Model], values: Any) -> Model:
 
 def validate(model: type[Model], tree: Tree, at: Key = ()) -> Model:
     """The part of `tree` under `at` as a `model`, with its paths made absolute. Updates `tree` to match."""
+    section, done = _parse_or_explain(model, tree, at), set[Key]()
+    # An absolute path may be checked further, or name a class whose settings have paths of their own.
+    while relative := {key: path for key, path in paths_in(section).items() if not (path.is_absolute() or key in done)}:
+        values = section.model_dump(mode="json")
+        for part in reversed(at):
+            values = {str(part): values}
+        resolved = Tree(values, tree.origins)
+        for key, path in relative.items():
+            written = (*at, *key)
+            folder = Path.cwd() if tree.get(written) is None else tree.origin(written).folder
+            resolved.put(written, absolute(path, folder).as_posix())
+        section = _parse_or_explain(model, resolved, at)
+        done.update(relative)
+    return section
+
+
+def _parse_or_explain(model: type[Model], tree: Tree, at: Key) -> Model:
     while True:
         try:
-            section = parse(model, tree.get(at) or {})
-            break
+            return parse(model, tree.get(at) or {})
         except ValidationError as failure:
             errors = failure.errors()
         if not any(_reread(tree, _key_of(error, tree, at), error) for error in errors):
             # A misspelt key also makes the right one missing; the misspelling is the one to tell.
             first = min(errors, key=lambda error: (error["type"] != "extra_forbidden", error["type"] != "value_error"))
             raise _describe(first, model, tree, at)
-    relative = {key: path for key, path in paths_in(section).items() if not path.is_absolute()}
-    if not relative:
-        return section
-    resolved = Tree(section.model_dump(mode="json"))
-    for key, path in relative.items():
-        written = (*at, *key)
-        folder = Path.cwd() if tree.get(written) is None else tree.origin(written).folder
-        resolved.put(key, absolute(path, folder).as_posix())
-    return parse(model, resolved.values)
 
 
 def yes_or_no(value: Any) -> Any:

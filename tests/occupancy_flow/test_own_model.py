@@ -18,6 +18,8 @@ from jobs.occupancy_flow.data.prepare import prepare
 from jobs.occupancy_flow.models.choice import SHIPPED, model_class
 from jobs.occupancy_flow.raster.sample import make_sample
 from launcher import UserError, load_job
+from launcher.config.files import load_config
+from launcher.config.validation import validate
 from tests.occupancy_flow.helpers import scene, write_numbered
 from tests.occupancy_flow.test_commands import shards_of
 from tests.occupancy_flow.test_job import evaluate, make_batch, make_job, make_params
@@ -32,7 +34,7 @@ RETURN = "return x[..., :2] - 4, x[..., 2:]"
 def example(folder, old="", new=""):
     """The settings that name the docs' model, with a piece of its code replaced."""
     assert old in EXAMPLE
-    (folder / "mine.py").write_text(EXAMPLE.replace(old, new))
+    (folder / "mine.py").write_text(EXAMPLE.replace(old, new).replace("# mine.py", "from pathlib import Path"))
     return {"name": f"{folder}/mine.py:Mine"}
 
 
@@ -90,6 +92,29 @@ def test_a_mistake_in_the_class_is_named_with_the_config(tmp_path, old, new, mes
 def test_a_mistake_in_the_settings_is_named(model, message):
     with pytest.raises(ValueError, match=message):
         make_params(model=model)
+
+
+def from_config_file(folder, model, loss="{}"):
+    """The params as `submit` reads them, from a file that is not in the working directory."""
+    text = f"params:\n  loss: {loss}\n  model:\n    name: mine.py:Mine\n    {model}\n"
+    (folder / "mine.yaml").write_text(text)
+    return validate(OccupancyFlow.Params, load_config(str(folder / "mine.yaml")), ("params",))
+
+
+def test_the_settings_of_a_model_at_a_relative_path_are_read_like_any_others(tmp_path):
+    example(tmp_path, "\n\n    def __init__", "\n        table: Path | None = None\n\n    def __init__")
+    assert from_config_file(tmp_path, "width: 1e1").model.width == 10
+    assert from_config_file(tmp_path, "table: anchors.csv").model.table == tmp_path / "anchors.csv"
+    with pytest.raises(UserError, match=r"mine.yaml.*5: params.model.widht: unknown key for Mine"):
+        from_config_file(tmp_path, "widht: 3")
+    with pytest.raises(UserError, match=r"params.loss.flow.1: -2 does not fit: .*greater than or equal to 0"):
+        from_config_file(tmp_path, "", loss="{flow: [1, -2]}")
+
+
+def test_an_error_in_the_models_file_keeps_its_line(tmp_path):
+    with pytest.raises(ImportError, match="ValueError: invalid literal") as caught:
+        make_params(model=example(tmp_path, "# mine.py", "int('x')"))
+    assert (caught.traceback[-1].path, caught.traceback[-1].lineno) == (tmp_path / "mine.py", 0)
 
 
 @pytest.mark.parametrize(

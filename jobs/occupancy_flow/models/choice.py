@@ -22,14 +22,17 @@ SHIPPED = {
 
 
 def _module(location: str) -> ModuleType:
-    if location.endswith(".py"):
-        return import_file(Path(location).absolute())
+    is_file = location.endswith(".py")
     try:
-        return importlib.import_module(location)
+        return import_file(Path(location).absolute()) if is_file else importlib.import_module(location)
     except ModuleNotFoundError as error:
-        if not f"{location}.".startswith(f"{error.name}."):
+        if is_file or not f"{location}.".startswith(f"{error.name}."):
             raise
-        raise ValueError(f"there is no module {location!r}. Install it, or write path/to/file.py:Class.") from None
+        raise UserError(f"there is no module {location!r}. Install it, or write path/to/file.py:Class.") from None
+    except UserError:
+        raise
+    except (ValueError, AssertionError) as error:  # Pydantic would take it for a bad setting, and drop its traceback.
+        raise ImportError(f"{type(error).__name__}: {error}").with_traceback(error.__traceback__) from None
 
 
 def model_class(name: str | Path) -> type[Model]:

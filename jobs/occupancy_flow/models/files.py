@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from jobs.occupancy_flow.storage import digest
+from launcher import UserError
 
 
 def _copy_in_run(path: Path) -> Path | None:
@@ -30,7 +31,7 @@ def import_file(original: Path) -> ModuleType:
     copy = _copy_in_run(original)
     path = copy or original
     if not path.is_file():
-        raise ValueError(f"there is no file {path}. Correct the path.")
+        raise UserError(f"there is no file {path}. Correct the path.")
     # As for a script, its neighbours can be imported. A run has no copy of those that it imports only later on.
     neighbours = str(_package_root(original))
     if neighbours not in sys.path:
