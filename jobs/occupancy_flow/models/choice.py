@@ -54,21 +54,21 @@ class _Unchecked(Model.Params):
     model_config = ConfigDict(extra="allow")
 
 
-def _blame(key: str, error: ValueError) -> ValidationError:
-    details: Any = {"type": "value_error", "loc": (key,), "input": None, "ctx": {"error": error}}
+def _blame(key: str, problem: str) -> ValidationError:
+    details: Any = {"type": "value_error", "loc": (key,), "input": None, "ctx": {"error": ValueError(problem)}}
     return ValidationError.from_exception_data("model", [details])
 
 
 def _checked(values: dict[str, Any]) -> Model.Params:
     try:
         kind = model_class(values["name"])
-    except ValueError as error:
-        raise _blame("name", error) from None
+    except (ValueError, UserError) as error:
+        raise _blame("name", str(error)) from None
     keys = list(kind.Params.model_fields)
     if unknown := [key for key in values if key not in keys]:
         close = difflib.get_close_matches(unknown[0], keys, 1)
         fix = f"Did you mean {close[0]!r}?" if close else f"Its keys are: {', '.join(keys)}."
-        raise _blame(unknown[0], ValueError(f"unknown key for {kind.__name__}. {fix}"))
+        raise _blame(unknown[0], f"unknown key for {kind.__name__}. {fix}")
     return kind.Params.model_validate_json(json.dumps(values))
 
 
