@@ -1,6 +1,6 @@
 """Occupancy and flow grids, equal to those of Waymo's code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,49 +33,67 @@ class Rasteriser:
 
     def __init__(self, tracks: Tracks, config: TaskConfig) -> None:
         self._tracks, self._config = tracks, config
-        self._along = _unit_points(config.agent_points_per_side_length)[:, None]
-        self._across = _unit_points(config.agent_points_per_side_width)
+        self._along = _unit_points(config.agent_points_per_side_length)
+        self._across = _unit_points(config.agent_points_per_side_width)[:, None]
         reach = np.hypot(tracks.length, tracks.width) / 2 + 1
         self._in_sight = tracks.valid & near_grid(tracks.x, tracks.y, config, reach)
 
     def _points(self, agents: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The rounded column and row of every point, as floats."""
         config, scale = self._config, np.float32(self._config.pixels_per_meter)
-        x, y, yaw, length, width = (field[agents, step, None, None] for field in self._tracks[:5])
+        x, y, yaw, length, width = (field[agents, step] for field in self._tracks[:5])
         cos, sin = cos_sin(yaw)
-        columns = np.rint((cos * length * self._along - sin * width * self._across + x) * scale)
-        rows = np.rint((sin * length * self._along + cos * width * self._across + y) * -scale)
-        return columns.ravel() + config.sdc_x_in_grid, rows.ravel() + config.sdc_y_in_grid
 
-    def _cells(self, columns: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which points are on the grid, and the flat cell numbers of those."""
+        def coordinate(centre: np.ndarray, along: np.ndarray, across: np.ndarray, scale: Any, ego: int) -> np.ndarray:
+            # As [across, agents x along], in place: NumPy is far quicker on a few long rows than on many short ones.
+            points = (across * self._across).repeat(len(self._along), 1)
+            points += (along[:, None] * self._along).ravel()
+            points += centre.repeat(len(self._along))
+            points *= scale
+            np.rint(points, out=points)
+            points += ego
+            return points.ravel()
+
+        return (
+            coordinate(x, cos * length, -sin * width, scale, config.sdc_x_in_grid),
+            coordinate(y, sin * length, cos * width, -scale, config.sdc_y_in_grid),
+        )
+
+    def _cells(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The flat cell number of each point. Those off the grid get the number after the last."""
         height, width = self._config.grid_shape
-        inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
-        return inside, rows[inside].astype(np.intp) * width + columns[inside].astype(np.intp)
+        cells = rows.astype(np.int32) * width + columns.astype(np.int32)
+        cells[(columns < 0) | (columns >= width) | (rows < 0) | (rows >= height)] = height * width
+        return cells.astype(np.intp)
 
     def occupancy(self, agents: np.ndarray, steps: Iterable[int]) -> np.ndarray:
         """[H, W] booleans: the cells that the agents cover at any of the steps."""
-        grid = np.zeros(self._config.grid_shape, bool)
+        height, width = self._config.grid_shape
+        grid = np.zeros(height * width + 1, bool)
         for step in steps:
-            _, cells = self._cells(*self._points(agents & self._in_sight[:, step], step))
-            grid.ravel()[cells] = True
-        return grid
+            grid[self._cells(*self._points(agents & self._in_sight[:, step], step))] = True
+        return grid[:-1].reshape(height, width)
 
-    def flow(self, agents: np.ndarray, step: int, earlier: int) -> np.ndarray:
-        """[H, W, 2]: for the points in each cell at `step`, their mean displacement back to `earlier`."""
-        agents = agents & self._in_sight[:, step] & self._tracks.valid[:, earlier]
-        after, before = self._points(agents, step), self._points(agents, earlier)
-        inside, cells = self._cells(*after)
-        counts = np.bincount(cells)
-        hit = np.flatnonzero(counts > 0)
-        grid = np.zeros((*self._config.grid_shape, 2), np.float32)
-        for axis in range(2):
-            sums = np.bincount(cells, (before[axis] - after[axis])[inside])
-            grid.reshape(-1, 2)[hit, axis] = sums[hit] / counts[hit]
-        return grid
+    def flows(self, agents: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+        """[spans, H, W, 2]: for the points in each cell at a step, their mean displacement back to an earlier one."""
+        height, width = self._config.grid_shape
+        grids = np.zeros((len(spans), height * width, 2), np.float32)
+        any_point = np.empty(height * width + 1, np.intp)
+        for grid, (step, earlier) in zip(grids, spans, strict=True):
+            drawn = agents & self._in_sight[:, step] & self._tracks.valid[:, earlier]
+            after, before = self._points(drawn, step), self._points(drawn, earlier)
+            # There are far fewer points than cells, so each cell's sums are kept under one of its points.
+            cells = self._cells(*after)
+            any_point[cells] = np.arange(len(cells))
+            groups = any_point[cells]
+            counts = np.bincount(groups, minlength=len(cells))
+            hit = np.flatnonzero((counts > 0) & (cells < height * width))
+            for axis in range(2):
+                grid[cells[hit], axis] = np.bincount(groups, before[axis] - after[axis])[hit] / counts[hit]
+        return grids.reshape(-1, height, width, 2)
 
 
-def _mean_of_nonzero(flows: list[np.ndarray]) -> np.ndarray:
+def _mean_of_nonzero(flows: np.ndarray) -> np.ndarray:
     if len(flows) == 1:
         return flows[0]
     return np.sum(flows, axis=0) / np.count_nonzero(flows, axis=0).clip(1).astype(np.float32)
@@ -92,7 +110,7 @@ def draw_waypoints(view: EgoView, agent_type: int) -> Waypoints:
     return Waypoints(
         observed=np.stack([raster.occupancy(agents & observed, span) for span in spans]),
         occluded=np.stack([raster.occupancy(agents & ~observed, span) for span in spans]),
-        flow=np.stack([_mean_of_nonzero([raster.flow(agents, step, step - gap) for step in span]) for span in spans]),
+        flow=np.stack([_mean_of_nonzero(raster.flows(agents, [(step, step - gap) for step in span])) for span in spans]),
         flow_origin=np.stack([raster.occupancy(agents, [step - gap for step in span]) for span in spans]),
     )
 

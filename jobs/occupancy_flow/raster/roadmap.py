@@ -57,7 +57,8 @@ class _Canvas:
     def __init__(self, view: EgoView) -> None:
         height, width = view.config.grid_shape
         self.image = Image.new("RGB", (width * _OVERSAMPLING, height * _OVERSAMPLING))
-        self._view, self._draw = view, ImageDraw.Draw(self.image, "RGBA")
+        self._view = view
+        self._opaque, self._blending = ImageDraw.Draw(self.image), ImageDraw.Draw(self.image, "RGBA")
         self._pixels_per_meter = view.config.pixels_per_meter * _OVERSAMPLING
 
     def points(self, world_xy: np.ndarray) -> np.ndarray:
@@ -71,63 +72,73 @@ class _Canvas:
         x, y = points.real, points.imag
         return (x < -margin) | (x > width + margin) << 1 | (y < -margin) << 2 | (y > height + margin) << 3
 
-    def dot(self, centre: complex, width_meters: float, colour: Colour) -> None:
-        x, y, radius = centre.real - 0.5, centre.imag - 0.5, max(width_meters * self._pixels_per_meter - 1, 1) / 2
-        self._draw.ellipse([round(x - radius), round(y - radius), round(x + radius), round(y + radius)], colour)
+    def dots(self, centres: np.ndarray, width_meters: float, colour: Colour) -> None:
+        corner = max(width_meters * self._pixels_per_meter - 1, 1) / 2 * np.array([-1 - 1j, 1 + 1j])
+        for box in np.rint((centres[:, None] - (0.5 + 0.5j) + corner).view(np.float64)).tolist():
+            self._opaque.ellipse(box, colour)
 
     def area(self, points: np.ndarray, colour: Colour) -> None:
         if len(points) > 2:
-            self._draw.polygon(points.view(np.float64).tolist(), colour)
+            self._blending.polygon(points.view(np.float64).tolist(), colour)
 
-    def line(self, points: np.ndarray, style: _Line) -> None:
-        """Resampled by length, so that the picture does not depend on the spacing of the data's points."""
-        sides = self.sides(points)
-        shown = np.flatnonzero(sides[:-1] & sides[1:] == 0)
+    def line(self, points: np.ndarray, sides: np.ndarray, style: _Line) -> None:
+        """Resampled by length, so that the picture does not depend on the spacing of the data's points.
+
+        A map has hundreds of short lines, so this avoids `diff` and `linspace`, which are slow to call.
+        """
+        shown = (sides[:-1] & sides[1:] == 0).nonzero()[0]
         if not len(shown):
             return
-        meters = np.abs(np.diff(points, prepend=points[0])).cumsum() / self._pixels_per_meter
-        start, end = meters[shown[0]], meters[shown[-1] + 1]
+        meters = np.zeros(len(points))
+        meters[1:] = abs(points[1:] - points[:-1]).cumsum() / self._pixels_per_meter
+        start, end = meters.item(shown[0]), meters.item(shown[-1] + 1)
         width = max(round(style.width_meters * self._pixels_per_meter), 1)
         if style.dash_and_gap_meters:
             dash, period = style.dash_and_gap_meters[0], sum(style.dash_and_gap_meters)
             marks = np.arange(start // period * period, end, period)[:, None] + [0, dash]
             for ends in np.interp(marks, meters, points).view(np.float64).tolist():
-                self._draw.line(ends, style.colour, width)
+                self._opaque.line(ends, style.colour, width)
             return
-        path = np.interp(np.linspace(start, end, int((end - start) / 2) + 2), meters, points)
-        self._draw.line(path.view(np.float64).tolist(), style.colour, width)
+        count = int((end - start) / 2) + 1
+        marks = np.arange(count + 1.0) * ((end - start) / count) + start
+        marks[-1] = end
+        path = np.interp(marks, meters, points)
+        self._opaque.line(path.view(np.float64).tolist(), style.colour, width)
         # Pillow truncates the points to pixels, and leaves a wedge open on the outside of each bend.
-        legs = np.diff(np.floor(path.real) + 1j * np.floor(path.imag))
-        wedge_pixels = abs(np.angle(legs[1:] * legs[:-1].conj())) * width / 2
-        for joint in path[1:-1][wedge_pixels > 0.9].tolist():
-            self.dot(joint, style.width_meters - 1 / self._pixels_per_meter, style.colour)
+        pixels = np.floor(path.view(np.float64)).view(np.complex128)
+        legs = pixels[1:] - pixels[:-1]
+        bends = legs[1:] * legs[:-1].conj()
+        joints = path[1:-1][abs(np.arctan2(bends.imag, bends.real)) * width / 2 > 0.9]
+        if len(joints):
+            self.dots(joints, style.width_meters - 1 / self._pixels_per_meter, style.colour)
 
 
-def _features(view: EgoView, canvas: _Canvas) -> Iterator[tuple[int, np.ndarray]]:
-    """The type and points of each feature that may show, lanes first."""
+def _features(view: EgoView, canvas: _Canvas) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """The type, points and sides of each feature that may show, lanes first."""
     road = view.scene.road
     if not len(road.id):
         return
     points = canvas.points(road.xy)
+    sides = canvas.sides(points)
     starts = np.flatnonzero(np.r_[True, (np.diff(road.id) != 0) | (np.diff(road.type) != 0)])
     ends = np.append(starts[1:], len(points))
-    shown = np.bitwise_and.reduceat(canvas.sides(points), starts) == 0
+    shown = np.bitwise_and.reduceat(sides, starts) == 0
     for kind, start, end in sorted(np.column_stack([road.type[starts], starts, ends])[shown].tolist()):
-        yield kind, points[int(start) : int(end)]
+        yield kind, points[int(start) : int(end)], sides[int(start) : int(end)]
 
 
 def draw_map(view: EgoView) -> np.ndarray:
     """[3, H, W] uint8."""
     canvas = _Canvas(view)
-    for kind, points in _features(view, canvas):
+    for kind, points, sides in _features(view, canvas):
         if kind in _LINES:
-            canvas.line(points, _LINES[kind])
+            canvas.line(points, sides, _LINES[kind])
         elif kind in _AREAS:
             canvas.area(points, _AREAS[kind])
         elif kind == Road.STOP_SIGN:
-            canvas.dot(points[0], _STOP_SIGN_METERS, _STOP_SIGN)
+            canvas.dots(points[:1], _STOP_SIGN_METERS, _STOP_SIGN)
     lights = canvas.points(view.scene.lights.xy)
     for centre, state, sides in zip(lights, view.scene.lights.state, canvas.sides(lights), strict=True):
         if state in _LIGHTS and not sides:
-            canvas.dot(centre, _LIGHT_METERS, _LIGHTS[state])
+            canvas.dots(centre[None], _LIGHT_METERS, _LIGHTS[state])
     return np.asarray(canvas.image.reduce(_OVERSAMPLING)).transpose(2, 0, 1).copy()

@@ -70,12 +70,8 @@ def _history(view: EgoView) -> np.ndarray:
 
 def _past_flow(view: EgoView, spans: Sequence[tuple[int, int]]) -> np.ndarray:
     """The vehicles' flow for each span, which is a step and the earlier one that the flow leads back to."""
-    grid = input_grid(view.config)
-    raster, vehicles = Rasteriser(view.tracks, grid), view.scene.agent_types == AGENT_TYPES["vehicles"]
-    flows = np.empty((len(spans), *grid.grid_shape, 2), np.float32)
-    for index, span in enumerate(spans):
-        flows[index] = raster.flow(vehicles, *span)
-    return flows
+    vehicles = view.scene.agent_types == AGENT_TYPES["vehicles"]
+    return Rasteriser(view.tracks, input_grid(view.config)).flows(vehicles, spans)
 
 
 GRIDS: dict[str, Callable[[EgoView], np.ndarray]] = {
