@@ -28,6 +28,11 @@ REPEATS = 21
 SAMPLES = Path(__file__).parents[1] / os.environ.get("WOMD_SAMPLES", "../shared/womd")
 # Another start time is left out: it mostly cuts the future short, which would make the sample cheaper.
 AUGMENT = AugmentParams(flip=1.0, other_ego=1.0, turn_degrees=30.0, shift_meters=5.0)
+INPUT_SETS = {
+    "Rollout's inputs": sample_inputs(Rollout),
+    "the richer inputs": {*INPUTS} - {"map", "flow"},  # `wide_map` and `step_flow` take their places.
+    "every input": INPUTS,
+}
 
 
 def one_record(folder: Path) -> tuple[Path, str]:
@@ -49,7 +54,7 @@ def richer_samples(record: Path, config: TaskConfig) -> Iterator[tuple[str, Call
     np.random.seed(0)
     scenarios = sorted(SAMPLES.glob("scenes/train/*.gz"))[:2]
     for kind, paths in [("tf.Example", [record]), *([("Gzipped Scenario", scenarios)] if scenarios else [])]:
-        for name, inputs in (("Rollout's inputs", sample_inputs(Rollout)), ("every input", INPUTS)):
+        for name, inputs in INPUT_SETS.items():
             scenes = SceneDataset(paths, config, inputs=inputs, augment=AUGMENT)
             samples = map(scenes.__getitem__, itertools.cycle(range(len(scenes))))
             yield f"{kind} to a sample with {name}, augmented", samples.__next__, "0.5"

@@ -48,7 +48,7 @@ def expand_argument(batch: Mapping[str, Any], name: str, grid_width: int) -> Ten
     if name == "history":
         return _unpack(batch[name], 2 * grid_width)
     if name in ("flow", "step_flow"):
-        return batch[name].movedim(-1, -3)
+        return batch[name].movedim(-1, -3).float()
     if name in ("road_map", "wide_map"):
         return batch[ARGUMENTS[name]].float() / 255
     return batch[name]

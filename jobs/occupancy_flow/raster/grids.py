@@ -71,16 +71,29 @@ class Rasteriser:
         height, width = self._config.grid_shape
         grid = np.zeros(height * width + 1, bool)
         for step in steps:
-            grid[self._cells(*self._points(agents & self._in_sight[:, step], step))] = True
+            if (drawn := agents & self._in_sight[:, step]).any():
+                grid[self._cells(*self._points(drawn, step))] = True
         return grid[:-1].reshape(height, width)
 
-    def flows(self, agents: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+    def _with_flow(self, agents: np.ndarray, step: int, earlier: int) -> np.ndarray:
+        """Those that have moved, and those that may share a cell with one. About half of all vehicles are parked."""
+        agents = agents & self._in_sight[:, step] & self._tracks.valid[:, earlier]
+        now, before = (np.stack([field[agents, at] for field in self._tracks[:5]]) for at in (step, earlier))
+        moved, (x, y, yaw, length, width) = (now != before).any(axis=0), now
+        near = np.ones((len(x), moved.sum()), bool)
+        for centre, along, across in ((x, np.cos(yaw), np.sin(yaw)), (y, np.sin(yaw), np.cos(yaw))):
+            reach = (abs(along * length) + abs(across * width)) / 2 + 1 / self._config.pixels_per_meter
+            near &= abs(centre[:, None] - centre[moved]) < reach[:, None] + reach[moved]
+        agents[np.flatnonzero(agents)] = near.any(axis=1)
+        return agents
+
+    def flows(self, agents: np.ndarray, spans: Sequence[tuple[int, int]], dtype: type = np.float32) -> np.ndarray:
         """[spans, H, W, 2]: for the points in each cell at a step, their mean displacement back to an earlier one."""
         height, width = self._config.grid_shape
-        grids = np.zeros((len(spans), height * width, 2), np.float32)
+        grids: np.ndarray = np.zeros((len(spans), height * width, 2), dtype)
         any_point = np.empty(height * width + 1, np.intp)
         for grid, (step, earlier) in zip(grids, spans, strict=True):
-            drawn = agents & self._in_sight[:, step] & self._tracks.valid[:, earlier]
+            drawn = self._with_flow(agents, step, earlier)
             after, before = self._points(drawn, step), self._points(drawn, earlier)
             # There are far fewer points than cells, so each cell's sums are kept under one of its points.
             cells = self._cells(*after)
@@ -93,10 +106,12 @@ class Rasteriser:
         return grids.reshape(-1, height, width, 2)
 
 
-def _mean_of_nonzero(flows: np.ndarray) -> np.ndarray:
-    if len(flows) == 1:
-        return flows[0]
-    return np.sum(flows, axis=0) / np.count_nonzero(flows, axis=0).clip(1).astype(np.float32)
+def _waypoint_flows(raster: Rasteriser, agents: np.ndarray, spans: list[range], gap: int) -> np.ndarray:
+    """A waypoint of several steps has the mean of those values that are not zero."""
+    if len(spans[0]) == 1:
+        return raster.flows(agents, [(span[0], span[0] - gap) for span in spans])
+    flows = (raster.flows(agents, [(step, step - gap) for step in span]) for span in spans)
+    return np.stack([each.sum(0) / np.count_nonzero(each, axis=0).clip(1).astype(np.float32) for each in flows])
 
 
 def draw_waypoints(view: EgoView, agent_type: int) -> Waypoints:
@@ -107,12 +122,12 @@ def draw_waypoints(view: EgoView, agent_type: int) -> Waypoints:
     observed = view.tracks.valid[:, : view.now + 1].any(axis=1)
     ends = config.waypoint_steps
     spans = [range(end - gap + 1 if config.cumulative_waypoints else end, end + 1) for end in ends]
-    return Waypoints(
-        observed=np.stack([raster.occupancy(agents & observed, span) for span in spans]),
-        occluded=np.stack([raster.occupancy(agents & ~observed, span) for span in spans]),
-        flow=np.stack([_mean_of_nonzero(raster.flows(agents, [(step, step - gap) for step in span])) for span in spans]),
-        flow_origin=np.stack([raster.occupancy(agents, [step - gap for step in span]) for span in spans]),
+    seen, unseen = (
+        np.stack([raster.occupancy(agents & group, span) for span in spans]) for group in (observed, ~observed)
     )
+    # A waypoint's flow leads back to the waypoint before, and the first one's to the present.
+    origins = [raster.occupancy(agents, [step - gap for step in spans[0]]), *(seen | unseen)[:-1]]
+    return Waypoints(seen, unseen, _waypoint_flows(raster, agents, spans, gap), np.stack(origins))
 
 
 def ground_truth(scene: Scene, config: TaskLike = "", agents: str = "vehicles") -> Waypoints:

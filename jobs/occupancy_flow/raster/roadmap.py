@@ -37,6 +37,7 @@ _LINES: dict[int, _Line] = {
     Road.BOUNDARY: _Line(_OLIVE, 1.6),
     Road.MEDIAN: _Line(_OLIVE, 1.6),
 }
+THINNEST_LINE_METERS = min(line.width_meters for line in _LINES.values())
 _AREAS: dict[int, Colour] = {
     Road.CROSSWALK: (0, 0, 255, 178),
     Road.SPEED_BUMP: (255, 128, 0, 178),
@@ -48,23 +49,22 @@ _LIGHT_COLOURS = (255, 0, 128), (255, 190, 80), (0, 255, 0)
 _LIGHTS = {state: colour for states, colour in zip(LIGHT_STATES, _LIGHT_COLOURS, strict=True) for state in states}
 _LIGHT_METERS = 3.0
 _MARGIN_METERS = 4.0  # More than half of the widest mark.
-_OVERSAMPLING = 2  # Pillow does not antialias, so it draws larger and the picture is then reduced.
 
 
 class _Canvas:
     """Points are complex numbers: the pixel's column, plus its row times i."""
 
-    def __init__(self, view: EgoView) -> None:
+    def __init__(self, view: EgoView, oversampling: int) -> None:
         height, width = view.config.grid_shape
-        self.image = Image.new("RGB", (width * _OVERSAMPLING, height * _OVERSAMPLING))
-        self._view = view
+        self.image = Image.new("RGB", (width * oversampling, height * oversampling))
+        self._view, self._oversampling = view, oversampling
         self._opaque, self._blending = ImageDraw.Draw(self.image), ImageDraw.Draw(self.image, "RGBA")
-        self._pixels_per_meter = view.config.pixels_per_meter * _OVERSAMPLING
+        self._pixels_per_meter = view.config.pixels_per_meter * oversampling
 
     def points(self, world_xy: np.ndarray) -> np.ndarray:
         column, row = to_cells(*self._view.place(*world_xy.T), self._view.config)
         # Pillow's pixel n reaches from n to n + 1, while cell n is centred on n.
-        return (column + 1j * row + (0.5 + 0.5j)).astype(np.complex128) * _OVERSAMPLING
+        return (column + 1j * row + (0.5 + 0.5j)).astype(np.complex128) * self._oversampling
 
     def sides(self, points: np.ndarray) -> np.ndarray:
         """A bit for each side of the picture that a point lies well beyond."""
@@ -127,9 +127,10 @@ def _features(view: EgoView, canvas: _Canvas) -> Iterator[tuple[int, np.ndarray,
         yield kind, points[int(start) : int(end)], sides[int(start) : int(end)]
 
 
-def draw_map(view: EgoView) -> np.ndarray:
+def draw_map(view: EgoView, antialias: bool = True) -> np.ndarray:
     """[3, H, W] uint8."""
-    canvas = _Canvas(view)
+    oversampling = 2 if antialias else 1  # Pillow does not antialias, so it draws larger and the picture is reduced.
+    canvas = _Canvas(view, oversampling)
     for kind, points, sides in _features(view, canvas):
         if kind in _LINES:
             canvas.line(points, sides, _LINES[kind])
@@ -141,4 +142,4 @@ def draw_map(view: EgoView) -> np.ndarray:
     for centre, state, sides in zip(lights, view.scene.lights.state, canvas.sides(lights), strict=True):
         if state in _LIGHTS and not sides:
             canvas.dots(centre[None], _LIGHT_METERS, _LIGHTS[state])
-    return np.asarray(canvas.image.reduce(_OVERSAMPLING)).transpose(2, 0, 1).copy()
+    return np.asarray(canvas.image.reduce(oversampling)).transpose(2, 0, 1).copy()

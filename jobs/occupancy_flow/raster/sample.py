@@ -9,7 +9,7 @@ import numpy as np
 from jobs.occupancy_flow.raster import vectors
 from jobs.occupancy_flow.raster.actors import select_actors
 from jobs.occupancy_flow.raster.grids import Rasteriser, Waypoints, draw_waypoints
-from jobs.occupancy_flow.raster.roadmap import draw_map
+from jobs.occupancy_flow.raster.roadmap import THINNEST_LINE_METERS, draw_map
 from jobs.occupancy_flow.raster.view import EgoView
 from jobs.occupancy_flow.task import TaskConfig
 from jobs.occupancy_flow.womd.scene import AGENT_TYPES, Scene
@@ -68,18 +68,25 @@ def _history(view: EgoView) -> np.ndarray:
     return np.array(history)
 
 
-def _past_flow(view: EgoView, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+def _past_flow(view: EgoView, spans: Sequence[tuple[int, int]], dtype: type = np.float32) -> np.ndarray:
     """The vehicles' flow for each span, which is a step and the earlier one that the flow leads back to."""
     vehicles = view.scene.agent_types == AGENT_TYPES["vehicles"]
-    return Rasteriser(view.tracks, input_grid(view.config)).flows(vehicles, spans)
+    return Rasteriser(view.tracks, input_grid(view.config)).flows(vehicles, spans, dtype)
+
+
+def _wide_map(view: EgoView) -> np.ndarray:
+    """Antialiasing doubles the time, so it is kept for grids whose cells are wider than the thinnest line."""
+    antialias = view.config.pixels_per_meter * THINNEST_LINE_METERS < 1
+    return draw_map(EgoView(view.scene, input_grid(view.config)), antialias)
 
 
 GRIDS: dict[str, Callable[[EgoView], np.ndarray]] = {
     "history": _history,
     "flow": lambda view: _past_flow(view, [(view.now, 0)])[0],
     "map": draw_map,
-    "step_flow": lambda view: _past_flow(view, [(step + 1, step) for step in range(view.now)]),
-    "wide_map": lambda view: draw_map(EgoView(view.scene, input_grid(view.config))),
+    # By far the largest input. Its values are a few cells, which half precision holds to a hundredth of one.
+    "step_flow": lambda view: _past_flow(view, [(step + 1, step) for step in range(view.now)], np.float16),
+    "wide_map": _wide_map,
 }
 TABLES: dict[str, Callable[[EgoView], vectors.Table]] = {
     "actors": select_actors,

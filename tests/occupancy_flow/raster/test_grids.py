@@ -37,3 +37,14 @@ def test_a_horizon_beyond_the_data_is_refused(config):
 def test_an_unknown_class_is_refused():
     with pytest.raises(UserError, match="vehicles, pedestrians, cyclists"):
         ground_truth(scene(), agents="cars")
+
+
+def test_a_parked_vehicle_counts_in_the_mean_flow_of_a_cell_that_it_shares():
+    def flow(*others):
+        passing = (1, 20, 10, 5, 0, range(91))
+        return ground_truth(straight_scene(passing, *others), "pixels_per_meter: 0.8").flow[0, ..., 1]
+
+    alone, beside = flow(), flow((1, 25, 12.05, 0, 0, range(91)))
+    assert set(np.unique(alone)) == {0, 4}
+    assert np.array_equal(beside > 0, alone > 0)
+    assert 0 < beside[alone > 0].min() < 3

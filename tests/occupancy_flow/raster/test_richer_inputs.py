@@ -6,6 +6,7 @@ import pytest
 from jobs.occupancy_flow import read_scenes
 from jobs.occupancy_flow.raster.sample import INPUTS, make_sample
 from jobs.occupancy_flow.simulate import write_scenes
+from jobs.occupancy_flow.task import TaskConfig
 from jobs.occupancy_flow.womd.scene import LightLog, Road
 from tests.occupancy_flow.helpers import SMALL, scene, straight_scene, without_future
 
@@ -78,9 +79,12 @@ def test_a_light_keeps_its_row_through_the_past_steps():
     np.testing.assert_allclose(late, [[0] * 5] * 9 + [[10, 0, 0, 1, 0]] * 2, atol=1e-4)
 
 
-def test_the_wide_map_has_the_map_in_its_middle_and_more_around_it():
-    sample = make_sample(scene(), SMALL, ["map", "wide_map"])
-    middle = sample["wide_map"][:, 18:54, 13:40]
+@pytest.mark.parametrize(
+    ("config", "cut"), [(SMALL, np.s_[:, 18:54, 13:40]), (TaskConfig(), np.s_[:, 128:384, 128:384])]
+)
+def test_the_wide_map_has_the_map_in_its_middle_and_more_around_it(config, cut):
+    sample = make_sample(scene(), config, ["map", "wide_map"])
+    middle = sample["wide_map"][cut]
     assert abs(middle.astype(int) - sample["map"]).mean() < 0.1 * sample["map"].mean()
     assert sample["wide_map"].sum() > 1.3 * middle.sum()
 
