@@ -1,8 +1,13 @@
-"""Changes to the demo's STrajNet that `occupancy_scores` trains, to find out why it starts slowly."""
+"""What `occupancy_scores` trains beside the demo's STrajNet, to find out why that starts slowly."""
 
+import math
+
+import torch
 from torch import Tensor, nn
 
+from jobs.occupancy_flow import Model
 from jobs.occupancy_flow.models.strajnet import SmallSTrajNet
+from jobs.occupancy_flow.models.strajnet.decoder import OCCUPANCY_PRIOR
 from jobs.occupancy_flow.task import TaskConfig
 
 
@@ -33,3 +38,22 @@ class WithKerasStart(SmallSTrajNet):
                 nn.init.xavier_uniform_(layer.weight)
                 if layer.bias is not None and layer not in outputs:
                     nn.init.zeros_(layer.bias)
+
+
+class Convolutions(Model):
+    """A control with STrajNet's grids as its inputs, and no patches: five convolutions at the task's own resolution."""
+
+    def __init__(self, params: Model.Params, task: TaskConfig, width: int = 24) -> None:
+        super().__init__(params, task)
+        self.first = nn.Conv2d(task.history_steps + 5, width, 3, padding=1)
+        self.middle = nn.ModuleList(nn.Conv2d(width, width, 3, padding=gap, dilation=gap) for gap in (2, 4, 8))
+        self.last = nn.Conv2d(width, 4 * task.num_waypoints, 3, padding=1)
+
+    def forward(self, history: Tensor, flow: Tensor, road_map: Tensor) -> tuple[Tensor, Tensor]:
+        height, width = self.task.grid_shape
+        past = torch.cat([history[:, 0], flow / 4], 1).narrow(2, height // 2, height).narrow(3, width // 2, width)
+        x = self.first(torch.cat([past, road_map], 1)).relu()
+        for layer in self.middle:
+            x = x + layer(x).relu()
+        x = self.last(x).unflatten(1, (-1, 4)).movedim(2, -1)
+        return x[..., :2] + math.log(OCCUPANCY_PRIOR), x[..., 2:]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from jobs.occupancy_flow.challenge.scoring import score_submission
 from jobs.occupancy_flow.challenge.submission import Method
 from jobs.occupancy_flow.data.detect import open_source
 from jobs.occupancy_flow.data.prepare import prepare
+from jobs.occupancy_flow.model import GRID_MULTIPLE, ModelParams, STrajNet
 from jobs.occupancy_flow.models.choice import SHIPPED, model_class
 from jobs.occupancy_flow.raster.sample import make_sample
 from launcher import UserError, load_job
@@ -163,14 +165,11 @@ def test_the_settings_of_a_released_run_gain_no_key():
 
 
 def test_strajnet_is_still_imported_built_and_called_as_released():
-    from jobs.occupancy_flow.model import GRID_MULTIPLE, ModelParams, STrajNet
-    from jobs.occupancy_flow.model.swin import VisualEncoder
-
     job = make_job().eval()
     torch.manual_seed(0)
     model = STrajNet(ModelParams(**TINY), grid=(GRID_MULTIPLE, 64), steps=11, waypoints=2).eval()
     batch = make_batch(job, [scene()])
-    assert isinstance(model.encoder, VisualEncoder)
+    assert isinstance(model.encoder, import_module("jobs.occupancy_flow.model.swin").VisualEncoder)
     torch.testing.assert_close(model(*expand(batch)[:5])[1], job.predict(batch).flow)
 
 
