@@ -39,7 +39,10 @@ def test_the_config_page_has_every_key_and_no_other():
 
 @pytest.mark.parametrize(
     ("job", "page"),
-    [("jobs.occupancy_flow:OccupancyFlow", "strajnet.md"), ("jobs.radiance_field:RadianceField", "radiance-field.md")],
+    [
+        ("jobs.occupancy_flow:OccupancyFlow", "occupancy-job.md"),
+        ("jobs.radiance_field:RadianceField", "radiance-field.md"),
+    ],
 )
 def test_the_jobs_params_are_documented(job, page):
     text = (ROOT / "docs" / page).read_text()
@@ -65,7 +68,9 @@ def test_every_command_flag_and_public_name_is_documented():
 def test_shipped_configs_are_valid(name):
     tree = load_config("digits").merged(load_config(name)) if name.startswith("clusters/") else load_config(name)
     config = resolve(tree, Path("runs"))
-    if name == "occupancy_flow/strajnet":  # it has no data of its own
+    if name == "occupancy_flow/rollout":  # it has no data of its own
+        assert validate(import_class(config.job, launcher.Job).Params, tree, ("params",)).model.name == "rollout"
+    elif name == "occupancy_flow/strajnet":  # nor has this
         assert validate(import_class(config.job, launcher.Job).Params, tree, ("params",))
         schedule = config.optimizers["default"].schedule
         assert (config.train.batch_size, config.train.epochs, config.optimizers["default"].lr) == (64, 10, 1e-4)
