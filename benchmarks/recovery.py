@@ -18,7 +18,7 @@ from benchmarks.runs import CONSTANT, make_run
 from launcher import Job, Output
 from launcher.runs.directory import Run
 from launcher.session.checkpoint_writer import CheckpointWriter
-from launcher.training.data import StepSampler
+from launcher.training.data.sampler import StepSampler
 
 ROUNDS = 5
 SCENES = 487_000

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from launcher.training.dynamic_batch import DynamicBatchSize
     from launcher.training.job import Job, Output, Progress
     from launcher.training.trainer import Trainer
-    from launcher.training.weights import load_job
+    from launcher.training.weights.loading import load_job
 
 __all__ = [
     "Callback",
@@ -42,7 +42,7 @@ _HOMES = {
     "UserError": "errors",
     "cancel": "actions.control",
     "create": "actions.scripting",
-    "load_job": "training.weights",
+    "load_job": "training.weights.loading",
     "map_shards": "actions.shards",
     "resume": "actions.scripting",
     "status": "actions.control",

@@ -67,7 +67,7 @@ def plan_branch(
 
 def plan_eval(name: str | Path, overrides: Overrides, flags: Flags, run_dir: str | Path | None, new_code: bool) -> Plan:
     """An evaluation is a small run of its own, so it is supervised and requeued like any other."""
-    from launcher.training.weights import read_checkpoint  # imports torch
+    from launcher.training.weights.files import read_checkpoint  # imports torch
 
     checkpoint, state = read_checkpoint(name)
     parent = Run(checkpoint.parents[1]) if (checkpoint.parents[1] / "config.json").is_file() else None

@@ -78,12 +78,17 @@ def report(
 
 def export(
     run: Annotated[str, Argument(metavar="RUN|CHECKPOINT")],
-    out: Annotated[Path, Option(help="The file to write.")] = Path("weights.pt"),
+    out: Annotated[Path, Option(help="The file to write: safetensors if its name ends so.")] = Path("weights.pt"),
+    module: Annotated[str | None, Option(help="Only this submodule of the job, under its own keys.")] = None,
+    pretrained: Annotated[
+        bool, Option("--pretrained", help="Write a folder with the module's own save_pretrained().")
+    ] = False,
 ) -> None:
     """Write the weights alone, as a plain state dict."""
-    from launcher.training.weights import export_weights
+    from launcher.training.weights.export import export_pretrained, export_weights
 
-    print(f"Wrote the weights of step {export_weights(run, out)} to {out}.")
+    write = export_pretrained if pretrained else export_weights
+    print(f"Wrote the weights of step {write(run, out, module)} to {out}.")
 
 
 def doctor(nodes: Nodes = None, gpus: Gpus = None, cluster: Cluster = None, partition: Partition = None) -> None:

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from launcher.config.durations import to_clock
-from launcher.config.section import Section
+from launcher.config.section import Section, added
 from launcher.config.validation import yes_or_no
 from launcher.errors import UserError
 
@@ -102,6 +102,8 @@ class Train(Section):
     unused_parameters: bool = False
     clip_grad_norm: Positive | None = None
     init_from: Path | None = None
+    init_skip: list[str] = added([])
+    even_shards: bool = added(False)
 
     def total_steps(self, samples: int | None) -> int | None:
         """None if the run has no limit, or if the limit depends on a number of samples that is not known."""
@@ -117,6 +119,11 @@ class Train(Section):
         if ranks > batch:
             raise UserError(
                 f"train.batch_size: {ranks} ranks cannot share a batch of {batch}. Use fewer ranks or a larger batch."
+            )
+        if self.even_shards and batch % ranks:
+            raise UserError(
+                f"train.even_shards: {ranks} ranks cannot share a batch of {batch} evenly. "
+                f"Set train.batch_size to a multiple of {ranks}, or use another number of ranks."
             )
         if samples is not None and samples < batch:
             raise UserError(
@@ -137,6 +144,7 @@ class Cadence(Section):
 class Validation(Cadence):
     batch_size: PositiveInt | None = None
     only: bool = False
+    trial_batches: NonNegativeInt = added(2)
 
     def is_due(self, step: int, steps_per_epoch: int) -> bool:
         if self.every_steps is None and self.every_epochs is None:

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import Tensor, nn
 
 from launcher.config.schema import Named
 from launcher.errors import UserError, suggestion
 from launcher.training.importing import import_class
 from launcher.training.job import Job, Progress
-from launcher.training.optimizers import SettingError, construct
+from launcher.training.settings import SettingError, construct
 from launcher.training.tally import as_number
+from launcher.training.torch_internals import copy_all, lerp_all, saved_buffers
 
 
 class Callback:
@@ -28,7 +30,7 @@ class Callback:
     def progress(self) -> Progress:
         return self.job.progress
 
-    def log(self, name: str, value: float | torch.Tensor) -> None:
+    def log(self, name: str, value: float | Tensor) -> None:
         """Adds rank 0's value to the next line of metrics."""
         self._logged[name] = as_number(name, value)
 
@@ -59,10 +61,13 @@ class Callback:
         """Once the run has completed."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Rank 0's is saved with each checkpoint."""
+        """Saved with each checkpoint. Each rank gets its own back, or rank 0's if the number of ranks has changed."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def _on_parameters_changed(self) -> None:
+        """After the job has made or unfrozen some, and before they are updated."""
 
     _logged: dict[str, float]
     _finish = False
@@ -95,40 +100,76 @@ class EarlyStopping(Callback):
 
 
 class Ema(Callback):
-    """A moving average of the parameters, used for validation, `load_job` and `export`."""
+    """A moving average of the trained parameters and the buffers, used for validation, `load_job` and `export`."""
 
     def __init__(self, decay: float = 0.999) -> None:
         if not 0 <= decay < 1:
             raise UserError("decay must be at least 0 and below 1.")
         self.decay = decay
-        self.average: dict[str, torch.Tensor] = {}
+        self.average: dict[str, Tensor] = {}
+        self._homes: dict[str, tuple[nn.Module, str]] = {}  # a job may rebind a buffer, so each is looked up anew
 
     def on_train_start(self) -> None:
-        live = {name: value.detach() for name, value in self.job.named_parameters() if value.requires_grad}
-        self.average = {name: self.average.get(name, value).to(value.device, copy=True) for name, value in live.items()}
-        self._live = list(live.values())
+        self._on_parameters_changed()
 
     def on_step_end(self) -> None:
         step = self.progress.step
         decay = min(self.decay, step / (step + 9))  # early on, the random start should fade quickly
-        torch._foreach_lerp_(list(self.average.values()), self._live, 1 - decay)
+        averages = list(self.average.values())
+        lerp_all(averages, [live.to(mean.dtype) for live, mean in zip(self._live(), averages, strict=True)], 1 - decay)
 
     def on_validation_start(self) -> None:
-        self._trained = [value.clone() for value in self._live]
-        torch._foreach_copy_(self._live, list(self.average.values()))
+        self._trained = [value.clone() for value in self._live()]
+        copy_all(self._live(), list(self.average.values()))
 
     def on_validation_end(self, results: Mapping[str, float]) -> None:
-        torch._foreach_copy_(self._live, self._trained)
+        copy_all(self._live(), self._trained)
         del self._trained
 
     def state_dict(self) -> dict[str, Any]:
-        # Under every name of a tied parameter, so that the average can stand in for the weights.
-        names = {value: name for name, value in self.job.named_parameters() if name in self.average}
-        aliases = self.job.named_parameters(remove_duplicate=False)
-        return {"average": {name: self.average[names[value]] for name, value in aliases if value in names}}
+        # Under every name of a tied tensor, so that the average can stand in for the weights.
+        averages = {id(getattr(*self._homes[name])): mean for name, mean in self.average.items() if name in self._homes}
+        tensors = {name: id(getattr(*home)) for name, home in _weights_of(self.job).items()}
+        return {"average": {name: averages[tensor] for name, tensor in tensors.items() if tensor in averages}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.average = state["average"]
+
+    def _on_parameters_changed(self) -> None:
+        """Starts an average for each weight that has none yet. One that is frozen later keeps its own."""
+        before, self.average, self._homes, seen = self.average, {}, {}, set()
+        for name, home in _weights_of(self.job).items():
+            value = getattr(*home)
+            if id(value) in seen or nn.parameter.is_lazy(value) or not (name in before or _can_be_averaged(value)):
+                continue
+            seen.add(id(value))
+            start = before[name] if name in before and before[name].shape == value.shape else value.detach()
+            # In half precision, a step of 1 - decay would be rounded away.
+            self.average[name] = start.to(value.device, torch.promote_types(value.dtype, torch.float32), copy=True)
+            self._homes[name] = home
+
+    def _live(self) -> list[Tensor]:
+        return [getattr(*home).detach() for home in self._homes.values()]
+
+
+def _weights_of(job: Job) -> dict[str, tuple[nn.Module, str]]:
+    """The module and attribute of each parameter and saved buffer, under all their names."""
+    parameters = {
+        f"{path}.{name}".removeprefix("."): (module, name)
+        for path, module in job.named_modules(remove_duplicate=False)
+        for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+    }
+    return parameters | saved_buffers(job)
+
+
+def _can_be_averaged(value: Tensor) -> bool:
+    if isinstance(value, nn.Parameter):
+        return value.requires_grad
+    # Counters stay as they are. So do masks of -inf, whose average would be NaN.
+    return value.is_floating_point() and value.layout is torch.strided and bool(value.isfinite().all())
+
+
+SHIPPED = {"early_stopping": EarlyStopping, "ema": Ema}
 
 
 def result_named(name: str, results: Mapping[str, float], setting: str) -> float:
@@ -138,26 +179,8 @@ def result_named(name: str, results: Mapping[str, float], setting: str) -> float
 
 
 def build_callback(entry: Named, code: Path | None) -> Callback:
-    shipped = {"early_stopping": EarlyStopping, "ema": Ema}
-    if entry.name not in shipped and ":" not in entry.name:
+    if entry.name not in SHIPPED and ":" not in entry.name:
         raise SettingError(
-            ("name",), f"{entry.name!r} is unknown. {suggestion(entry.name, shipped)} Your own is file.py:Class."
+            ("name",), f"{entry.name!r} is unknown. {suggestion(entry.name, SHIPPED)} Your own is file.py:Class."
         )
-    return construct(shipped.get(entry.name) or import_class(entry.name, Callback, code), (), **entry.arguments)
-
-
-class Callbacks:
-    def __init__(self, entries: list[Named], job: Job, is_first_rank: bool, code: Path) -> None:
-        self.all = [build_callback(entry, code) for entry in entries]
-        self.logged: dict[str, float] = {}
-        for callback in self.all:
-            callback.job, callback.is_first_rank, callback._logged = job, is_first_rank, self.logged
-
-    def call(self, hook: str, *arguments: Any) -> None:
-        # Ends run in reverse, so that callbacks which swap the weights nest.
-        for callback in reversed(self.all) if hook == "on_validation_end" else self.all:
-            getattr(callback, hook)(*arguments)
-
-    @property
-    def want_to_finish(self) -> bool:
-        return any(callback._finish for callback in self.all)
+    return construct(SHIPPED.get(entry.name) or import_class(entry.name, Callback, code), (), **entry.arguments)

@@ -24,12 +24,15 @@ class Output:
     `losses` and `metrics` are means over the batch; the sum of `losses` is what training minimises.
     `counts` are totals of the job's own units (rays, tokens). They are added up over the whole step, on all ranks,
     logged per second, and read by `DynamicBatchSize`. `predictions` go to the evaluator and to `preview`.
+    `weight` is the number of things that the means are over, if those are not the samples: the labelled tokens, say.
+    It may be 0, and the means are then ignored.
     """
 
     losses: Mapping[str, Tensor] = field(default_factory=dict)
     metrics: Mapping[str, Tensor | float] = field(default_factory=dict)
     predictions: Any = None
     counts: Mapping[str, Tensor | float] = field(default_factory=dict)
+    weight: Tensor | float | None = None
 
 
 class Progress(NamedTuple):
@@ -66,7 +69,10 @@ class Job(nn.Module):
         """
         for key, path in paths_in(params).items():
             if not path.exists() and next(glob.iglob(str(path), recursive=True), None) is None:
-                raise UserError(f"params.{dotted(key)}: nothing is at {path}. Correct the path.")
+                raise UserError(
+                    f"params.{dotted(key)}: nothing is at {path}. Correct the path. If the job is to write there, "
+                    "type the param as str, or override check_data(params) to check the inputs alone."
+                )
         return None
 
     def train_data(self) -> Dataset:

@@ -22,11 +22,13 @@ from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.session import checkpoints
 from launcher.training.callbacks import build_callback
-from launcher.training.fingerprint import describe_data
+from launcher.training.data.fingerprint import compare_data, describe_data
 from launcher.training.importing import SHIPPED_JOBS, import_class
 from launcher.training.job import Job
-from launcher.training.optimizers import Group, SettingError, check_group_names
-from launcher.training.weights import read_weights
+from launcher.training.settings import SettingError
+from launcher.training.step.group import Group
+from launcher.training.step.optimizers import check_group_names
+from launcher.training.weights.files import read_weights
 
 _known: dict[str, Any] = {}  # the runs of a sweep mostly share their answers
 
@@ -98,7 +100,7 @@ def _group_names(kind: type[Job], params: Any) -> list[str] | None:
 
 def _check_same_data(job: Job, run: Run) -> None:
     if path := checkpoints.newest_whole(run)[0]:
-        describe_data(job, job.train_data(), torch.load(path, weights_only=True, mmap=True)["data"])
+        compare_data(describe_data(job, job.train_data(), 0), torch.load(path, weights_only=True, mmap=True)["data"])
 
 
 def _sources(config: Config) -> list[Path]:

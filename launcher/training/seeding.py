@@ -21,6 +21,14 @@ class Use(IntEnum):
     VALIDATION = 6
 
 
+class Moment(IntEnum):
+    """When hooks run, for the seeds of `Use.HOOK`. Checkpoints rely on these values too."""
+
+    BEFORE_STEP = 0
+    AFTER_STEP = 1
+    BETWEEN_STEPS = 2
+
+
 def mix(*numbers: int) -> int:
     """A 32-bit seed, since torch's CPU generator ignores the higher bits. The constants are SplitMix64's."""
     state = 0x9E3779B97F4A7C15

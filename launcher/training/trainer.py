@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import traceback
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -64,7 +65,7 @@ class _Rank:
     def _join(self) -> World:
         _import_torch()
         from launcher.session.world import FOR_EVER, World
-        from launcher.training.devices import choose_device
+        from launcher.training.step.devices import choose_device
 
         attempt, config = self.attempt, self.attempt.run.config()
         device = choose_device(config, attempt.placement, attempt.is_supervised)
@@ -74,18 +75,17 @@ class _Rank:
 
     def _work(self, world: World) -> bool:
         from launcher.session.rank import RankSession
-        from launcher.training.loop import Loop
+        from launcher.training.loop.evaluation import Evaluation
+        from launcher.training.loop.loop import Loop
 
-        session = RankSession(self.attempt, world)
-        try:
-            loop = Loop(session)
+        with ExitStack() as cleanup:
+            session = RankSession(self.attempt, world)
+            cleanup.callback(session.close)
+            work = Evaluation(session, cleanup) if session.config.validation.only else Loop(session, cleanup)
             try:
-                with loop:
-                    completed = loop.train()
+                completed = work.run()
             finally:
-                self.step = loop.step
-        finally:
-            session.close()
+                self.step = work.step
         self.attempt.end(world, completed)
         return completed
 
@@ -101,7 +101,7 @@ def _import_torch() -> None:
     """A third of the import's time would go to collecting garbage among objects that all stay."""
     if "torch" not in sys.modules and gc.isenabled():
         gc.disable()
-        for name in ("launcher.training.loop", "torch._dynamo"):  # every optimizer imports the second
+        for name in ("launcher.training.loop.loop", "torch._dynamo"):  # every optimizer imports the second
             importlib.import_module(name)
         gc.freeze()
         gc.enable()

@@ -57,6 +57,8 @@ def reach(point):
 
 
 def save_in_two_halves(state, file, save=torch.save):
+    if isinstance(file.name, int):  # the nameless file of the trial
+        return save(state, file)
     data = io.BytesIO()
     save(state, data)
     half = data.tell() // 2
@@ -113,7 +115,8 @@ class Toy(Job):
         return {"body": self.body.parameters(), "head": self.head.parameters()}
 
     def forward(self, batch):
-        order = reach(f"step-{self.progress.step}" if self.training else "validation")
+        validation = "trial" if self.progress.step == 1 else "validation"
+        order = reach(f"step-{self.progress.step}" if self.training else validation)
         time.sleep(self.params.pause)
         hidden = self.body(batch["x"] * (float("nan") if order == "nan" else 1))
         error = self.head(hidden) - batch["y"]

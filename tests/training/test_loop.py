@@ -69,7 +69,7 @@ def test_the_gpus_way_to_skip_a_step_gives_the_same_result(tmp_path, orders, mon
         train_here(tmp_path / name, config=config)
         assert "Step 2 was skipped: the loss 'fit' and 'small'" in caplog.text
         assert "Step 4 was skipped: the loss 'small'" in caplog.text
-        monkeypatch.setattr("launcher.training.step._runs_ahead", lambda device: True)
+        monkeypatch.setattr("launcher.training.step.update.runs_ahead", lambda device: True)
         monkeypatch.setattr(torch.cuda, "Event", Mock)
     assert column(tmp_path / "late", "train/skipped_steps") == [2]
     assert_same_bits(tmp_path / "late", tmp_path / "at once")
@@ -77,7 +77,7 @@ def test_the_gpus_way_to_skip_a_step_gives_the_same_result(tmp_path, orders, mon
 
 def test_a_precision_that_the_gpu_lacks(monkeypatch):
     from launcher.config.schema import Train
-    from launcher.training.precision import set_up_arithmetic
+    from launcher.training.step.precision import set_up_arithmetic
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")
@@ -129,7 +129,7 @@ def test_the_best_checkpoint_outlives_pruning(tmp_path):
     assert torch.load(run / "checkpoints" / "best.pt", weights_only=True)["step"] == 3
     with pytest.raises(UserError, match=r"checkpoint.best.*Did you mean 'val/same/loss'"):
         train_here(tmp_path / "typo", {"checkpoint.best": "val/same/los"}, LINE)
-    assert launcher.status(tmp_path / "typo")["step"] == 3
+    assert attempts(tmp_path / "typo") == [(0, 1, "error")]
 
 
 def test_a_crash_in_validation_loses_no_step(tmp_path, run, orders):

@@ -22,12 +22,13 @@ from launcher.session import checkpoints
 from launcher.session.checkpoint_writer import CheckpointWriter
 from launcher.session.placement import Placement
 from launcher.session.rendezvous import listen
-from launcher.training.data import StepSampler
-from launcher.training.devices import choose_device
+from launcher.training.data.sampler import StepSampler
+from launcher.training.data.transfer import moved
 from launcher.training.seeding import mix
-from launcher.training.transfer import map_tensors
-from launcher.training.validation import flatten
-from launcher.training.weights import export_weights, initialise
+from launcher.training.step.devices import choose_device
+from launcher.training.validation.evaluator import flatten
+from launcher.training.weights.export import export_weights
+from launcher.training.weights.init_from import initialise
 from tests.support.runs import last_checkpoint, make_run, train_here
 
 
@@ -75,9 +76,23 @@ def test_tensors_are_reached_in_any_nesting():
     Pair = collections.namedtuple("Pair", "left right")
     one = torch.ones(1)
     batch = collections.UserDict(a=[one, ("text", one)], b=Box({"c": Pair(one, None)}))
-    moved = map_tensors(lambda tensor: tensor.to("meta"), batch)
-    assert type(moved) is collections.UserDict and moved["a"][1][0] == "text" and batch["a"][0] is one
-    assert all(tensor.is_meta for tensor in (moved["a"][0], moved["a"][1][1], moved["b"].content["c"].left))
+    there = moved(batch, "meta")
+    assert type(there) is collections.UserDict and there["a"][1][0] == "text" and batch["a"][0] is one
+    assert all(tensor.is_meta for tensor in (there["a"][0], there["a"][1][1], there["b"].content["c"].left))
+
+
+def test_packed_sequences_sparse_tensors_and_objects_with_to_reach_the_device():
+    class Graph:
+        def __init__(self, nodes):
+            self.nodes = nodes
+
+        def to(self, device):
+            return Graph(self.nodes.to(device))
+
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(1), torch.ones(2)], enforce_sorted=False)
+    packed, graph, sparse = moved([packed, Graph(torch.ones(2)), torch.eye(2).to_sparse()], "meta")
+    assert packed.data.is_meta and packed.sorted_indices.is_meta and packed.batch_sizes.tolist() == [2, 1]
+    assert graph.nodes.is_meta and sparse.is_meta and sparse.is_sparse
 
 
 def test_nested_results_are_flattened_and_must_be_numbers():
@@ -85,7 +100,15 @@ def test_nested_results_are_flattened_and_must_be_numbers():
         "val/x/a/b": 2.0,
         "val/x/a/3": 0.5,
     }
-    for value in ("1.5", None, torch.zeros(2), [1, 2]):
+    per_class = {"iou": torch.tensor([0.5, 1.0]), "confusion": np.array([[1, 2]]), "recall": [0.25]}
+    assert flatten(per_class, "") == {
+        "iou/0": 0.5,
+        "iou/1": 1,
+        "confusion/0/0": 1,
+        "confusion/0/1": 2,
+        "recall/0": 0.25,
+    }
+    for value in ("1.5", None):
         with pytest.raises(UserError, match=r"val/x/a/b .* not a single number"):
             flatten({"a": {"b": value}}, "val/x/")
 

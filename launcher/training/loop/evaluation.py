@@ -1,0 +1,58 @@
+"""A run that only validates: `launcher eval`."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from launcher.errors import UserError
+from launcher.session.rank import RankSession
+from launcher.training.callbacks import EarlyStopping
+from launcher.training.job import Progress
+from launcher.training.loop.validating import STOP_REQUESTS, validate
+from launcher.training.model.building import load_weights
+from launcher.training.model.growth import regrow
+from launcher.training.model.model import Model
+from launcher.training.validation.validator import Validator
+from launcher.training.weights.files import trained_weights
+
+
+class Evaluation:
+    def __init__(self, session: RankSession, cleanup: ExitStack) -> None:
+        self._session = session
+        saved = session.load_checkpoint()
+        self._model = model = Model(session)
+        with session.world.first_goes_first():
+            self._validator = Validator(model.job, session)
+        if not self._validator.datasets:
+            raise UserError(f"{session.config.job} has no val_data(), so there is nothing to evaluate. Add one.")
+        model.start(cleanup, is_new=saved is None)
+        if saved:
+            self._restore(saved)
+        # It has no training to end, and the result that it watches may be of another dataset.
+        model.hooks.callbacks = [each for each in model.hooks.callbacks if not isinstance(each, EarlyStopping)]
+        self.step = model.job.progress.step
+
+    def run(self) -> bool:
+        """Returns whether it has completed."""
+        session, hooks = self._session, self._model.hooks
+        hooks.train_start()
+        session.begin(self.step, self._model.job.progress.total_steps, first_step_to_log=self.step)
+        results = validate(session, self._model, self._validator, STOP_REQUESTS, expected={})
+        if results is not None:
+            session.log(self.step, results | hooks.logged, self._validator.previews)
+        session.finish(self.step, results)
+        if results is not None:
+            hooks.train_end()
+        return results is not None
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        session, job, hooks = self._session, self._model.job, self._model.hooks
+        regrow(job, hooks, saved, job.train_data, session.config.train, session.world.device)
+        load_weights(job, trained_weights(saved), session.run.checkpoint(saved["step"]))
+        job.progress = Progress(*saved["progress"])
+        # An evaluation may leave callbacks out, or bring others.
+        names = [entry["name"] for entry in saved["config"]["callbacks"]]
+        for entry, callback in zip(session.config.callbacks, hooks.callbacks, strict=True):
+            if entry.name in names:
+                index = names.index(entry.name)
+                callback.load_state_dict(saved["callbacks"][index])
+                names[index] = None

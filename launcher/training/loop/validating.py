@@ -1,0 +1,46 @@
+"""A validation as the job and its callbacks see it, and what the config expects of its results."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from launcher.config.schema import Config
+from launcher.session.rank import RankSession
+from launcher.training.callbacks import Callback, EarlyStopping, result_named
+from launcher.training.model.model import Model
+from launcher.training.validation.validator import Results, Validator
+
+STOP_REQUESTS = frozenset({"SIGTERM", "SIGINT"})
+ALL_SIGNALS = STOP_REQUESTS | {"SIGUSR2"}  # with the time limit's warning
+
+
+def validate(
+    session: RankSession, model: Model, validator: Validator, signals: frozenset[str], expected: Mapping[str, str]
+) -> Results | None:
+    """None if one of the `signals` has cut it short."""
+    with session.stopwatch.phase("validation"):
+        model.hooks.validation_start()
+        try:
+            with model.modes.evaluating():
+                results = validator.validate(lambda: bool(session.signals.received() & signals))
+            check_results(results, expected)
+        except Exception:
+            with suppress(Exception):
+                model.hooks.validation_end({})  # so that callbacks put the trained weights back
+            raise
+        model.hooks.validation_end(results or {})
+    return results
+
+
+def expected_results(config: Config, callbacks: list[Callback]) -> dict[str, str]:
+    """The results that the config names, each with the key that does."""
+    named = [(config.checkpoint.best, "checkpoint.best")]
+    named += [(optimizer.schedule.monitor, "schedule.monitor") for optimizer in config.optimizers.values()]
+    named += [(each.metric, "early_stopping.metric") for each in callbacks if type(each) is EarlyStopping]
+    return {name: key for name, key in named if name}
+
+
+def check_results(results: Results | None, expected: Mapping[str, str]) -> None:
+    if results is None:
+        return
+    for name, key in expected.items():
+        result_named(name, results, key)

@@ -1,0 +1,1 @@
+"""The job as a module: its hooks, its modes, and parameters that change while it trains."""

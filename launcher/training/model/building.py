@@ -1,0 +1,31 @@
+"""Makes the job that a config names, and loads a checkpoint's weights into it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.config.validation import parse
+from launcher.errors import UserError
+from launcher.training.importing import import_class
+from launcher.training.job import Job, Progress
+
+
+def build_job(name: str, params: dict[str, Any] | None, code: Path | None) -> Job:
+    kind = import_class(name, Job, code)
+    job = kind(parse(kind.Params, params or {}))
+    if not hasattr(job, "progress"):
+        raise UserError(f"{kind.__name__}.__init__ must call super().__init__(params).")
+    return job
+
+
+def load_weights(job: Job, weights: Mapping[str, Any], source: Path) -> None:
+    try:
+        job.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(f"The job's code no longer fits {source}. Undo the change to the model.\n{error}") from None
+
+
+def set_step(job: Job, step: int) -> None:
+    *_, total_steps, steps_per_epoch = job.progress
+    # Past nn.Module's __setattr__, which is slow.
+    vars(job)["progress"] = Progress(step, step // steps_per_epoch, total_steps, steps_per_epoch)

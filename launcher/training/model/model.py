@@ -1,0 +1,125 @@
+"""A rank's job, with what surrounds it in training and in evaluation alike."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from launcher.session.rank import RankSession
+from launcher.slurm.environment import node_name
+from launcher.training.callbacks import Ema
+from launcher.training.data.settings import DatasetSettings
+from launcher.training.model import rank_state
+from launcher.training.model.building import build_job, load_weights
+from launcher.training.model.growth import regrow
+from launcher.training.model.hooks import Hooks
+from launcher.training.model.modes import Modes
+from launcher.training.model.parameters import JobParameters
+from launcher.training.model.unsaved import LooseNumbers
+from launcher.training.names import listed
+from launcher.training.objects.attributes import holders_in
+from launcher.training.objects.generators import Generator, generators_in, set_state, state_of
+from launcher.training.seeding import Use, mix, seed_all
+from launcher.training.step.precision import set_up_arithmetic
+from launcher.training.weights.init_from import initialise
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    """A first start, a requeue and a resume all build it the same way, and only then load what was saved."""
+
+    def __init__(self, session: RankSession) -> None:
+        config, world = session.config, session.world
+        self._session = session
+        log.info("Rank %d of %d on %s, device %s.", world.rank, world.size, node_name(), world.device)
+        set_up_arithmetic(config.train, world.device)
+        seed_all(mix(config.train.seed, Use.START), world.device)
+        self.job = build_job(config.job, config.params, session.run.code()).to(world.device)
+
+    def start(self, cleanup: ExitStack, is_new: bool) -> None:
+        """Call it once the job has made its datasets, which may have added to the model."""
+        config, world = self._session.config, self._session.world
+        self.hooks = Hooks(self.job, config, self._session.run.code(), world.device, world.is_first)
+        self.modes = Modes(self.job)
+        if is_new and config.train.init_from:
+            self._session.progress.remark(initialise(self.job, config.train.init_from, config.train.init_skip))
+        self.parameters = JobParameters(self.job)
+        cleanup.callback(self.parameters.close)
+        self._loose_numbers = LooseNumbers(self.job)
+
+    def gather_rank_states(self, settings: DatasetSettings) -> list[rank_state.Differences]:
+        """On rank 0, what each rank holds that differs from its own. All ranks call it."""
+        world = self._session.world
+        if world.size == 1:
+            return [[]]
+        extra_states = {key: value for key, value in self.job.state_dict().items() if key.endswith("_extra_state")}
+        own = {"model": extra_states, "callbacks": {}, **self._own_state(settings)}
+        for index, callback in enumerate(self.hooks.callbacks):
+            if not isinstance(callback, Ema):  # it is large, and follows the weights
+                with suppress(Exception):  # a callback may keep its state on rank 0 alone
+                    own["callbacks"][index] = callback.state_dict()
+        return rank_state.gather_differences(own, world)
+
+    def state_dict(self, settings: DatasetSettings) -> dict[str, Any]:
+        callbacks = self.hooks.callbacks
+        return {
+            "model": self.job.state_dict(),
+            "callbacks": [callback.state_dict() for callback in callbacks],
+            "averages": [index for index, callback in enumerate(callbacks) if isinstance(callback, Ema)],
+            "parameters": self.parameters.state_dict(),
+            "modes": self.modes.state_dict(),
+            "unsaved": {"job": self._loose_numbers.changed(), "dataset": settings.unsaved()},
+            "torch": str(torch.__version__),
+            **self._own_state(settings),
+        }
+
+    def restore(self, saved: dict[str, Any], train_data: Callable[[], Dataset], settings: DatasetSettings) -> None:
+        """Checkpoints of the first release have only `model` and `callbacks`."""
+        session = self._session
+        self._take_own_part(saved)
+        regrow(self.job, self.hooks, saved, train_data, session.config.train, session.world.device)
+        load_weights(self.job, saved["model"], session.run.checkpoint(saved["step"]))
+        for callback, state in zip(self.hooks.callbacks, saved["callbacks"], strict=True):
+            callback.load_state_dict(state)
+        if "parameters" not in saved:
+            return
+        self.parameters.load_state_dict(saved["parameters"])
+        self.modes.load_state_dict(saved["modes"])
+        settings.restore(saved["dataset"])
+        for path, generator in self._generators().items():
+            if path in saved["generators"]:
+                set_state(generator, saved["generators"][path])
+        if session.world.is_first:
+            self._remark_on_what_differs(saved)
+
+    def _own_state(self, settings: DatasetSettings) -> dict[str, Any]:
+        generators = {path: state_of(generator) for path, generator in self._generators().items()}
+        return {"generators": generators, "dataset": settings.state()}
+
+    def _generators(self) -> dict[str, Generator]:
+        return generators_in(holders_in(self.job, skip=Dataset))
+
+    def _take_own_part(self, saved: dict[str, Any]) -> None:
+        world, differences = self._session.world, saved.get("rank_differences", [])
+        if len(differences) == world.size:
+            rank_state.apply(differences[world.rank], saved)
+        elif any(differences):
+            self._session.progress.remark(
+                f"The job's state differed between its {len(differences)} ranks. All {world.size} go on from rank 0's."
+            )
+
+    def _remark_on_what_differs(self, saved: dict[str, Any]) -> None:
+        remark = self._session.progress.remark
+        if saved["torch"] != torch.__version__:
+            remark(f"The last attempt had torch {saved['torch']}, and this has {torch.__version__}. Bits may differ.")
+        lost = self._loose_numbers.lost(saved["unsaved"]["job"])
+        lost += [f"the dataset's {path}" for path in saved["unsaved"]["dataset"]]
+        if lost:
+            remark(
+                f"{listed(lost)} changed while the job trained, but no checkpoint holds that. Unless before_step() "
+                "sets it from self.progress, it has started over: keep it in a buffer or in get_extra_state()."
+            )

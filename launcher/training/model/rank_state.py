@@ -1,0 +1,42 @@
+"""State that follows a rank's own data, such as a running mean. A checkpoint has rank 0's, and what differs from it."""
+
+from collections import OrderedDict
+from typing import Any
+
+from launcher.session.plain_state import as_plain
+from launcher.session.world import World
+from launcher.training.objects.digest import digest
+
+Differences = list[tuple[tuple[Any, ...], Any]]  # each value, with the keys that lead to it
+
+
+def gather_differences(state: dict[str, dict[Any, Any]], world: World) -> list[Differences]:
+    """Every rank's, on rank 0. What is alike on all ranks, however large, crosses the network as a digest only."""
+    first = world.from_first(lambda: _outline(state))
+    own: Differences = []
+    if not world.is_first:
+        own = _differences(state["dataset"], first["dataset"], ("dataset",))
+        for part in ("model", "callbacks", "generators"):
+            for name in state[part].keys() & first[part].keys():
+                own += _differences(state[part][name], first[part][name], (part, name))
+    return world.gather_on_first(own)
+
+
+def apply(differences: Differences, checkpoint: dict[str, Any]) -> None:
+    for (*path, last), value in differences:
+        holder = checkpoint
+        for key in path:
+            holder = holder[key]
+        holder[last] = value
+
+
+def _outline(value: Any) -> Any:
+    if type(value) in (dict, OrderedDict):
+        return {name: _outline(item) for name, item in value.items()}
+    return digest(value)
+
+
+def _differences(value: Any, outline: Any, path: tuple[Any, ...]) -> Differences:
+    if type(value) in (dict, OrderedDict) and isinstance(outline, dict) and value.keys() == outline.keys():
+        return [each for name in value for each in _differences(value[name], outline[name], (*path, name))]
+    return [] if _outline(value) == outline else [(path, as_plain(value, path))]

@@ -1,0 +1,1 @@
+"""Looking into a user's objects for state that no state dict holds."""

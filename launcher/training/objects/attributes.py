@@ -1,0 +1,96 @@
+"""Finds the objects that a job or a dataset holds, and notices when their attributes change."""
+
+import operator
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+PLAIN = (bool, int, float, str, type(None))
+
+# Beyond these sizes, it is data and not settings. Modules and datasets are followed however many there are.
+_MAX_ITEMS = 64
+_MAX_HOLDERS = 256
+_MODULE_MACHINERY = vars(nn.Module()).keys() - {"training"}
+
+
+def contents(holder: Any) -> Mapping[Any, Any]:
+    """A container's items, or an object's attributes."""
+    if isinstance(holder, dict):
+        return holder
+    return dict(enumerate(holder)) if isinstance(holder, list | tuple) else vars(holder)
+
+
+def holders_in(root: Any, skip: type | tuple[type, ...] = ()) -> dict[str, Any]:
+    """`root` and the containers and objects below it, by their dotted paths, nearest first."""
+    found: dict[str, Any] = {}
+    seen, room = set(), _MAX_HOLDERS
+    waiting = deque([("", root)])
+    while waiting:
+        path, value = waiting.popleft()
+        if id(value) in seen or (path and isinstance(value, skip)) or not _is_holder(value):
+            continue
+        if not _is_structure(value) and (room := room - 1) < 0:
+            continue
+        seen.add(id(value))
+        found[path] = value
+        waiting.extend((path_of(path, name), item) for name, item in members(value))
+    return found
+
+
+def members(holder: Any) -> Iterator[tuple[Any, Any]]:
+    """As `contents`, but a module gives its children in place of torch's own bookkeeping."""
+    if isinstance(holder, nn.Module):
+        yield from ((name, value) for name, value in vars(holder).items() if name not in _MODULE_MACHINERY)
+        yield from holder.named_children()
+    else:
+        yield from contents(holder).items()
+
+
+def path_of(holder: str, name: Any) -> str:
+    return f"{holder}.{name}" if holder else str(name)
+
+
+def _is_structure(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(first, nn.Module | Dataset)
+
+
+def _is_holder(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return len(value) <= _MAX_ITEMS or _is_structure(value)
+    if isinstance(value, Tensor | np.ndarray | type) or not hasattr(value, "__dict__"):
+        return False
+    # Pools, queues, loggers and functions are not the user's state, and other threads may be changing them.
+    is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    return not is_standard or isinstance(value, SimpleNamespace)
+
+
+class Watch:
+    """Compares the attributes of some holders with what they were at the last look."""
+
+    def __init__(self, holders: Mapping[str, Any]) -> None:
+        self._holders = holders
+        self._before = {path: dict(contents(holder)) for path, holder in holders.items()}
+
+    def changes(self) -> dict[tuple[str, Any], Any]:
+        """The new values, by holder and name. One that has gone counts as None."""
+        changed = {}
+        for path, holder in self._holders.items():
+            now, before = contents(holder), self._before[path]
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
+            self._before[path] = dict(now)
+            for name in now.keys() | before.keys():
+                if not is_same(now.get(name), before.get(name)):
+                    changed[path, name] = now.get(name)
+        return changed
+
+
+def is_same(one: Any, other: Any) -> bool:
+    return one is other or (isinstance(one, PLAIN) and type(one) is type(other) and one == other)

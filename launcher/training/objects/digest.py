@@ -1,0 +1,37 @@
+"""A short stand-in for nested values, to compare them across ranks and attempts."""
+
+import dataclasses
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def digest(value: Any, numbers_only: bool = False) -> str:
+    """Checkpoints hold digests of samples with `numbers_only`: never change what that gives."""
+    total = hashlib.sha256()
+    for part in _parts(value, numbers_only):
+        total.update(part)
+    return total.hexdigest()
+
+
+def _parts(value: Any, numbers_only: bool) -> Iterator[bytes]:
+    if isinstance(value, torch.Tensor):
+        yield value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, np.ndarray | np.number) and value.dtype.kind in "biufc":
+        yield value.tobytes()
+    elif isinstance(value, int | float):
+        yield repr(value).encode()
+    elif isinstance(value, Mapping):
+        yield from _parts(list(value.values() if numbers_only else value.items()), numbers_only)
+    elif isinstance(value, list | tuple) or (isinstance(value, deque) and not numbers_only):
+        for item in value:
+            yield from _parts(item, numbers_only)
+            yield b"" if numbers_only else b","
+    elif dataclasses.is_dataclass(value):
+        yield from _parts([getattr(value, field.name) for field in dataclasses.fields(value)], numbers_only)
+    elif not numbers_only:
+        yield repr(value).encode()

@@ -1,0 +1,91 @@
+"""Forward and backward over a step's micro-batches."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from launcher.config.schema import Train
+from launcher.errors import UserError
+from launcher.session.vote import Vote
+from launcher.session.world import World
+from launcher.training.data.feed import MicroBatch
+from launcher.training.job import Output
+from launcher.training.seeding import Use, mix, seed_all
+from launcher.training.step.outputs import Result
+from launcher.training.step.parallel import Parallel
+from launcher.training.step.precision import autocast
+from launcher.training.tally import Tally
+
+_STOP, _SAVE = 4.0, 1.0  # only rank 0 votes to save, so a sum tells the two apart
+
+
+class Gradients(NamedTuple):
+    """What a step's backward passes leave beside the gradients themselves."""
+
+    sums: Tensor  # over all ranks: of the votes, the weights and the losses
+    assumed_weight: float  # the gradients are the weighted sum divided by this, as the real total came too late
+    outputs: list[Output]  # this rank's, without their predictions
+
+
+def vote_in(summed: float) -> Vote:
+    return Vote(stop=summed > _STOP - _SAVE, save=summed > _SAVE / 2)
+
+
+class Accumulator:
+    def __init__(self, parallel: Parallel, train: Train, world: World, scaler: Any, values: Tally) -> None:
+        self._parallel, self._train, self._world, self._scaler, self._values = parallel, train, world, scaler, values
+        self._autocast = autocast(train, world.device)
+        self._is_undivided = world.size == 1 and (train.micro_batch_size or train.batch_size) >= train.batch_size
+        self._zero = torch.zeros(1, device=world.device)
+
+    def run(
+        self,
+        step: int,
+        micro_batches: Iterable[MicroBatch],
+        vote: Callable[[], Vote],
+        guard: AbstractContextManager[Any] | None,
+    ) -> Gradients:
+        """`guard` goes around the forward passes."""
+        outputs: list[Output] = []
+        weight, loss_sum, sums = 0.0, self._zero, self._zero
+        assumed_weight: float = self._train.batch_size
+        for index, micro_batch in enumerate(micro_batches):
+            if index == 0:
+                self._parallel.start_step(micro_batch)
+            seed_all(mix(self._train.seed, Use.FORWARD, step, micro_batch.samples.start), self._world.device)
+            with self._parallel.accumulating(micro_batch):
+                with self._autocast, guard or nullcontext():
+                    result = self._parallel.forward(micro_batch)
+                if self._is_undivided and result.weight:
+                    assumed_weight = result.weight
+                loss = self._weighted_loss(result, assumed_weight)
+                weight += result.weight
+                if result.loss is not None:
+                    loss_sum = loss_sum + result.loss.detach().reshape(1)
+                if micro_batch.is_last:
+                    numbers = torch.cat((_on_device(vote(), weight, self._world.device), loss_sum.float()))
+                    sums = self._parallel.last_backward(loss, numbers)
+                else:
+                    self._parallel.backward(loss)
+            self._values.add(result.values, result.weight)
+            outputs.append(Output(result.output.losses if result.weight else {}, counts=result.output.counts))
+        return Gradients(sums, assumed_weight, outputs)
+
+    def _weighted_loss(self, result: Result, total_weight: float) -> Tensor | None:
+        if not result.weight:
+            return None
+        if result.loss is None or not result.loss.requires_grad:
+            raise UserError("forward returned no loss that depends on the parameters. Put one in Output(losses=...).")
+        factor = result.weight * self._world.size / total_weight  # the ranks' gradients are averaged
+        loss = result.loss if factor == 1 else result.loss * factor
+        return self._scaler.scale(loss) if self._scaler else loss
+
+
+@lru_cache(16)
+def _on_device(vote: Vote, weight: float, device: torch.device) -> Tensor:
+    numbers = torch.tensor([vote.stop * _STOP + vote.save * _SAVE, weight], dtype=torch.float32, device="cpu")
+    return numbers.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else numbers

@@ -1,0 +1,112 @@
+"""One optimizer step: the gradients of its micro-batches, the ranks' vote, and the update."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from launcher.session.rank import RankSession
+from launcher.session.vote import Vote
+from launcher.training.data.feed import MicroBatch
+from launcher.training.data.sampler import pieces, share
+from launcher.training.model.model import Model
+from launcher.training.model.parameters import Place
+from launcher.training.step.collectives import UnevenShardsGuard
+from launcher.training.step.counts import Counts
+from launcher.training.step.ddp import UNUSED_PARAMETERS_FIX, DataParallel, unused_names
+from launcher.training.step.gradients import Accumulator
+from launcher.training.step.optimizers import Optimizers
+from launcher.training.step.parallel import OneRank, Parallel
+from launcher.training.step.skipped import SkippedSteps
+from launcher.training.step.statistics import RunningStatistics
+from launcher.training.step.update import StepReport, Updater
+from launcher.training.tally import Tally
+
+log = logging.getLogger(__name__)
+
+
+class Stepper:
+    def __init__(self, session: RankSession, model: Model, optimizers: Optimizers, has_new_shards: bool) -> None:
+        """With `has_new_shards`, the job has not yet trained on this number of ranks."""
+        job, train, world = model.job, session.config.train, session.world
+        self._session, self._model, self._optimizers = session, model, optimizers
+        self.scaler = torch.amp.GradScaler(world.device.type) if train.precision == "fp16" else None
+        if self.scaler:  # it sets itself up at the first loss, which a rank without weight does not have
+            self.scaler.scale(torch.ones((), device=world.device))
+        self.values, self.counts = Tally(finite_only=True), Counts(job, world)
+        patience = session.config.recovery.max_nonfinite_steps
+        self.skipped = SkippedSteps(world, self.scaler, min(patience, job.progress.total_steps or patience))
+        forward: Any = torch.compile(job) if train.compile else job
+        self._parallel: Parallel = (
+            DataParallel(job, forward, model.parameters, train, world) if world.size > 1 else OneRank(forward)
+        )
+        self._accumulator = Accumulator(self._parallel, train, world, self.scaler, self.values)
+        self._updater = Updater(optimizers, train, world.device, self.scaler, self.values)
+        self._statistics = RunningStatistics(job)
+        self._guard = _guard_for(session) if has_new_shards else None
+
+    def train(self, step: int, micro_batches: Iterable[MicroBatch]) -> Vote:
+        """Trains on `step`, counted from 0. Returns what the ranks have agreed on: on a GPU, in the step before."""
+        for parameter in self._model.parameters.all:
+            parameter.grad = None
+        self._statistics.remember()
+        guard, self._guard = self._guard, None
+        gradients = self._accumulator.run(step, micro_batches, self._session.vote, guard)
+        self.follow_job("forward")
+        if step == 0:
+            self._warn_of_unused_parameters()
+        self.counts.add_step(gradients.outputs)
+        self._session.before_update()
+        was_skipped, report = self._updater.update(step, gradients)
+        self._statistics.restore_if(was_skipped)
+        vote = self._take(report)
+        if self._updater.reports_late and self._session.world.size == 1 and self._session.signals.received():
+            return vote._replace(stop=True)  # a rank that is alone need not wait for its own vote
+        return vote
+
+    def catch_up(self) -> Vote:
+        """Waits for the latest step's report, if that is still on its way."""
+        return self._take(self._updater.catch_up())
+
+    def follow_job(self, place: Place | None) -> None:
+        """Adapts to the parameters that the job's code at `place` has made, frozen or unfrozen."""
+        model = self._model
+        if not model.parameters.have_changed(model.job.progress.step, place):
+            return
+        self._optimizers.follow_job()
+        self._parallel.follow_job(has_gradients=place == "forward")
+        model.hooks.parameters_changed()
+        if place != "forward":
+            self._statistics = RunningStatistics(model.job)
+        self.remark_on_parameters()
+
+    def remark_on_parameters(self) -> None:
+        for remark in (self._optimizers.remark(), self._model.modes.remark()):
+            if remark:
+                self._session.progress.remark(remark)
+
+    def close(self) -> None:
+        self._parallel.close()
+
+    def _take(self, report: StepReport | None) -> Vote:
+        if report is None:
+            return Vote()
+        self.skipped.note(report)
+        return report.vote
+
+    def _warn_of_unused_parameters(self) -> None:
+        has_gradients = any(parameter.grad is not None for parameter in self._model.parameters.all)
+        names = unused_names(self._model.job)
+        if has_gradients and names and not self._session.config.train.unused_parameters:
+            log.warning("The loss did not depend on %s. %s", names, UNUSED_PARAMETERS_FIX)
+
+
+def _guard_for(session: RankSession) -> UnevenShardsGuard | None:
+    train, world = session.config.train, session.world
+    if train.batch_size % world.size == 0 or train.compile:
+        return None
+    first, last = (share(train.batch_size, rank, world.size) for rank in (0, world.size - 1))
+    return UnevenShardsGuard(
+        world, len(pieces(first, train.micro_batch_size)) != len(pieces(last, train.micro_batch_size))
+    )

@@ -1,0 +1,63 @@
+"""Every call into torch that has no public way. tests/training/test_internals.py fails when one of them changes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def scale_and_check(tensors: list[Tensor], factor: Tensor, is_bad: Tensor) -> None:
+    """Multiplies dense float32 tensors by `factor`, and sets `is_bad` to 1 if a value is not finite.
+
+    It is GradScaler's own check: one kernel for all tensors, with the answer left on the device.
+    """
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, is_bad, factor)
+
+
+def skip_update_if(optimizer: torch.optim.Optimizer, condition: Tensor) -> None:
+    """Has a fused optimizer's next step change nothing where `condition` is 1, as GradScaler does."""
+    vars(optimizer).update(found_inf=condition, grad_scale=None)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def lerp_all(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    if targets:
+        torch._foreach_lerp_(targets, ends, weight)
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """The public `values()` refuses a tensor that is not coalesced."""
+    return sparse._values()
+
+
+def saved_buffers(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The module and attribute of each buffer that a state dict holds, by its key there."""
+    return {
+        f"{path}.{name}".removeprefix("."): (module, name)
+        for path, module in root.named_modules(remove_duplicate=False)
+        for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def has_reduced_all(ddp: DistributedDataParallel) -> bool:
+    """Whether the backward pass has reached every parameter. DDP itself objects only after the update."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def kill_workers(iterator: Any, workers: Iterable[Any]) -> None:
+    """Ends a DataLoader's workers at once. torch would wait five seconds for each busy one, and then send TERM."""
+    for worker in workers:
+        worker.join = lambda timeout=None, join=worker.join: join(0.05)
+        worker.terminate = worker.kill
+    iterator._shutdown_workers()

@@ -1,0 +1,1 @@
+"""Validation in which every sample counts once."""

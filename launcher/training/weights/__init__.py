@@ -1,0 +1,1 @@
+"""A run's weights outside its training, and weights from elsewhere."""

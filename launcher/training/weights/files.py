@@ -1,0 +1,153 @@
+"""Reads weights from a run, a checkpoint, or the files that other tools write. None of them can run code."""
+
+import copy
+import json
+import pickle
+import zipfile
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from launcher.errors import UserError
+from launcher.runs.directory import Run
+from launcher.session import checkpoints
+from launcher.training.names import listed
+
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+_HUGGING_FACE_FILES = [
+    f"{stem}{suffix}{index}"
+    for suffix, stems in (
+        (".safetensors", ("model", "diffusion_pytorch_model", "adapter_model")),
+        (".bin", ("pytorch_model", "diffusion_pytorch_model", "adapter_model")),
+    )
+    for stem in stems
+    for index in ("", ".index.json")
+]
+_USUAL_KEYS = ("model_state_dict", "state_dict", "model", "model_state", "module", "net", "weights")
+_UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError, SafetensorError)
+
+
+def trained_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """With what the optimizers swap in for evaluation, but without any average."""
+    weights = copy.copy(checkpoint["model"])  # with the versions that a state dict carries
+    weights.update(checkpoint.get("evaluated", {}))
+    return weights
+
+
+def evaluation_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights that validation saw."""
+    weights = trained_weights(checkpoint)
+    shipped = [index for index, entry in enumerate(checkpoint["config"]["callbacks"]) if entry["name"] == "ema"]
+    for index in checkpoint.get("averages", shipped):
+        average = checkpoint["callbacks"][index]["average"]
+        weights.update({key: value.to(weights[key].dtype) for key, value in average.items() if key in weights})
+    return weights
+
+
+def read_checkpoint(name: str | Path) -> tuple[Path, dict[str, Any]]:
+    """Of a run, its newest whole one."""
+    path = _find(name)
+    state = _read(path)
+    if not _is_checkpoint(state):
+        raise UserError(
+            f"{path} is not a launcher checkpoint. To use its weights, submit a config with train.init_from={path}."
+        )
+    return path, state
+
+
+def read_weights(name: str | Path) -> dict[str, Any]:
+    """From a run, a checkpoint, a Hugging Face folder, a state dict, or a file with one under a usual key."""
+    path = _find(name)
+    state = _read(path)
+    if _is_checkpoint(state):
+        return evaluation_weights(state)
+    while key := _key_of_weights(state):
+        state = state[key]
+    if not _holds_tensors(state):
+        has = f"It has {listed(list(map(str, state)))}." if isinstance(state, Mapping) else "Save model.state_dict()."
+        raise UserError(f"{path} holds no state dict, neither plain nor under {', '.join(_USUAL_KEYS)}. {has}")
+    return {str(key): value for key, value in state.items() if not isinstance(value, _Skipped)}
+
+
+def _key_of_weights(state: Any) -> str | None:
+    if not isinstance(state, Mapping):
+        return None
+    usual = [key for key in _USUAL_KEYS if isinstance(state.get(key), Mapping) and state[key]]
+    others = [key for key, value in state.items() if _holds_tensors(value)]
+    if usual:
+        return usual[0]
+    return others[0] if len(others) == 1 and not _holds_tensors(state) else None
+
+
+def _holds_tensors(state: Any) -> bool:
+    return isinstance(state, Mapping) and any(isinstance(value, torch.Tensor) for value in state.values())
+
+
+def _is_checkpoint(state: Any) -> bool:
+    return isinstance(state, dict) and {"format", "config", "loop"} <= state.keys()
+
+
+def _find(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    for file in (path, *(path / each for each in _HUGGING_FACE_FILES)):
+        if file.is_file():
+            return file.parent.resolve() / file.name if file.suffix in (".safetensors", ".json") else file.resolve()
+    if path.suffix in _SUFFIXES:
+        raise UserError(f"There is no file {path}. Correct the path.")
+    newest, _ = checkpoints.newest_whole(Run.find(name))
+    if newest is None:
+        raise UserError(f"{name} has no checkpoint yet. Wait for its first one.")
+    return newest.resolve()
+
+
+def _read(path: Path) -> Any:
+    try:
+        if path.name.endswith(".index.json"):
+            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+            return {key: value for shard in shards for key, value in _read(path.with_name(shard)).items()}
+        # The first release wrote torch's format under any name.
+        return load_file(path) if path.suffix == ".safetensors" and not _is_torch_file(path) else _read_torch(path)
+    except FileNotFoundError:
+        raise UserError(f"There is no file {path}. Copy the whole folder.") from None
+    except _UNREADABLE:
+        raise UserError(f"{path} is cut short, or is not a file of tensors and plain values. Use another.") from None
+
+
+def _is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def _read_torch(path: Path) -> Any:
+    """Other objects beside the weights, such as a script's arguments, are passed over without being made."""
+    if not zipfile.is_zipfile(path):
+        return checkpoints.load(path)
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    stand_ins: Any = [(_SkippedDict if name.lower().endswith("dict") else _Skipped, name) for name in foreign]
+    with torch.serialization.safe_globals(stand_ins):
+        damage = checkpoints.damage_in(path)
+        if damage is None:
+            return checkpoints.load(path)
+    if foreign:
+        raise UserError(f"{path} cannot be loaded: {damage}: {listed(sorted(foreign))}. Save the state dict alone.")
+    raise UserError(f"{path} cannot be loaded: {damage}. Use another file.")
+
+
+class _Skipped:
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _SkippedDict:
+    """torch's safe loader fills no other kind of dict."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
