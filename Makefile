@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
 
-.PHONY: venv demo test test-newer-slurm quick lint chaos conformance bench test-gpu
+.PHONY: venv demo test test-newer-slurm quick lint chaos plain-loop conformance bench test-gpu
 
 venv: $(VENV)/.installed
 
@@ -36,6 +36,9 @@ lint: venv
 
 chaos: venv
 	CHAOS_FAULTS=50 $(BIN)/pytest --capture=no tests/test_chaos.py
+
+plain-loop: venv
+	PLAIN_LOOP_CASES=400 $(BIN)/pytest --numprocesses 2 tests/plain_loop
 
 conformance: venv
 	$(BIN)/python conformance/run.py

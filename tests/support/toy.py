@@ -58,7 +58,8 @@ def reach(point):
 
 def save_in_two_halves(state, file, save=torch.save):
     if isinstance(file.name, int):  # the nameless file of the trial
-        return save(state, file)
+        save(state, file)
+        return
     data = io.BytesIO()
     save(state, data)
     half = data.tell() // 2

@@ -10,7 +10,7 @@ from launcher.training.names import listed
 
 
 class Modes:
-    """A module that the job has put in eval mode stays there. One that a `train()` override has follows the override."""
+    """A module that the job has put in eval mode stays there, unless a `train()` override did that."""
 
     def __init__(self, job: nn.Module) -> None:
         self._job = job
@@ -29,7 +29,8 @@ class Modes:
 
     def remark(self) -> str | None:
         """Names the modules that learn without dropout or batch statistics, which is seldom meant."""
-        frozen, names = set(self._frozen()), []
+        frozen = set(self._frozen())
+        names: list[str] = []
         for name, module in self._job.named_modules():
             is_in_a_named_one = bool(names) and name.startswith(f"{names[-1]}." if names[-1] else "")
             if module in frozen and not is_in_a_named_one and any(p.requires_grad for p in module.parameters()):

@@ -29,10 +29,12 @@ class Snapshot:
     def __init__(self, job: nn.Module) -> None:
         holders = holders_in(job, skip=Dataset)
         self._generators = [(generator, state_of(generator)) for generator in generators_in(holders).values()]
-        mutable = [holder if isinstance(holder, list | tuple) else contents(holder) for holder in holders.values()]
+        mutable: list[Any] = [
+            holder if isinstance(holder, list | tuple) else contents(holder) for holder in holders.values()
+        ]
         mutable += [value for holder in holders.values() for value in contents(holder).values()]
         self._containers = [(each, copy.copy(each)) for each in mutable if isinstance(each, dict | list | set | deque)]
-        self._arrays = [
+        self._arrays: list[tuple[Any, Any]] = [
             (each, each.detach().clone() if isinstance(each, Tensor) else each.copy())
             for each in (*mutable, *job.buffers())
             if is_small_array(each)

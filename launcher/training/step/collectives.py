@@ -29,7 +29,7 @@ class UnevenShardsGuard(TorchFunctionMode):
             if self._passes_differ:
                 raise _uneven(func, "the ranks have different numbers of batches")
             if func in _GATHERS:
-                own = args[1] if len(args) > 1 else kwargs[_GATHERS[func]]  # type: ignore[index]
+                own = args[1] if len(args) > 1 else kwargs[_GATHERS[func]]
                 if len(set(self._world.gather(own.shape))) > 1:
                     raise _uneven(func, "the ranks' tensors differ in size")
         return func(*args, **kwargs)

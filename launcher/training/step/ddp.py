@@ -39,7 +39,7 @@ class _Objective(nn.Module):
 
 
 class DataParallel:
-    """DDP shares the gradients of the parameters that were trainable when it was made, so it is made anew for others."""
+    """DDP knows only the parameters that were trainable when it was made, so it is made anew when those change."""
 
     def __init__(
         self, job: Job, forward: Callable[[Any], Any], parameters: JobParameters, train: Train, world: World
@@ -81,9 +81,11 @@ class DataParallel:
         if loss is None and not self._finds_unused:
             loss = 0 * _sum_of(self._shared)  # the other ranks wait for this one's gradients
         self._objective.numbers.grad = None
-        roots = [(self._numbers, numbers)] if loss is None else [(loss, None), (self._numbers, numbers)]
         with _naming_reentrant_checkpoints():
-            torch.autograd.backward(*zip(*roots, strict=True))
+            if loss is None:
+                self._numbers.backward(numbers)
+            else:
+                torch.autograd.backward((loss, self._numbers), (None, numbers))
         if not has_reduced_all(self._ddp):
             names = unused_names(self._job) or "some parameters"
             raise UserError(f"The loss did not depend on {names} in this step. {UNUSED_PARAMETERS_FIX}")

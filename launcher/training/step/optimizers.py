@@ -122,7 +122,7 @@ def _as_list(name: str, members: Iterable[Any]) -> list[nn.Parameter]:
             f"The group {name!r} must hold parameters. For settings of their own, return several groups from "
             "parameter_groups(), and give each an entry under `optimizers`."
         )
-    return list(dict.fromkeys(parameters))  # type: ignore[arg-type]
+    return list(dict.fromkeys(parameters))
 
 
 def check_group_names(config: Config, named: Iterable[str]) -> None:

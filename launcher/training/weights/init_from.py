@@ -47,7 +47,7 @@ def weights_for(job: nn.Module, source: Path, skip: Sequence[str]) -> tuple[dict
     loaded = {id(own[key]) for key in matches}  # a tied weight is loaded through any of its names
     missing = {key: value for key, value in own.items() if id(value) not in loaded}
     used = set(matches.values())
-    unexpected = {key: value for key, value in weights.items() if key not in used}
+    unexpected = {key.removeprefix("module."): value for key, value in weights.items() if key not in used}
     if _look_renamed(missing, unexpected) or (len(missing) > len(matches) and len(unexpected) > len(matches)):
         raise UserError(
             f"train.init_from: the job's {listed(list(missing))} would stay random, while {source} has "

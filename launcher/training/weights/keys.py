@@ -25,10 +25,9 @@ def match_keys(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, 
     matches |= {key: key for key in own if key in weights}
     if len(matches) in (len(weights), len(own)):
         return matches
-    shapes = [
-        {name: shape_of(state[key]) for name, key in keys.items()} for state, keys in ((weights, theirs), (own, ours))
-    ]
-    if prefixes := _best_prefixes(*shapes, more_than=len(matches)):
+    their_shapes = {name: shape_of(weights[key]) for name, key in theirs.items()}
+    our_shapes = {name: shape_of(own[key]) for name, key in ours.items()}
+    if prefixes := _best_prefixes(their_shapes, our_shapes, more_than=len(matches)):
         old, new = prefixes
         renamed = {new + name.removeprefix(old): key for name, key in theirs.items() if name.startswith(old)}
         matches |= {ours[name]: key for name, key in renamed.items() if name in ours}

@@ -1,0 +1,55 @@
+"""Trains a run on several ranks as torchrun would, but forked from a process that has torch imported already."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import sys
+
+import launcher
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["launcher.training.loop.loop", "torch._dynamo", "torchmetrics"])
+
+
+def train_on_ranks(run, ranks):
+    """Returns whether the run has completed, and False if it has stopped. Raises the text of a rank's error."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    variables = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    errors = _CONTEXT.SimpleQueue()
+    processes = [_CONTEXT.Process(target=_rank, args=(run, rank, variables, errors)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    try:
+        running = processes
+        while running and all(process.exitcode in (None, 0, 75) for process in processes):
+            multiprocessing.connection.wait([process.sentinel for process in running])
+            running = [process for process in processes if process.is_alive()]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    if not errors.empty():
+        raise RuntimeError(errors.get())
+    [code] = {process.exitcode for process in processes}
+    assert code in (0, 75)
+    return code == 0
+
+
+def complete_on_ranks(run, ranks):
+    while not train_on_ranks(run, ranks):
+        pass
+    return run
+
+
+def _rank(run, rank, variables, errors):
+    os.environ.clear()
+    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        launcher.Trainer(run)()
+    except Exception as error:
+        errors.put(f"{type(error).__name__}: {error}"[:4000])
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
