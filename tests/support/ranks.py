@@ -6,6 +6,8 @@ import os
 import socket
 import sys
 
+from torch.distributed import TCPStore
+
 import launcher
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -14,9 +16,11 @@ _CONTEXT.set_forkserver_preload(["launcher.training.loop.loop", "torch._dynamo",
 
 def train_on_ranks(run, ranks):
     """Returns whether the run has completed, and False if it has stopped. Raises the text of a rank's error."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    variables = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    variables = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": host, "MASTER_PORT": str(store.port)}
+    variables |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
     errors = _CONTEXT.SimpleQueue()
     processes = [_CONTEXT.Process(target=_rank, args=(run, rank, variables, errors)) for rank in range(ranks)]
     for process in processes:
