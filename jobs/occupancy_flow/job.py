@@ -116,7 +116,9 @@ class OccupancyFlow(Job):
 
     def _run(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, list[Any]]:
         """The model's logits, its flow, and anything else that it returned. It sees only the inputs that it names."""
-        inputs = [expand_argument(batch, name, self.config.grid_width_cells) for name in self.arguments]
+        inputs = []
+        for name in self.arguments:  # From a comprehension, torch.compile would guard on the scenes' ids as well.
+            inputs.append(expand_argument(batch, name, self.config.grid_width_cells))
         shape = (len(inputs[0]), self.config.num_waypoints, *self.config.grid_shape, 2)
         result = self.model(*inputs)
         parts = result if isinstance(result, tuple | list) else (result,)
@@ -130,8 +132,10 @@ class OccupancyFlow(Job):
         return logits.float(), flow.float(), extra
 
     def _auxiliary_loss(self, extra: Any, batch: Mapping[str, Any], truth: Waypoints) -> Tensor:
-        tracks = {name: batch[f"true_{name}"] for name in ("agents", "agents_valid") if "agents" in self.inputs}
-        loss = self.model.auxiliary_loss(extra, truth._asdict() | tracks)
+        targets = truth._asdict()
+        if "agents" in self.inputs:
+            targets.update(agents=batch["true_agents"], agents_valid=batch["true_agents_valid"])
+        loss = self.model.auxiliary_loss(extra, targets)
         if loss.shape != truth.observed.shape[:2]:
             raise UserError(
                 f"{type(self.model).__name__}.auxiliary_loss returned the shape {tuple(loss.shape)}. "

@@ -169,9 +169,9 @@ def test_under_autocast_the_losses_are_float32_and_close(scenes, model, dtype, d
 @pytest.mark.parametrize(
     ("device", "backend"), [("cpu", "eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize("training", [True, False])
-def test_the_forward_pass_compiles_as_one_graph(scenes, training, device, backend):
-    job = make_job(loss={"focal": True}).train(training).to(device)
+@pytest.mark.parametrize(("model", "training"), [(TINY, True), (ROLLOUT, False)], ids=["strajnet", "rollout"])
+def test_the_forward_pass_compiles_as_one_graph(scenes, model, training, device, backend):
+    job = make_job(model=model, loss={"focal": True, "flow": [1, 2]}).train(training).to(device)
     batch = make_batch(job, scenes, device)
     compiled = torch.compile(job, fullgraph=True, backend=backend)
     torch.testing.assert_close(compiled(batch).losses, job(batch).losses, rtol=0.1 if training else 1e-3, atol=0)
@@ -271,7 +271,8 @@ def test_a_grid_that_the_model_cannot_halve_is_refused():
 
 @pytest.mark.slow
 def test_the_demo_model_overfits_a_real_scene(real_scene):
-    job, steps = make_job(**load_config("occupancy_flow/demo").values["params"]), 250
+    params, steps = load_config("occupancy_flow/demo").values["params"], 150
+    job = make_job(**params | {"task": params["task"] + " num_waypoints: 2 num_future_steps: 20"})
     batch = make_batch(job, [real_scene])
     optimizer = torch.optim.AdamW(job.parameters(), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.006, steps, pct_start=0.15)

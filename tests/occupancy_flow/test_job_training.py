@@ -1,4 +1,4 @@
-"""The shipped configs, trained by the launcher."""
+"""The shipped configs, trained."""
 
 import json
 import math
@@ -7,19 +7,23 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from jobs.occupancy_flow import OccupancyFlow
 from jobs.occupancy_flow.metrics import METRICS
 from launcher import load_job
+from launcher.config.files import load_config
+from tests.occupancy_flow.test_job import backward, evaluate
 
 pytestmark = pytest.mark.slow
 
 SHORT = [
     "params.simulated.train=8",
     "params.simulated.val=7",
-    "train.batch_size=3",
+    "train.batch_size=2",
     "train.steps=4",
     "validation.batch_size=2",
 ]
 RANDOM = ["params.model.dropout=0.1", "params.model.drop_path=0.1"]
+RANDOM += ["params.augment.flip=0.5", "params.augment.other_start=0.5", "params.augment.turn_degrees=20"]
 GPU = pytest.mark.gpu
 
 
@@ -31,11 +35,13 @@ def assert_all_metrics(run):
     for name in METRICS:
         assert math.isfinite(results(run)[f"val/scenes/{name}"])
         assert math.isfinite(results(run)[f"val/scenes/baseline/{name}"])
+        assert math.isfinite(results(run)[f"val/scenes/constant_velocity/{name}"])
+    assert 0 < results(run)["val/scenes/vehicles_observed_auc_waypoint_8"] < 1
 
 
 @pytest.mark.parametrize(
     "resources",
-    [["--procs", 3], pytest.param(["train.deterministic=true", "train.precision=bf16", "--gpus", 1], marks=GPU)],
+    [["--procs", 2], pytest.param(["train.deterministic=true", "train.precision=bf16", "--gpus", 1], marks=GPU)],
     ids=["cpu", "cuda"],
 )
 def test_the_demo_reports_previews_and_resumes_exactly(cli, tmp_path, resources):
@@ -49,19 +55,22 @@ def test_the_demo_reports_previews_and_resumes_exactly(cli, tmp_path, resources)
 
 
 @GPU
+@pytest.mark.parametrize("config", ["occupancy_flow/strajnet", "occupancy_flow/rollout"])
 @pytest.mark.parametrize(
     "settings", [["train.precision=fp16"], ["train.precision=bf16", "train.compile=true"]], ids=str
 )
-def test_the_full_model_trains_on_a_gpu(cli, tmp_path, settings):
-    cli("submit", "occupancy_flow/strajnet", *SHORT, *settings, "--local", "--gpus", 1, "--run-dir", tmp_path / "run")
+def test_the_full_model_trains_on_a_gpu(cli, tmp_path, config, settings):
+    cli("submit", config, *SHORT, *settings, "--local", "--gpus", 1, "--run-dir", tmp_path / "run")
     assert_all_metrics(tmp_path / "run")
 
 
-def test_the_full_model_trains_validates_and_saves_on_a_real_record(cli, tmp_path, real_record):
-    data = [f"params.train={real_record}", f"params.val={real_record}"]
-    short = ["train.batch_size=1", "train.steps=1", "train.workers=0"]
-    cli("submit", "occupancy_flow/strajnet", *data, *short, "--local", "--procs", 1, "--run-dir", tmp_path / "run")
-    assert_all_metrics(tmp_path / "run")
+@pytest.mark.parametrize(("name", "parameters"), [("strajnet", 13_294_684), ("rollout", 1_522_260)])
+def test_the_full_model_takes_a_step_and_validates_on_a_real_record(real_record, name, parameters):
+    params = load_config(f"occupancy_flow/{name}").values.get("params", {})
+    job = OccupancyFlow(OccupancyFlow.Params.model_validate(params | {"train": real_record, "val": real_record}))
+    gradients = backward(job, job.collate([job.train_data()[0]])).values()
+    assert sum(gradient.isfinite().sum() for gradient in gradients) == parameters
+    result = evaluate(job, [job.collate([job.val_data()["scenes"][0]])])
+    assert all(math.isfinite(result[metric]) for metric in METRICS)
     # What Waymo's own code gives for copying the present in this scene.
-    assert results(tmp_path / "run")["val/scenes/baseline/vehicles_observed_auc"] == pytest.approx(0.3299, abs=1e-4)
-    assert sum(parameter.numel() for parameter in load_job(tmp_path / "run").parameters()) == 13_294_684
+    assert result["baseline"]["vehicles_observed_auc"] == pytest.approx(0.3299, abs=1e-4)

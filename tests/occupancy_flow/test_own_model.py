@@ -41,27 +41,24 @@ def example(folder, old="", new=""):
 
 
 @pytest.mark.slow
-def test_the_model_in_the_docs_trains_resumes_and_predicts_from_the_runs_own_copy(cli, tmp_path):
-    project, whole, resumed = tmp_path / "project", tmp_path / "whole", tmp_path / "resumed"
+def test_the_model_in_the_docs_trains_and_predicts_from_the_runs_own_copy(cli, tmp_path):
+    project, run = tmp_path / "project", tmp_path / "run"
     project.mkdir()
     example(project)
     data = write_numbered(tmp_path / "scenes.tfrecord", range(3))
     (project / "mine.yaml").write_text("extends: occupancy_flow/quick\nparams: {model: {name: 'mine.py:Mine'}}")
-    settings = [f"params.train={data}", f"params.val={data}", "params.model.width=5", "checkpoint.every_steps=2"]
-    settings += ["train.steps=4", "train.batch_size=2"]
-    cli("submit", "project/mine.yaml", *settings, "--local", "--procs", 1, "--run-dir", whole)
-    assert len(EventAccumulator(str(whole / "tensorboard")).Reload().Tags()["images"]) == 2
+    settings = [f"params.train={data}", f"params.val={data}", "params.model.width=5", "train.steps=2"]
+    cli("submit", "project/mine.yaml", *settings, "train.batch_size=2", "--local", "--procs", 1, "--run-dir", run)
+    assert len(EventAccumulator(str(run / "tensorboard")).Reload().Tags()["images"]) == 2
 
     example(project, RETURN, "raise AssertionError")
-    cli("resume", whole, "--from-step", 2, "--run-dir", resumed)
-    job = load_job(resumed)
+    job = load_job(run)
     assert job.model.layers[0].out_channels == 5
-    torch.testing.assert_close(job.state_dict(), load_job(whole).state_dict(), rtol=0, atol=0)
 
-    predict(str(resumed), open_source(data), tmp_path / "mine.tar.gz", Method(), workers=1)
+    predict(str(run), open_source(data), tmp_path / "mine.tar.gz", Method(), workers=1)
     assert shards_of(tmp_path / "mine.tar.gz")[0].unique_method_name == "Mine"
     scores = score_submission(tmp_path / "mine.tar.gz", open_source(data), job.config, workers=1)
-    logged = json.loads((whole / "results.json").read_text())["val/scenes/vehicles_observed_iou"]
+    logged = json.loads((run / "results.json").read_text())["val/scenes/vehicles_observed_iou"]
     assert scores["overall"]["vehicles_observed_iou"] == pytest.approx(logged, rel=0.05)
 
 

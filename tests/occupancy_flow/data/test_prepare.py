@@ -148,7 +148,7 @@ def test_a_shard_that_was_cut_short_is_named_and_restored(split, out):
 @pytest.mark.slow
 def test_the_command_continues_after_a_kill(tmp_path, out):
     first = write_numbered(tmp_path / "split" / "00.tfrecord", range(8))
-    for number in range(1, 30):
+    for number in range(1, 12):
         shutil.copy(first, first.with_stem(f"{number:02d}"))
     arguments = ["prepare", first.parent, "--out", out, "--task", SMALL, "--workers", 2]
     with subprocess.Popen(command(*arguments), start_new_session=True, stderr=subprocess.DEVNULL) as process:
@@ -161,10 +161,10 @@ def test_the_command_continues_after_a_kill(tmp_path, out):
 
     result = occupancy_flow(*arguments, cwd=tmp_path)
     assert "Continuing" in result.stderr
-    assert "Prepared 240 scenes" in result.stdout
+    assert "Prepared 96 scenes" in result.stdout
     assert done.stat().st_mtime_ns == written
     assert not list(out.rglob(".*"))
-    assert [sample["scenario_id"] for sample in open_source(out).samples(SMALL, None, Skips())] == ids_of(range(8)) * 30
+    assert [sample["scenario_id"] for sample in open_source(out).samples(SMALL, None, Skips())] == ids_of(range(8)) * 12
 
 
 @pytest.mark.slurm
