@@ -29,8 +29,8 @@ EXPERIMENTS = {
     "strajnet-keras-start": [DEMO, LOWER_RATE, f"params.model.name={VARIANTS}:WithKerasStart"],
     "strajnet-fine-skip": [DEMO, f"params.model.name={VARIANTS}:WithFineSkip"],
     # These have the steps that fit in Rollout's CPU time.
-    "strajnet-longer": [DEMO, "train.steps=400"],
-    "strajnet-as-quick": [QUICK, "params.model.name=strajnet_small", "train.steps=800"],
+    "strajnet-longer": [DEMO, "train.steps=310"],
+    "strajnet-as-quick": [QUICK, "params.model.name=strajnet_small", "train.steps=620"],
 }
 
 

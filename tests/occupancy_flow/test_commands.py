@@ -32,7 +32,7 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(home):
     settings = ["params.train=val", "params.val=val", "train.steps=8", "train.batch_size=2", "train.workers=0"]
-    submit = ["submit", "occupancy_flow/demo", *settings, "--local", "--run-dir", "runs/small"]
+    submit = ["submit", "occupancy_flow/demo", *settings, "--local", "--procs", "1", "--run-dir", "runs/small"]
     subprocess.run([sys.executable, "-m", "launcher", *submit], cwd=home, check=True)
     run = home / "runs" / "small"
     (run / "code" / "jobs" / "occupancy_flow" / "challenge" / "predict.py").write_text("")  # As after an upgrade.
@@ -47,7 +47,7 @@ def shards_of(path):
 @pytest.mark.slow
 def test_predictions_from_the_test_split_score_as_the_runs_own_validation(home, run):
     about = ["--account-name", "me@example.org", "--author", "A", "--author", "B", "--public-model", "Swin"]
-    occupancy_flow("predict", "small", "test", "--out", "out/entry.tar.gz", "--workers", 2, *about, cwd=home)
+    occupancy_flow("predict", "small", "test", "--out", "out/entry.tar.gz", "--workers", 1, *about, cwd=home)
     assert [path.name for path in (home / "out").iterdir()] == ["entry.tar.gz"]
     first, second = shards_of(home / "out" / "entry.tar.gz")
     assert [prediction.scenario_id for prediction in first.scenario_predictions] == ids_of([0, 1])
