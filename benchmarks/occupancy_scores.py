@@ -20,13 +20,12 @@ from launcher import load_job
 
 QUICK, DEMO = "occupancy_flow/quick", "occupancy_flow/demo"
 VARIANTS = Path(__file__).with_name("strajnet_variants.py")
-LOWER_RATE = "optimizers.default.lr=0.002"
 EXPERIMENTS = {
     "rollout": [QUICK],
     "strajnet-demo": [DEMO],
     "convolutions": [DEMO, f"params.model.name={VARIANTS}:Convolutions"],
-    "strajnet-lower-rate": [DEMO, LOWER_RATE],
-    "strajnet-keras-start": [DEMO, LOWER_RATE, f"params.model.name={VARIANTS}:WithKerasStart"],
+    "strajnet-lower-rate": [DEMO, "optimizers.default.lr=0.002"],
+    "strajnet-glorot-start": [DEMO, f"params.model.name={VARIANTS}:WithGlorotStart"],
     "strajnet-fine-skip": [DEMO, f"params.model.name={VARIANTS}:WithFineSkip"],
     # These have the steps that fit in Rollout's CPU time.
     "strajnet-longer": [DEMO, "train.steps=310"],

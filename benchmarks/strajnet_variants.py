@@ -27,17 +27,14 @@ class WithFineSkip(SmallSTrajNet):
         return logits + self.skip(vehicles).unflatten(1, (-1, 2)).movedim(2, -1), flow
 
 
-class WithKerasStart(SmallSTrajNet):
+class WithGlorotStart(SmallSTrajNet):
     """Starts from Glorot's weights, as the authors' Keras layers do. Ours start from PyTorch's smaller ones."""
 
     def __init__(self, params: SmallSTrajNet.Params, task: TaskConfig) -> None:
         super().__init__(params, task)
-        outputs = (self.decoder.occupancy_head.out, self.decoder.flow_head.out)
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.xavier_uniform_(layer.weight)
-                if layer.bias is not None and layer not in outputs:
-                    nn.init.zeros_(layer.bias)
 
 
 class Convolutions(Model):
