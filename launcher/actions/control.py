@@ -8,6 +8,7 @@ from typing import Any
 from launcher.runs.directory import SWEEP_FILE, find_runs, locate
 from launcher.slurm import commands
 from launcher.slurm.status import statuses
+from launcher.supervisor.processes import is_alive
 from launcher.supervisor.status import Status
 
 
@@ -25,16 +26,19 @@ def cancel(run: str | Path) -> None:
 def cancel_live(found: list[Status]) -> list[Status]:
     """Returns those that were live."""
     live = [each for each in found if each.is_live]
+    unlisted = [each.job_id for each in live if each.job_id and not each.is_in_queue and each.state == "pending"]
+    commands.list_queue(unlisted)  # raises if SLURM does not answer; a waiting job has nobody to see a mark
     jobs, markers = [], []
     for each in live:
         submission = each.history.submissions[-1]
-        # A local supervisor looks for this file. Under SLURM it settles a race with a requeue.
+        # The supervisor looks for this file, or rank 0 where there is none. It also settles a race with a requeue.
         markers.append(each.run.submission_file(submission.number, "cancel"))
         markers[-1].touch()
         here = submission.backend == "external" and submission.host == os.uname().nodename and each.state == "running"
         if here and submission.pid:
-            os.kill(submission.pid, signal.SIGTERM)  # the allocation may be the user's shell, so it is left alone
-        elif submission.job_id:
+            if is_alive(submission.pid, submission.process_start):
+                os.kill(submission.pid, signal.SIGTERM)  # the allocation may be the user's shell, so it is left alone
+        elif submission.job_id and each.is_in_queue:
             jobs.append(submission.job_id)
     try:
         if jobs:

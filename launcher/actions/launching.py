@@ -1,17 +1,19 @@
 """Carries out a plan: makes the run directories, and queues the runs or runs them here."""
 
 import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from launcher.actions.planning import Plan, PlannedRun
 from launcher.errors import UserError
-from launcher.runs.directory import FORMAT, SWEEP_FILE, Run, write_config
+from launcher.runs.directory import SWEEP_FILE, Run, write_config
 from launcher.runs.events import record_event
 from launcher.runs.files import write_json
 from launcher.runs.protocol import Queued, Withdrawn
-from launcher.runs.snapshot import describe_environment, link_or_copy, share_snapshot, take_snapshot
+from launcher.runs.snapshot import link_or_copy, share_snapshot, take_snapshot
+from launcher.runs.sources import Sources
 from launcher.slurm import commands
 from launcher.slurm.batch import executor_for
 from launcher.slurm.executor import MAX_ARRAY_TASKS, Executor, require_slurm
@@ -22,8 +24,7 @@ from launcher.supervisor.program import program_of
 from launcher.supervisor.supervisor import Supervisor
 from launcher.training.trainer import Trainer
 
-# Given a run, a context in which to show it, and a function that refreshes the display.
-Display = Callable[[Run], AbstractContextManager[Callable[[], None]]]
+Display = Callable[[Run], AbstractContextManager[object]]  # a context in which a run is shown
 
 
 def create(plan: Plan) -> None:
@@ -42,34 +43,38 @@ def submit_to_slurm(plan: Plan) -> list[str]:
     with _undone_on_error() as undo:
         numbers = _claim_all(plan, "slurm", undo)
         for executor, members in arrays:
+            comment = f"launcher-{members[0].run.identity() or uuid.uuid4().hex}"
+            executor.update_parameters(comment=comment)
             jobs = executor.submit_all([Trainer(planned.run.path) for planned in members])
             job_ids.append(jobs[0].job_id.partition("_")[0])
             undo.callback(_cancel_quietly, job_ids[-1])
             for planned, job in zip(members, jobs, strict=True):
-                run = planned.run
-                record_event(run.submission_file(numbers[run]), Queued(job_id=job.job_id, log=str(job.paths.stdout)))
+                queued = Queued(job_id=job.job_id, log=str(job.paths.stdout), comment=comment)
+                record_event(planned.run.submission_file(numbers[planned.run]), queued)
     return job_ids
 
 
-def run_here(plan: Plan, display: Display = lambda run: nullcontext(lambda: None)) -> int | None:
+def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | None:
     """Runs them one after another. Returns the signal that ended it early, if one did."""
     with _undone_on_error() as undo:
         numbers = _claim_all(plan, "local", undo)
+    identities = {run: run.identity() for run in numbers}
     try:
         for planned in plan.runs:
             run = planned.run
-            if run.submission_file(numbers[run], "cancel").exists():
+            if run.identity() != identities[run] or run.submission_file(numbers[run], "cancel").exists():
                 continue
-            with display(run) as refresh:
-                ranks = LocalRanks(run, planned.config.resources.ranks)
-                supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config), ranks, on_look=refresh)
+            with display(run):
+                ranks = LocalRanks(run, planned.config)
+                supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config), ranks)
                 supervisor()
             if supervisor.signals:
                 return supervisor.signals[0]
         return None
     finally:
         for run, number in numbers.items():
-            record_event(run.submission_file(number), Withdrawn())
+            if run.identity() == identities[run] and run.events.is_dir():
+                record_event(run.submission_file(number), Withdrawn())
 
 
 def _arrays(plan: Plan) -> list[tuple[Executor, list[PlannedRun]]]:
@@ -77,7 +82,9 @@ def _arrays(plan: Plan) -> list[tuple[Executor, list[PlannedRun]]]:
     groups: dict[str, list[PlannedRun]] = {}
     for planned in plan.runs:
         config = planned.config
-        groups.setdefault(repr((config.slurm, config.resources, config.cpus_per_rank)), []).append(planned)
+        groups.setdefault(repr((config.slurm, config.resources, config.cpus_per_rank, config.tasks)), []).append(
+            planned
+        )
     return [
         (
             executor_for(members[0].config, plan.folder / "slurm", plan.folder.name),
@@ -103,7 +110,7 @@ def _claim_all(plan: Plan, backend: str, undo: ExitStack) -> dict[Run, int]:
         undo.callback(changes.unlink)
         if plan.code is not None:
             undo.callback(shutil.rmtree, target := run.path / f"code-{number:04}", ignore_errors=True)
-            snapshot = _copy_code(plan, snapshot, target)
+            snapshot = _copy_code(plan.code, snapshot, target)
     return numbers
 
 
@@ -120,13 +127,13 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
     for planned in plan.runs:
         run = Run.create(planned.run.path, planned.config)
         if plan.code is not None:
-            snapshot = _copy_code(plan, snapshot, run.code())
+            snapshot = _copy_code(plan.code, snapshot, run.code())
         elif planned.parent:
             share_snapshot(planned.parent.code(), run.code())
         if planned.checkpoint:
             _adopt_checkpoint(planned, planned.checkpoint)
     if plan.is_sweep:
-        write_json(plan.folder / SWEEP_FILE, {"format": FORMAT, "runs": [planned.run.name for planned in plan.runs]})
+        write_json(plan.folder / SWEEP_FILE, {"format": 1, "runs": [planned.run.name for planned in plan.runs]})
 
 
 def _adopt_checkpoint(planned: PlannedRun, checkpoint: Path) -> None:
@@ -136,12 +143,11 @@ def _adopt_checkpoint(planned: PlannedRun, checkpoint: Path) -> None:
         shutil.copyfile(planned.earlier_metrics, planned.run.metrics)  # the trainer drops the later steps
 
 
-def _copy_code(plan: Plan, first_copy: Path | None, target: Path) -> Path:
+def _copy_code(sources: Sources, first_copy: Path | None, target: Path) -> Path:
     if first_copy:
         share_snapshot(first_copy, target)
         return first_copy
-    files = plan.code or {}
-    take_snapshot(files, describe_environment(next(iter(files.values()), Path.cwd() / "_").parent), target)
+    take_snapshot(sources, target)
     return target
 
 

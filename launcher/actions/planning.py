@@ -1,5 +1,6 @@
 """Turns `submit` into a checked plan. Nothing is written or queued here."""
 
+import json
 import os
 import re
 import secrets
@@ -9,18 +10,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.actions.drafts import draft
+from launcher.actions.drafts import Draft, draft
 from launcher.actions.preflight import run_preflight
 from launcher.config.files import load_config
 from launcher.config.layers import Flags
-from launcher.config.overrides import Overrides, Sweep, parse_overrides, parse_sweep
+from launcher.config.overrides import Override, Overrides, Sweep, parse_overrides, parse_sweep
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.scaling import scaled
 from launcher.config.schema import Config
 from launcher.config.validation import absolute
 from launcher.errors import UserError
-from launcher.runs.directory import RUNS, Run
-from launcher.runs.snapshot import code_files
+from launcher.runs.directory import RUNS, Run, is_run
+from launcher.runs.sources import Sources, job_sources
 from launcher.slurm.status import status_of
 from launcher.supervisor.claims import refuse_if_live
 from launcher.supervisor.status import Status
@@ -50,8 +51,9 @@ class PlannedRun:
 class Plan:
     folder: Path  # the run's, or the sweep's
     runs: list[PlannedRun]
-    code: dict[str, Path] | None = None  # files to snapshot; None keeps the code that the runs have
+    code: Sources | None = None  # to snapshot; None keeps the code that the runs have
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # what could not be checked
 
     @property
     def is_sweep(self) -> bool:
@@ -63,12 +65,13 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        if self.is_local or not f"{self.folder}/".startswith(_NODE_LOCAL):
-            return []
-        return [
-            f"{self.folder} looks node-local, and the nodes must all see it. "
-            "If they do not, choose --run-dir on a shared file system."
-        ]
+        found = [*self.doubts, *(f"{remark}." for remark in (self.code.remarks if self.code else []))]
+        if not self.is_local and f"{self.folder}/".startswith(_NODE_LOCAL):
+            found.append(
+                f"{self.folder} looks node-local, and the nodes must all see it. "
+                "If they do not, choose --run-dir on a shared file system."
+            )
+        return found
 
 
 def plan_submit(
@@ -81,19 +84,31 @@ def plan_submit(
     base, shared, variants = load_config(config), parse_overrides(overrides), parse_sweep(sweep)
     folder = new_folder(run_dir, RUNS, _name_of(config))
     drafts = [draft(base, [*shared, *variant], flags) for variant in variants]
-    if len({each.config.resources.local for each in drafts}) > 1:
-        raise UserError("--sweep resources.local: a sweep runs either here or on SLURM. Submit two.")
+    refuse_mixed_places(drafts)
+    if drafts[0].config.command:
+        raise drafts[0].tree.error(("command",), "`submit` takes a job. Start a command with `launcher run`.")
     requests = [PreflightRequest(*each) for each in drafts]
     replies = run_preflight(requests)
     plan = Plan(folder, [], code_of(requests, replies))
-    digits = len(str(len(variants) - 1))
-    for index, (variant, request, reply) in enumerate(zip(variants, requests, replies, strict=True)):
-        label = "_".join(f"{each.key.rpartition('.')[2]}={each.text}" for each in variant)
-        path = folder / f"{index:0{digits}}-{_plain(label)}" if sweep else folder
+    for path, request, reply in zip(run_paths(folder, variants), requests, replies, strict=True):
         resolved, scaling = scaled(with_reply(request.config, reply))
         resolved.train.check_sizes(reply.samples, resolved.resources.ranks)
         plan.runs.append(PlannedRun(Run(path), resolved, reply.samples, scaling=scaling))
     return plan
+
+
+def refuse_mixed_places(drafts: Sequence[Draft]) -> None:
+    if len({each.config.resources.local for each in drafts}) > 1:
+        raise UserError("--sweep resources.local: a sweep runs either here or on SLURM. Submit two.")
+
+
+def run_paths(folder: Path, variants: Sequence[Sequence[Override]]) -> list[Path]:
+    """The folder itself, or for a sweep one inside it for each run."""
+    if not variants[0]:
+        return [folder]
+    digits = len(str(len(variants) - 1))
+    labels = ("_".join(f"{each.key.rpartition('.')[2]}={each.text}" for each in variant) for variant in variants)
+    return [folder / f"{index:0{digits}}-{_plain(label)}" for index, label in enumerate(labels)]
 
 
 def with_reply(config: Config, reply: PreflightReply) -> Config:
@@ -111,12 +126,14 @@ def with_reply(config: Config, reply: PreflightReply) -> Config:
     return config.model_copy(update={"params": reply.params, "resources": resources})
 
 
-def code_of(requests: Sequence[PreflightRequest], replies: Sequence[PreflightReply]) -> dict[str, Path]:
+def code_of(requests: Sequence[PreflightRequest], replies: Sequence[PreflightReply]) -> Sources:
     files = {file for request in requests for file in request.config.named_files()}
     for file in files:
         if twin := next((other for other in files if other.name == file.name and other != file), None):
             raise UserError(f"{file} and {twin} have the same name, so a run could not import both. Rename one.")
-    return code_files(dict.fromkeys(source for reply in replies for source in reply.sources))
+    sources = dict.fromkeys(source for reply in replies for source in reply.sources)
+    texts = {json.dumps(request.tree.values, default=str) for request in requests}
+    return job_sources(sources, replies[-1].editable_modules, " ".join(texts))
 
 
 def _name_of(config: str | Path | Mapping[str, Any]) -> str:
@@ -140,8 +157,10 @@ def new_folder(given: str | Path | None, home: Path, name: str) -> Path:
         raise UserError(
             f"--run-dir: {str(folder)!r} has the control character {match[0]!r} in it. Choose another path."
         )
-    if (folder / "config.json").is_file() and (folder / "events").is_dir():
-        refuse_if_live(status_of(Run(folder)))
+    if is_run(folder):
+        refuse_if_live(status := status_of(Run(folder)))
+        if not status.can_resume:
+            raise UserError(f"{folder} holds a run already, which has {status.state}. Choose another --run-dir.")
         raise UserError(
             f"{folder} holds a run already. Continue it with `launcher resume`, or choose another --run-dir."
         )

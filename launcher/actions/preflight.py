@@ -2,9 +2,12 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 
 from launcher.config.interpreter import search_path
 from launcher.config.preflight import PreflightReply, PreflightRequest
@@ -15,14 +18,29 @@ _PROGRAM = "import gc; gc.disable(); from launcher.training.preflight import mai
 
 
 def run_preflight(requests: Sequence[PreflightRequest]) -> list[PreflightReply]:
-    command = [sys.executable, "-B", "-P", "-c", _PROGRAM]
-    done = subprocess.run(command, input=pickle.dumps(requests), stdout=subprocess.PIPE, env=os.environ | search_path())
-    if done.returncode or not done.stdout:
+    code, reply = _run(pickle.dumps(requests))
+    if code or not reply:
         raise UserError(
-            f"Python ended with code {done.returncode} while importing {requests[0].config.job}. "
-            "Try importing it yourself."
+            f"Python ended with code {code} while importing {requests[0].config.job}. Try importing it yourself."
         )
-    result = pickle.loads(done.stdout)
+    result = pickle.loads(reply)
     if isinstance(result, UserError):
         raise result
     return result
+
+
+def _run(request: bytes) -> tuple[int, bytes]:
+    """Importing a job may start processes, such as a Manager. They would hold a pipe open, and must end with it."""
+    command = [sys.executable, "-B", "-P", "-c", _PROGRAM]
+    with tempfile.TemporaryFile() as reply:
+        environment = os.environ | search_path()
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=reply, env=environment, start_new_session=True
+        )
+        try:
+            process.communicate(request)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        reply.seek(0)
+        return process.wait(), reply.read()

@@ -3,9 +3,11 @@
 import os
 from pathlib import Path
 
+from launcher.actions.command_code import check_command, command_sources
 from launcher.actions.drafts import draft_from_stored
 from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, with_reply
 from launcher.actions.preflight import run_preflight
+from launcher.actions.running import refuse_job_keys, with_watch_implied
 from launcher.config.changes import changed_keys, refuse_harmful_changes
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, Overrides, parse_overrides
@@ -14,7 +16,7 @@ from launcher.config.schema import Config
 from launcher.config.section import leaves
 from launcher.config.stored import read_stored
 from launcher.errors import UserError, suggestion
-from launcher.runs.directory import RUNS, SWEEP_FILE, Run, find_runs, locate
+from launcher.runs.directory import RUNS, SWEEP_FILE, Run, find_runs, is_run, locate
 from launcher.slurm.status import statuses
 from launcher.supervisor.claims import refuse_if_live
 
@@ -31,14 +33,19 @@ def plan_resume(name: str | Path, overrides: Overrides, flags: Flags, new_code: 
         refuse_if_live(status)
         old = status.run.config()
         request = _resume_request(status.run, old, changes, flags, new_code)
-        length = request.config.train.steps, request.config.train.epochs
-        if status.state == "completed" and length == (old.train.steps, old.train.epochs):
-            plan.notes.append(f"{status.run.name} is done: it completed at step {status.step}.")
+        if status.state == "completed" and _length(request.config) == _length(old):
+            at_step = f" at step {status.step}" if status.latest else ""
+            plan.notes.append(f"{status.run.name} is done: it completed{at_step}.")
             continue
         requests.append(request)
         plan.runs.append(PlannedRun(status.run, old, status=status))
     _apply_changes(plan, requests, new_code)
     return plan
+
+
+def _length(config: Config) -> object:
+    """What must change for a completed run to have more to do."""
+    return config.command.words if config.command else (config.train.steps, config.train.epochs)
 
 
 def plan_branch(
@@ -67,6 +74,7 @@ def plan_branch(
 
 def plan_eval(name: str | Path, overrides: Overrides, flags: Flags, run_dir: str | Path | None, new_code: bool) -> Plan:
     """An evaluation is a small run of its own, so it is supervised and requeued like any other."""
+    refuse_command(name, "eval")
     from launcher.training.weights import read_checkpoint  # imports torch
 
     checkpoint, state = read_checkpoint(name)
@@ -89,13 +97,26 @@ def plan_eval(name: str | Path, overrides: Overrides, flags: Flags, run_dir: str
     return Plan(folder, [planned], None if request.code else code_of([request], [reply]))
 
 
+def refuse_command(name: str | Path, action: str) -> None:
+    """For the actions that need a Job. `name` may be a run, a checkpoint file, or neither."""
+    folder = next(filter(is_run, (Path(os.path.expanduser(name)), RUNS / name)), None)
+    if folder and Run(folder).config_values().get("command"):
+        raise UserError(f"`{action}` needs a Job, and {name} is the run of a command. Use a script of your own on it.")
+
+
 def _resume_request(run: Run, old: Config, overrides: list[Override], flags: Flags, new_code: bool) -> PreflightRequest:
+    if old.command:
+        refuse_job_keys(overrides)
+        overrides = with_watch_implied(overrides, old.command.watch)
     tree, config = draft_from_stored(old, run.path / "config.json", overrides, flags)
     return PreflightRequest(tree, config, None if new_code else run.code(), False, run.path, old.params or {})
 
 
 def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool) -> None:
     """Each planned run comes with its old config, and leaves with the new one."""
+    if requests and requests[0].config.command:
+        _change_commands(plan, [request.config for request in requests], new_code)
+        return
     needs_preflight = new_code
     for planned, request in zip(plan.runs, requests, strict=True):
         refuse_harmful_changes(planned.config, request.config, lambda key: key[0] == "params")
@@ -107,6 +128,15 @@ def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool)
         plan.code = code_of(requests, replies)
     for index, (planned, request) in enumerate(zip(plan.runs, requests, strict=True)):
         _change(planned, request.config, replies[index] if replies else None)
+
+
+def _change_commands(plan: Plan, configs: list[Config], new_code: bool) -> None:
+    for planned, config in zip(plan.runs, configs, strict=True):
+        refuse_harmful_changes(planned.config, config, lambda key: False)
+        plan.doubts += [doubt for doubt in check_command(config, has_copy=not new_code) if doubt not in plan.doubts]
+        planned.config = config
+    if new_code:
+        plan.code = command_sources(configs)
 
 
 def _change(planned: PlannedRun, new: Config, reply: PreflightReply | None) -> None:

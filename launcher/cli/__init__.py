@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(cls=start.RunCommand)(start.run)
 app.command()(start.submit)
 app.command()(start.resume)
 app.command("eval")(start.evaluate)

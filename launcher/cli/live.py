@@ -1,22 +1,25 @@
 """Output that goes on while a run does: the progress bar, followed logs, and `status --watch`."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 from launcher.cli import views
-from launcher.cli.text import command, number, short_path, warn
+from launcher.cli.text import command, number, warn
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.goodput import duration
 from launcher.runs.history import read_history
-from launcher.runs.logs import Tail
+from launcher.runs.logs import DEBUGGER_PROMPT, Tail
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE
 from launcher.slurm.status import status_of, statuses
 
 READ_SECONDS = 0.5
+ECHO_SECONDS = 0.1  # on this machine, where someone may be typing at a prompt
 ASK_SECONDS = 5.0  # between calls to the scheduler, which all of a site's users share
 
 
@@ -28,6 +31,9 @@ class _Echo:
         self.told = {attempt.number for attempt in read_history(run).attempts if attempt.action}
 
     def __call__(self) -> None:
+        print(self.read(), end="", flush=True)
+
+    def read(self) -> str:
         attempts = read_history(self.run).attempts
         text = self.tail.read()
         for attempt in attempts:
@@ -35,46 +41,63 @@ class _Echo:
                 self.told.add(attempt.number)
                 why = f" ({attempt.failure.message.splitlines()[0][:200]})" if attempt.failure else ""
                 text += f"Attempt {attempt.number} ended: {attempt.reason}{why}. Next: {attempt.action}.\n"
-        sys.stdout.write(text)
-        sys.stdout.flush()
+        return text
 
 
-@contextmanager
-def progress_of(run: Run) -> Iterator[Callable[[], None]]:
-    """Rank 0's output, and on a terminal a bar below it."""
-    echo = _Echo(run, 0, from_end=True)
+class LocalDisplay(AbstractContextManager["LocalDisplay"]):
+    """Shows local runs in turn, from a thread: a reader that stalls, such as `less`, must not stall the supervisor."""
 
-    def quietly(show: Callable[[], None]) -> Callable[[], None]:
-        def refresh() -> None:
-            with suppress(OSError):  # a closed terminal or pipe must not end the run
-                show()
+    def __init__(self) -> None:
+        self._turns: SimpleQueue[tuple[_Echo, threading.Event] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._show_all, daemon=True)
+        self._thread.start()
 
-        return refresh
+    @contextmanager
+    def showing(self, run: Run) -> Iterator[None]:
+        self._turns.put((_Echo(run, 0, from_end=True), has_ended := threading.Event()))
+        try:
+            yield
+        finally:
+            has_ended.set()
 
-    if not sys.stdout.isatty():
-        yield quietly(echo)
-        quietly(echo)()
-        return
+    def __exit__(self, *error: object) -> None:
+        self._turns.put(None)
+        self._thread.join()
+
+    def _show_all(self) -> None:
+        for echo, has_ended in iter(self._turns.get, None):
+            with suppress(OSError, UserError):  # a closed terminal or pipe, or a deleted run
+                if sys.stdout.isatty():
+                    _show_with_a_bar(echo, has_ended)
+                while not has_ended.wait(ECHO_SECONDS):
+                    echo()
+                echo()
+
+
+def _show_with_a_bar(echo: _Echo, has_ended: threading.Event) -> None:
+    """Rank 0's output above a bar. It returns early for a debugger's prompt, or a command with a display of its own."""
     from rich.progress import BarColumn, Progress, TextColumn
 
+    if echo.run.config_values().get("command"):
+        return
+    text = ""
     with Progress(BarColumn(), TextColumn("{task.description}", markup=False), transient=True) as bar:
         task = bar.add_task("starting", total=None)
-
-        def show() -> None:
-            echo()
-            status = status_of(run)
+        while not has_ended.wait(READ_SECONDS) and not (text := echo.read()).endswith(DEBUGGER_PROMPT):
+            sys.stdout.write(text)
+            text, status = "", status_of(echo.run)
             if status.latest and status.latest is status.history.attempts[-1]:
                 loss = f"  loss {number(status.metrics['train/loss'])}" if "train/loss" in status.metrics else ""
                 eta = f"  {duration(status.eta_seconds)} left" if status.eta_seconds else ""
                 steps = f"step {status.step}" + (f"/{status.total_steps}" if status.total_steps else "")
                 bar.update(task, completed=status.step, total=status.total_steps, description=steps + loss + eta)
-
-        yield quietly(show)
-        quietly(echo)()
+    print(text, end="", flush=True)
 
 
 def print_log(run: Run, rank: int, keep_going: bool) -> None:
     ranks = max((attempt.ranks or 0 for attempt in read_history(run).attempts), default=0)
+    if rank and (run.config_values().get("command") or {}).get("per_node") and not run.rank_log(rank).exists():
+        raise UserError(f"--rank {rank}: with --per-node there is a log for each node, and none yet for node {rank}.")
     if rank >= ranks > 0:
         raise UserError(f"--rank {rank}: the run has had ranks 0 to {ranks - 1}. Choose one of them.")
     if keep_going:
@@ -145,25 +168,16 @@ def print_outcome(folder: Path, runs: list[Run]) -> int:
     """Says how the runs ended, and returns the exit code for that."""
     found = statuses(runs)
     states = {status.state for status in found}
-    first = found[0]
-    if first.run.path != folder:
+    if found[0].run.path != folder:
         print(f"\n{views.overview(found, folder)}")
-    elif first.state == "completed":
-        if results := first.run.last_results():
-            print(f"\n{views.results(results)}")
-        print(f"\nCompleted at step {first.step}. Results: {short_path(first.run.results)}")
-    elif first.state == "failed":
-        warn("\n" + "\n".join(filter(None, [views.failure(first), first.detail and f"Gave up: {first.detail}."])))
     else:
-        print(
-            f"\n{first.state.capitalize()}, saved at step {first.step}."
-            if first.step
-            else f"\n{first.state.capitalize()} before its first save."
-        )
+        (warn if states == {"failed"} else print)(f"\n{views.outcome(found[0])}")
     if states == {"completed"}:
         return 0
-    crashed = any(status.state == "failed" and status.failure and status.failure.traceback for status in found)
-    print(
-        f"To go on{' after fixing the code' if crashed else ''}: {command('resume', folder, *['--new-code'] * crashed)}"
-    )
+    if resumable := [status for status in found if status.can_resume]:
+        failures = [status.failure for status in resumable if status.state == "failed" and status.failure]
+        if any(failure.kind == "crashed" for failure in failures):
+            print(f"To go on after fixing the code: {command('resume', folder, '--new-code')}")
+        else:
+            print(f"To go on{' once the cause is mended' if 'failed' in states else ''}: {command('resume', folder)}")
     return EXIT_FAILED if "failed" in states else EXIT_RESUMABLE

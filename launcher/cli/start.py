@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
+from typer.core import TyperCommand
 
 from launcher.errors import UserError
 from launcher.runs.protocol import EXIT_CTRL_C
@@ -31,7 +32,54 @@ Time = Annotated[str | None, Option(help="The time limit of each allocation, suc
 RunDir = Annotated[Path | None, Option(help="The new run's folder. Default: one under runs/.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and the sbatch script, and start nothing.")]
 Follow = Annotated[bool, Option("--follow", help="Show the log until the run ends.")]
-NewCode = Annotated[bool, Option("--new-code", help="Use the job's code as it is today, not the run's copy.")]
+NewCode = Annotated[bool, Option("--new-code", help="Use the code as it is today, not the run's copy.")]
+Sweep = Annotated[list[str] | None, Option(metavar="KEY=A,B", help="Make a run per combination. Repeatable.")]
+
+
+class RunCommand(TyperCommand):
+    """Keeps what follows the first `--` away from the parser."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" not in args and not {"-h", "--help"} & set(args):
+            raise UserError("Put -- before the command, as in: launcher run --local -- python train.py")
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "-- COMMAND ..."]
+
+
+def run(
+    context: Context,
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="KEY=VALUE", help="Settings, such as slurm.mem=64G or command.signal=USR1.")
+    ] = None,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
+    procs: Procs = None,
+    per_node: Annotated[
+        bool, Option("--per-node", help="Start the command once per node, for one that starts its own ranks.")
+    ] = False,
+    local: Local = False,
+    cluster: Cluster = None,
+    partition: Partition = None,
+    time: Time = None,
+    run_dir: RunDir = None,
+    sweep: Sweep = None,
+    dry_run: DryRun = False,
+    follow: Follow = False,
+) -> None:
+    """Start a script of your own, once per rank, on SLURM or with --local.
+
+    In its words, {run}, {code}, {nodes}, {node_rank}, {ranks}, {ranks_per_node}, {master_addr}, {master_port} and
+    a swept {KEY} are replaced.
+    """
+    from launcher.actions.running import plan_run
+    from launcher.config.layers import Flags
+
+    flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
+    _start(plan_run(context.meta["command"], overrides or (), flags, run_dir, sweep or (), per_node), dry_run, follow)
 
 
 def submit(
@@ -44,13 +92,11 @@ def submit(
     partition: Partition = None,
     time: Time = None,
     run_dir: RunDir = None,
-    sweep: Annotated[
-        list[str] | None, Option(metavar="KEY=A,B", help="Make a run per combination. Repeatable.")
-    ] = None,
+    sweep: Sweep = None,
     dry_run: DryRun = False,
     follow: Follow = False,
 ) -> None:
-    """Start a run, on SLURM or with --local."""
+    """Start a Job, on SLURM or with --local."""
     from launcher.actions.planning import plan_submit
     from launcher.config.layers import Flags
 
@@ -121,8 +167,10 @@ def create(words: Words = None, run_dir: RunDir = None) -> None:
 
 def worker(run: RunName) -> None:
     """Be one rank of your own srun or torchrun."""
+    from launcher.actions.resuming import refuse_command
     from launcher.training.trainer import Trainer
 
+    refuse_command(run, "worker")
     Trainer(run)()
 
 
@@ -154,7 +202,8 @@ def _start(plan: Plan, dry_run: bool, follow: bool) -> None:
         return
     runs, interrupted = [planned.run for planned in plan.runs], False
     if plan.is_local:
-        interrupted = launching.run_here(plan, live.progress_of) == signal.SIGINT
+        with live.LocalDisplay() as display:
+            interrupted = launching.run_here(plan, display.showing) == signal.SIGINT
     else:
         print(views.queued(plan, launching.submit_to_slurm(plan)), flush=True)
         if not follow:

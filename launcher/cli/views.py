@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import shlex
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.cli.text import command, number, plural, short_path, table
+from launcher.config.placeholders import fill
 from launcher.runs.goodput import duration
 from launcher.supervisor.status import Status
 
@@ -36,8 +38,15 @@ def plan(plan: Plan) -> str:
     if plan.is_sweep:
         pace = "one after another" if plan.is_local else f"at most {config.slurm.max_parallel} at once"
         rows.append(("runs", f"{len(plan.runs):,}, {pace}; the first one is shown"))
-    rows += [("job", config.job), ("ranks", f"{ranks}: {where}")]
-    if first.trains:
+    if own := config.command:
+        where += "; the command runs once per node" if own.per_node else ""
+        notice = "none" if own.signal == "none" else f"SIG{own.signal}"
+        watchdog = f"{own.watch}, {config.recovery.hang_timeout}" if own.watch else "off"
+        rows += [("command", shlex.join(fill(word, own.values) for word in own.words)), ("folder", own.folder)]
+        rows += [("ranks", f"{ranks}: {where}"), ("notice", notice), ("watchdog", watchdog)]
+    else:
+        rows += [("job", config.job), ("ranks", f"{ranks}: {where}")]
+    if first.trains and not own:
         rows += [("batch", f"{train.batch_size}: {each} per rank{pieces}"), ("steps", _length(plan))]
     if first.scaling:
         rows.append(("scaling", first.scaling))
@@ -46,9 +55,10 @@ def plan(plan: Plan) -> str:
         memory = site.mem or next(
             (f"{value} ({key})" for key, value in site.sbatch.items() if key.startswith("mem") and value), None
         )
+        workers = " (slurm.cpus_per_task)" if own else f", with {plural(train.workers, 'loader worker')}"
         rows += [
             ("time", f"{site.time} per allocation, requeued until done"),
-            ("CPUs", f"{config.cpus_per_rank} per rank, with {plural(train.workers, 'loader worker')}"),
+            ("CPUs", f"{config.cpus_per_rank} per rank{workers}"),
             ("memory", f"{memory} per node" if site.mem else memory or "the site's default"),
             ("partition", site.partition or "the site's default"),
         ]
@@ -81,7 +91,7 @@ def queued(plan: Plan, job_ids: list[str]) -> str:
 
 def overview(found: list[Status], folder: Path) -> str:
     if not found:
-        return f"There are no runs under {folder}/. Start one with `launcher submit`, or name a run directory."
+        return f"There are no runs under {folder}/. Start one with `launcher run` or `submit`, or name a run directory."
     rows: list[tuple[object, ...]] = [("RUN", "STATE", "STEP", "ETA", "RESTARTS", "GOODPUT", "JOB", "LATEST")]
     for status in found:
         losses = [f"{key} {number(value)}" for key, value in status.metrics.items() if key.endswith("/loss")]
@@ -109,8 +119,10 @@ def details(status: Status) -> str:
     rows: list[tuple[str, object]] = [
         ("run", short_path(status.run.path)),
         ("state", status.state + (f" ({status.detail})" if status.detail else "")),
-        ("step", _progress(status) + (f", about {duration(status.eta_seconds)} to go" if status.eta_seconds else "")),
     ]
+    if status.has_steps:
+        eta = f", about {duration(status.eta_seconds)} to go" if status.eta_seconds else ""
+        rows.append(("step", _progress(status) + eta))
     if status.job_id:
         rows.append(("job", status.job_id))
     if spent.goodput is not None:
@@ -123,7 +135,7 @@ def details(status: Status) -> str:
         lines: list[tuple[object, ...]] = [("ATTEMPT", "STEPS", "TIME", "RANKS", "NODES", "ENDED")]
         for index, attempt in enumerate(attempts, 1):
             ended = "; ".join([attempt["reason"] or "still running", *attempt["notes"]])
-            steps = f"{attempt['start_step']}-{attempt['end_step']}"
+            steps = f"{attempt['start_step']}-{attempt['end_step']}" if status.has_steps else None
             lines.append(
                 (
                     index,
@@ -138,6 +150,19 @@ def details(status: Status) -> str:
     if status.metrics:
         blocks.append(results(status.metrics))
     return "\n\n".join([*blocks, *filter(None, [failure(status)])])
+
+
+def outcome(status: Status) -> str:
+    if status.state == "failed":
+        return "\n".join(filter(None, [failure(status), status.detail and f"Gave up: {status.detail}."]))
+    if not status.has_steps:
+        return f"{status.state.capitalize()}."
+    if status.state != "completed":
+        saved = f", saved at step {status.step}" if status.step else " before its first save"
+        return f"{status.state.capitalize()}{saved}."
+    values = status.run.last_results()
+    where = f" Results: {short_path(status.run.results)}" if status.run.results.exists() else ""
+    return (f"{results(values)}\n\n" if values else "") + f"Completed at step {status.step}.{where}"
 
 
 def failure(status: Status) -> str | None:
@@ -165,4 +190,6 @@ def results(values: Mapping[str, float | None]) -> str:
 
 
 def _progress(status: Status) -> str:
+    if not status.has_steps:
+        return "-"
     return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)

@@ -1,5 +1,6 @@
 """Stacks the config's layers: files, the cluster profile, overrides, flags."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from launcher.config.overrides import Override
 from launcher.config.schema import Config
 from launcher.config.tree import Origin, Tree
 from launcher.config.validation import absolute, validate, yes_or_no
+
+_SCHEDULE_NAME = re.compile(r"optimizers\.[^.]+\.schedule\.name")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Flags:
 def stack(base: Tree, overrides: Sequence[Override], flags: Flags, is_new: bool, default_cluster: str | None) -> Tree:
     """`base` is a config file's tree, or for a run that exists, the config that it last used."""
     # A schedule's name goes first, since it drops the arguments that came before it.
-    layers = [each.layer for each in sorted(overrides, key=lambda each: not each.key.endswith(".schedule.name"))]
+    layers = [each.layer for each in sorted(overrides, key=lambda each: not _SCHEDULE_NAME.fullmatch(each.key))]
     was_local = _is_local(base)
     local = flags.local or (not flags.ask_for_slurm and _is_local(base.merged(*layers)))
     # The default profile is for new SLURM runs; one that has been on SLURM keeps the settings that it had.
@@ -80,4 +83,20 @@ def resolve(tree: Tree, runs: Path) -> Config:
     source = tree.get(key := ("train", "init_from"))
     if isinstance(source, str) and not absolute(source, tree.origin(key).folder).exists() and (runs / source).is_dir():
         tree.put(key, str((runs / source).absolute()))
-    return validate(Config, tree)
+    _keep_options_as_typed(tree)
+    config = validate(Config, tree)
+    if config.job and config.command:
+        raise tree.error(("command",), "a run has a job or a command. Start a command with `launcher run`.")
+    if not (config.job or config.command):
+        raise tree.error(("job",), "this key is required. Add it.")
+    return config
+
+
+def _keep_options_as_typed(tree: Tree) -> None:
+    """YAML would read `007` as 7, and SLURM must get what was written."""
+    for program in ("sbatch", "srun"):
+        options = tree.get(("slurm", program))
+        for name, value in options.items() if isinstance(options, dict) else ():
+            text = tree.origin(("slurm", program, name)).text
+            if type(value) in (int, float) and text not in (None, str(value)):
+                options[name] = text

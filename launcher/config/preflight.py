@@ -26,3 +26,4 @@ class PreflightReply:
     samples: int | None
     sources: list[Path]
     local_gpus: int
+    editable_modules: dict[str, str] = field(default_factory=dict)  # that the job could import later

@@ -15,9 +15,12 @@ from pydantic import (
 )
 
 from launcher.config.durations import to_clock
-from launcher.config.section import Section
+from launcher.config.section import Section, added
 from launcher.config.validation import yes_or_no
 from launcher.errors import UserError
+
+# Options of sbatch and srun for which `no` is a word, and does not switch them off.
+_TEXT_OPTIONS = ("account", "comment", "constraint", "job-name", "partition", "qos", "reservation", "wckey")
 
 
 def _one_line(text: str) -> str:
@@ -41,7 +44,8 @@ def _option_names(options: dict[str, Any]) -> dict[str, Any]:
     for name in options:
         if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]+", name):
             raise ValueError(f"{name!r} is not an option's long name. Write it as in `mail-type: END`.")
-    return {name.removeprefix("--").replace("_", "-"): yes_or_no(value) for name, value in options.items()}
+    named = {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
+    return {name: value if name in _TEXT_OPTIONS else yes_or_no(value) for name, value in named.items()}
 
 
 def _variable_names(variables: dict[str, str]) -> dict[str, str]:
@@ -49,6 +53,11 @@ def _variable_names(variables: dict[str, str]) -> dict[str, str]:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise ValueError(f"{name!r} is not a variable's name. Use letters, digits and underscores.")
     return variables
+
+
+def _signal_name(value: Any) -> str:
+    name = str(value).upper().removeprefix("SIG")
+    return "none" if name == "NONE" else name
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -228,8 +237,22 @@ class Slurm(Section):
     srun: Options = Field(default_factory=dict)
 
 
+class Command(Section):
+    """What `launcher run` starts, in place of a job."""
+
+    words: Annotated[list[str], Field(min_length=1)]
+    folder: Path
+    values: dict[str, str] = Field(default_factory=dict)  # of the swept placeholders
+    per_node: bool = False
+    signal: Annotated[Literal["TERM", "INT", "USR1", "USR2", "none"], BeforeValidator(_signal_name)] = "TERM"
+    save_timeout: Duration = "00:01:00"
+    watch: str | None = None
+    checkpoints: str | None = None
+
+
 class Config(Section):
-    job: str
+    job: str = ""  # empty for a run of a command
+    command: Command | None = added(None)
     params: dict[str, Any] | None = None
     train: Train = Train()
     optimizers: dict[str, Optimizer] = Field(default={"default": Optimizer()}, min_length=1)
@@ -251,3 +274,12 @@ class Config(Section):
     @property
     def cpus_per_rank(self) -> int:
         return self.slurm.cpus_per_task or 1 + self.train.workers
+
+    @property
+    def ranks_per_task(self) -> int:
+        """A task is a process that launcher starts: a rank, or a command that starts its node's ranks."""
+        return self.resources.ranks_per_node if self.command and self.command.per_node else 1
+
+    @property
+    def tasks(self) -> int:
+        return self.resources.ranks // self.ranks_per_task

@@ -39,12 +39,13 @@ figure { margin: 0 0 1em } figcaption { overflow-wrap: anywhere } img { max-widt
 
 def write_report(run: Run, out: Path | None) -> Path:
     status = status_of(run)
-    steps = f"step {status.step:,}" + (f" of {status.total_steps:,}" if status.total_steps else "")
     state = status.state + (f" ({status.detail})" if status.detail else "")
+    if status.has_steps:
+        state += f", step {status.step:,}" + (f" of {status.total_steps:,}" if status.total_steps else "")
     config = json.dumps(_without_nulls(run.config_values()), indent=2, ensure_ascii=False)
     page = f"""<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{escape(run.name)}</title><style>{_STYLE}</style>
-<h1>{escape(run.name)}</h1><p>{escape(state)}, {steps} <small>as of {time.strftime("%Y-%m-%d %H:%M %Z")}</small></p>
+<h1>{escape(run.name)}</h1><p>{escape(state)} <small>as of {time.strftime("%Y-%m-%d %H:%M %Z")}</small></p>
 {_time_spent(status)}{_attempts(status)}{_curves(status)}{_previews(run)}
 <h2>Config</h2><details><summary>As last used</summary><pre>{escape(config)}</pre></details></html>"""
     out = out or run.path / "report.html"
@@ -73,8 +74,13 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _time_spent(status: Status) -> str:
     spent = status.time
-    if spent.goodput is None:
+    if not spent.allocated:
         return "<p>The run has not started yet.</p>"
+    if spent.goodput is None:
+        return (
+            f"<h2>Where the time went</h2><p>{duration(spent.allocated)} allocated, and {duration(spent.queued)} in "
+            "the queue. The command reports no steps; with <code>launcher.Session</code> it has goodput and curves.</p>"
+        )
     shares = {use: seconds / spent.allocated for use, seconds in spent.seconds.items()}
     bar = "".join(
         f'<div title="{use}" style="width:{share:.2%};background:{_COLOURS[use]}"></div>'
@@ -112,7 +118,7 @@ def _attempts(status: Status) -> str:
             number,
             started,
             duration(seconds),
-            f"{attempt['start_step']} to {attempt['end_step']}",
+            f"{attempt['start_step']} to {attempt['end_step']}" if status.has_steps else "",
             attempt["ranks"],
             attempt["nodes"] or "local",
             ended,

@@ -16,7 +16,7 @@ from launcher.runs.files import RESERVE, RESERVE_BYTES, Record, publishing, writ
 if TYPE_CHECKING:
     from launcher.config.schema import Config
 
-FORMAT = 1
+FORMAT = 2  # the newest that can be read. Only a command's run needs it, so older launchers can open all others
 RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
 
@@ -102,6 +102,10 @@ class Run:
     def rank_file(self, attempt: int, rank: int | str) -> Path:
         return self.attempt_file(attempt, f"rank-{rank}.jsonl")
 
+    def keeper_file(self, attempt: int, task: int) -> Path:
+        """For the keeper of a command, which may hold several ranks. `rank_events` reads it too."""
+        return self.rank_file(attempt, f"keeper-{task}")
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09}.pt"
 
@@ -139,7 +143,7 @@ class Run:
 
 
 def write_config(path: Path, config: Config) -> None:
-    write_json(path, {"format": FORMAT, **config.model_dump(mode="json")})
+    write_json(path, {"format": 2 if config.command else 1, **config.model_dump(mode="json")})
 
 
 def read_versioned(path: Path) -> Record:
@@ -174,11 +178,17 @@ def find_runs(name: str | Path) -> list[Run]:
     return [Run(path)]
 
 
+def is_run(path: Path | str) -> bool:
+    # Text, since Path objects would double the time for a thousand runs.
+    marks = ("events", "identity", "code/.environment.json")
+    return any(os.path.exists(f"{path}/{mark}") for mark in marks) and os.path.isfile(f"{path}/config.json")
+
+
 def runs_under(folder: Path) -> list[Run]:
     """Every run in a folder of runs and sweeps, by name."""
     runs = []
     for path in sorted(folder.iterdir(), key=lambda path: path.name) if folder.is_dir() else []:
-        if os.path.isdir(f"{path}/events"):  # twice as quick, for a thousand runs
+        if is_run(path):
             runs.append(Run(path))
         elif (path / SWEEP_FILE).is_file():
             runs += runs_under(path)

@@ -11,6 +11,7 @@ USES = ("useful steps", "repeated work", "validation", "saving", "start-up", "ot
 class TimeSpent:
     seconds: dict[str, float]  # by use; they add up to the allocated time
     queued: float
+    has_steps: bool = True  # a command need not report any
 
     @property
     def allocated(self) -> float:
@@ -19,16 +20,17 @@ class TimeSpent:
     @property
     def goodput(self) -> float | None:
         """The share of allocated time that went into steps which the run kept."""
-        return self.seconds["useful steps"] / self.allocated if self.allocated else None
+        return self.seconds["useful steps"] / self.allocated if self.allocated and self.has_steps else None
 
 
 def time_spent(history: History, kept_step: int) -> TimeSpent:
     """`kept_step` is the step that the run would go on from."""
     seconds = dict.fromkeys(USES, 0.0)
+    has_steps = any(attempt.end_step is not None or not attempt.is_command for attempt in history.attempts)
     for attempt in reversed(history.attempts):
         total = max(0.0, attempt.end_time - attempt.start_time)
         if attempt.start_step is None or attempt.end_step is None:
-            seconds["start-up"] += total
+            seconds["start-up" if has_steps else "other"] += total
             continue
         phases = attempt.seconds
         steps = attempt.end_step - attempt.start_step
@@ -40,7 +42,7 @@ def time_spent(history: History, kept_step: int) -> TimeSpent:
             seconds[use] += phases.get(use, 0.0)
         seconds["other"] += max(0.0, total - sum(phases.values()))
         kept_step = min(kept_step, attempt.start_step)
-    return TimeSpent(seconds, _queued(history))
+    return TimeSpent(seconds, _queued(history), has_steps)
 
 
 def duration(seconds: float) -> str:

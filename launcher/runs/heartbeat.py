@@ -2,7 +2,9 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from launcher.runs.directory import Run
 
@@ -27,27 +29,41 @@ class Heartbeat:
 
 
 class Watchdog:
-    """Compares the file's time only with itself, since the clocks of nodes and file servers differ."""
+    """Trips when `read_stamp` has given the same value for too long.
 
-    def __init__(self, run: Run, hang_seconds: float) -> None:
-        self._run, self._limit = run, hang_seconds
-        self._stamp = last_beat(run)
+    It compares a file's time only with itself, since the clocks of nodes and file servers differ.
+    """
+
+    def __init__(self, read_stamp: Callable[[], object], hang_seconds: float) -> None:
+        self._read_stamp, self._limit = read_stamp, hang_seconds
+        self._stamp = read_stamp()
+        self._is_starting = True
         self._quiet_seconds = 0.0
         self._last_look = time.monotonic()
 
-    def has_tripped(self, starting: bool) -> bool:
+    def has_tripped(self, starting: bool | None = None) -> bool:
+        """Unless the caller knows better, start-up lasts until the first sign of life."""
         now = time.monotonic()
         # A long gap between looks means that the whole job was suspended, this process too.
         self._quiet_seconds += min(now - self._last_look, 2.0)
         self._last_look = now
-        if (stamp := last_beat(self._run)) != self._stamp:
-            self._stamp, self._quiet_seconds = stamp, 0.0
+        if (stamp := self._read_stamp()) != self._stamp:
+            self._stamp, self._quiet_seconds, self._is_starting = stamp, 0.0, False
+        starting = self._is_starting if starting is None else starting
         return self._quiet_seconds > max(self._limit, START_UP_SECONDS * starting)
 
 
 def last_beat(run: Run) -> float:
+    return modification_time(run.heartbeat)
+
+
+def modification_time(path: Path) -> float:
+    """0 if there is no such file."""
     try:
-        with run.heartbeat.open("rb") as file:  # opening makes NFS ask the server
-            return os.fstat(file.fileno()).st_mtime
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening makes NFS ask the server
     except OSError:
         return 0.0
+    try:
+        return os.fstat(descriptor).st_mtime
+    finally:
+        os.close(descriptor)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from launcher.runs.directory import Run
 from launcher.runs.events import first_failure, rank_events, read_events, read_progress
+from launcher.runs.heartbeat import last_beat
 from launcher.runs.protocol import (
     Action,
     Ended,
     Ending,
     Event,
     Failure,
+    Progressed,
     ProgressRecord,
     Queued,
     Returned,
@@ -37,6 +40,8 @@ class Submission:
     process_start: float | None = None
     job_id: str | None = None
     log: str | None = None
+    comment: str | None = None
+    path: str | None = None
     total_steps: int | None = None
     cancelled: bool = False
     withdrawn: bool = False  # a local sweep was stopped before this run's turn
@@ -53,7 +58,9 @@ class Attempt:
     number: int
     submission: int = 0
     job_id: str | None = None
+    job_script: str | None = None
     nodes: str | None = None
+    is_command: bool = False
     ranks: int | None = None
     start_time: float = 0.0
     end_time: float = 0.0  # for an attempt that has not ended, when it was last heard of
@@ -68,10 +75,11 @@ class Attempt:
     note: str | None = None  # on its end
     remarks: list[str] = field(default_factory=list)  # on its start
     failure: Failure | None = None
+    has_progressed: bool = False  # for a command that reports no steps
 
     @property
     def made_progress(self) -> bool:
-        return (self.saved_step or 0) > (self.start_step or 0)
+        return self.has_progressed or (self.saved_step or 0) > (self.start_step or 0)
 
 
 @dataclass
@@ -89,15 +97,23 @@ class History:
 
 def read_history(run: Run) -> History:
     folder = f"{run.path}/events"  # text, since Path objects would double the time for a thousand runs
-    names = set(os.listdir(folder))
     history = History([], [])
+    try:
+        names = set(os.listdir(folder))
+    except FileNotFoundError:  # its checkpoints are all that a run needs to go on
+        return history
     for match in sorted(filter(None, map(_FILE.fullmatch, names)), key=lambda match: int(match[2])):
         number, events = int(match[2]), read_events(f"{folder}/{match[0]}")
         if match[1] == "submission":
             cancelled = f"submission-{match[2]}.cancel" in names
-            history.submissions.append(_submission(number, events, cancelled))
+            history.submissions.append(submission := _submission(number, events, cancelled))
+            if not events:  # a claim whose line is about to be written
+                with suppress(FileNotFoundError):
+                    submission.time = os.path.getmtime(f"{folder}/{match[0]}")
         else:
             history.attempts.append(_attempt(run, number, events))
+    if history.attempts and (last := history.attempts[-1]).is_command and last.action is None:
+        last.end_time = max(last.end_time, last_beat(run))
     return history
 
 
@@ -105,12 +121,12 @@ def _submission(number: int, events: list[Event], cancelled: bool) -> Submission
     submission = Submission(number, cancelled=cancelled)
     for event in events:
         if isinstance(event, Submitted):
-            submission.time, submission.backend = event.time, event.backend
+            submission.time, submission.backend, submission.path = event.time, event.backend, event.path
             submission.job_id, submission.total_steps = event.job_id, event.total_steps
         if isinstance(event, Submitted | Returned):
             submission.host, submission.pid, submission.process_start = event.host, event.pid, event.process_start
         elif isinstance(event, Queued):
-            submission.job_id, submission.log = event.job_id, event.log
+            submission.job_id, submission.log, submission.comment = event.job_id, event.log, event.comment
         elif isinstance(event, Withdrawn):
             submission.withdrawn = True
     return submission
@@ -121,8 +137,11 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
     for event in events:
         if isinstance(event, Started):
             attempt.submission, attempt.ranks = event.submission, event.ranks
-            attempt.job_id, attempt.nodes = event.job_id, event.nodes
+            attempt.job_id, attempt.job_script, attempt.nodes = event.job_id, event.job_script, event.nodes
+            attempt.is_command, attempt.remarks = event.is_command, event.remarks
             attempt.start_time = attempt.end_time = event.time
+        elif isinstance(event, Progressed):
+            attempt.has_progressed = True
         elif isinstance(event, Ending):
             attempt.reason = event.reason
         elif isinstance(event, Ended):
@@ -141,4 +160,5 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
 def _take_progress(attempt: Attempt, progress: ProgressRecord | Ended) -> None:
     attempt.start_step, attempt.end_step = progress.start_step, progress.end_step
     attempt.saved_step, attempt.total_steps = progress.saved_step, progress.total_steps
-    attempt.seconds, attempt.metrics, attempt.remarks = progress.seconds, progress.metrics, progress.remarks
+    attempt.seconds, attempt.metrics = progress.seconds, progress.metrics
+    attempt.remarks = list(dict.fromkeys(attempt.remarks + progress.remarks))

@@ -2,8 +2,11 @@
 
 import codecs
 import logging
+import os
 import sys
 from pathlib import Path
+
+DEBUGGER_PROMPT = ("(Pdb) ", "ipdb> ")
 
 
 def log_plainly(level: int = logging.INFO) -> None:
@@ -20,9 +23,12 @@ class Tail:
         self._position = path.stat().st_size if from_end and path.exists() else 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def read(self) -> str:
+    def read(self, last_bytes: int | None = None) -> str:
+        """With `last_bytes`, it skips all but the end."""
         try:
             with self.path.open("rb") as file:
+                if last_bytes is not None:
+                    self._position = max(self._position, file.seek(0, os.SEEK_END) - last_bytes)
                 file.seek(self._position)
                 data = file.read()
         except FileNotFoundError:

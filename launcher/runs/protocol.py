@@ -17,8 +17,11 @@ ATTEMPT = "LAUNCHER_ATTEMPT"  # set only below a supervisor
 RANK = "LAUNCHER_RANK"  # these two only for a local run
 RANKS = "LAUNCHER_RANKS"
 KEEPER = "LAUNCHER_KEEPER"  # the process id of this rank's keeper
+KEEPER_EVENTS = "LAUNCHER_KEEPER_EVENTS"  # the file in which that keeper records its events
+SETUP_FAILED = "LAUNCHER_SETUP_FAILED"  # from the batch script: the slurm.setup commands that failed, one a line
+PYTHON_BEFORE_SETUP = "LAUNCHER_PYTHON_BEFORE_SETUP"  # and the `python` that was on the PATH before them
 CLUSTER = "LAUNCHER_CLUSTER"  # the user's default profile
-RANK_VARIABLES = (RUN, RUN_ID, ATTEMPT, RANK, RANKS, KEEPER)
+RANK_VARIABLES = (RUN, RUN_ID, ATTEMPT, RANK, RANKS, KEEPER, KEEPER_EVENTS, SETUP_FAILED, PYTHON_BEFORE_SETUP)
 
 # Signals.
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGUSR2})  # each asks a run to save and leave
@@ -76,11 +79,13 @@ class Submitted(Event, kw_only=True):
     process_start: float | None = None
     job_id: str | None = None
     total_steps: int | None = None
+    path: str | None = None  # of the run, which tells it from a copy
 
 
 class Queued(Event, kw_only=True):
     job_id: str
     log: str
+    comment: str | None = None  # the job's, which has the run's identity
 
 
 class Returned(Event, kw_only=True):
@@ -105,6 +110,13 @@ class Started(Event, kw_only=True):
     ranks: int
     job_id: str | None = None
     nodes: str | None = None
+    job_script: str | None = None
+    is_command: bool = False
+    remarks: list[str] = field(default_factory=list)  # for `status`
+
+
+class Progressed(Event):
+    """A command that reports no steps has saved new work, as far as can be told from outside."""
 
 
 class Ending(Event, kw_only=True):
@@ -150,6 +162,12 @@ class Stopped(RankEvent):
     """A clean end: the work is saved, and more is to come."""
 
 
+class Exited(RankEvent, kw_only=True):
+    """From a keeper: its command has ended without a fault. The run is done once all have `finished`."""
+
+    finished: bool
+
+
 class Failed(RankEvent, kw_only=True):
     """Has the fields of a `Failure`."""
 
@@ -164,5 +182,7 @@ class Failed(RankEvent, kw_only=True):
 
 CLEAN_ENDS = (Completed, Stopped)
 AnyEvent = (
-    Submitted | Queued | Returned | Withdrawn | Started | Ending | Ended | Signalled | Completed | Stopped | Failed
+    (Submitted | Queued | Returned | Withdrawn)
+    | (Started | Progressed | Ending | Ended)
+    | (Signalled | Completed | Stopped | Exited | Failed)
 )

@@ -1,82 +1,17 @@
-"""A copy of the job's code, so that later edits do not reach a run that is already queued."""
+"""A copy of the user's code, so that later edits do not reach a run that is already queued."""
 
+import json
 import os
 import platform
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from launcher.errors import UserError
-from launcher.runs.directory import SWEEP_FILE
+from launcher.runs import redirect
 from launcher.runs.files import Record, write_json
-
-MAX_BYTES = 50 * 2**20
-MAX_RESOURCE_BYTES = 2**20
-
-_CODE = {".py", ".so"}
-# Small files that code tends to read from beside itself.
-_RESOURCES = {
-    ".yaml",
-    ".yml",
-    ".json",
-    ".toml",
-    ".txt",
-    ".cfg",
-    ".ini",
-    ".proto",
-    ".c",
-    ".cc",
-    ".cpp",
-    ".cu",
-    ".cuh",
-    ".h",
-}
-
-
-def code_files(sources: Iterable[Path]) -> dict[str, Path]:
-    """The files to copy, by their path in the snapshot. A source is a module, a package, or `folder/*`."""
-    files: dict[str, Path] = {}
-    size = 0
-    for source in sources:
-        for path in [source] if source.is_file() else _walk(source.parent if source.name == "*" else source):
-            name = str(path.relative_to(source.parent))
-            if name not in files:
-                files[name] = path
-                size += path.stat().st_size
-            if size > MAX_BYTES:
-                raise UserError(
-                    f"The code in {source} is over {MAX_BYTES >> 20} MB, too much to copy into every run "
-                    f"(the largest file so far is {max(files.values(), key=lambda file: file.stat().st_size)}). "
-                    "Put the job in a folder of its own, or install its large parts as a package."
-                )
-    return files
-
-
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in above or not os.access(folder, os.R_OK | os.X_OK):
-        return
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            if _holds_code(path):
-                yield from _walk(path, (*above, real))
-        elif path.is_file() and os.access(path, os.R_OK):
-            small = path.stat().st_size <= MAX_RESOURCE_BYTES
-            if path.suffix in _CODE or (path.suffix in _RESOURCES and small):
-                yield path
-
-
-def _holds_code(folder: Path) -> bool:
-    """Whether Python could import from it. That leaves out data, environments and runs."""
-    if not folder.name.isidentifier() or not os.access(folder, os.R_OK | os.X_OK):
-        return False
-    if any((folder / mark).exists() for mark in ("pyvenv.cfg", "conda-meta", "events/heartbeat", SWEEP_FILE)):
-        return False
-    return any(folder.glob("*.py")) or any(folder.glob("*/__init__.py"))
+from launcher.runs.sources import Sources
 
 
 def describe_environment(folder: Path) -> Record:
@@ -98,12 +33,31 @@ def describe_environment(folder: Path) -> Record:
     }
 
 
-def take_snapshot(files: dict[str, Path], environment: Record, folder: Path) -> None:
+def take_snapshot(sources: Sources, folder: Path) -> None:
     folder.mkdir()
-    for name, path in files.items():
+    for name, path in sources.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
-    write_json(folder / ".environment.json", environment, durable=False)
+        if os.access(path, os.X_OK):
+            (folder / name).chmod(path.stat().st_mode & 0o777 | 0o700)
+    # So that `Path(__file__).parent / "data"` leads where it did. A link to the run's own home would make a circle.
+    for name, path in sources.links.items():
+        if not folder.is_relative_to(path.resolve()):
+            with suppress(OSError):  # a copy is there, or the file system has no links
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).symlink_to(path)
+    origins = {"copies": sources.copies, "editable": sources.editable, "remarks": sources.remarks}
+    write_json(folder / redirect.ORIGINS, origins, durable=False)
+    home = next(iter(sources.files.values()), Path.cwd() / "_").parent
+    write_json(folder / ".environment.json", describe_environment(home), durable=False)
+
+
+def remarks_on(code: Path) -> list[str]:
+    """What a snapshot lacks."""
+    try:
+        return json.loads((code / redirect.ORIGINS).read_bytes())["remarks"]
+    except FileNotFoundError:
+        return []
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
@@ -115,4 +69,6 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 def share_snapshot(source: Path, target: Path) -> None:
-    shutil.copytree(source, target, copy_function=link_or_copy, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        source, target, symlinks=True, copy_function=link_or_copy, ignore=shutil.ignore_patterns("__pycache__")
+    )

@@ -15,10 +15,8 @@ from types import FrameType
 from typing import Any
 
 from launcher.runs import protocol
-from launcher.runs.directory import Run
 from launcher.runs.events import read_events
 from launcher.runs.protocol import DUMP_STACKS, EXIT_CTRL_C, LISTENING, STOP_SIGNALS, TIME_LIMIT_WARNING, Signalled
-from launcher.session.placement import find_placement
 from launcher.supervisor.processes import is_ancestor
 
 KEEPER_SECONDS = 0.2  # for a keeper to record a signal that has reached all processes of the job
@@ -116,9 +114,9 @@ class _OutlivesPreemption:
 
 
 def _slurm_keepers_events() -> Path | None:
-    if protocol.ATTEMPT not in os.environ or protocol.RANK in os.environ:
+    if protocol.KEEPER_EVENTS not in os.environ or protocol.RANK in os.environ:
         return None
-    return Run(Path(os.environ[protocol.RUN])).rank_file(int(os.environ[protocol.ATTEMPT]), find_placement().rank)
+    return Path(os.environ[protocol.KEEPER_EVENTS])
 
 
 @contextmanager

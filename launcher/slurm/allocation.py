@@ -50,6 +50,7 @@ class SlurmAllocation:
         self.job_id = f"{array}_{index}" if array and index else os.environ["SLURM_JOB_ID"]
         self.nodes = os.environ.get("SLURM_JOB_NODELIST")
         fields = self._fields()
+        self.script = fields.get("Command")
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self._restarts = min(self._restarts, int(fields.get("Restarts", self._restarts)))  # it may be an outer job's
         self._log = fields.get("StdErr") or fields.get("StdOut", "")  # newer versions leave the first empty

@@ -13,6 +13,7 @@ from launcher.runs.history import read_history
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE, Failure
 from launcher.slurm.allocation import SlurmAllocation
 from launcher.slurm.executor import Executor
+from launcher.slurm.setup_lines import after_setup
 from launcher.slurm.srun import SrunRanks
 from launcher.slurm.submitit_internals import read_task, task_file
 from launcher.supervisor.attempts import OpenAttempt
@@ -25,7 +26,9 @@ log = logging.getLogger(__name__)
 
 def executor_for(config: Config, folder: Path, name: str) -> Executor:
     supervisor = f"exec {shlex.quote(sys.executable)} -P -m launcher.slurm"
-    return Executor(folder, name, config.slurm, config.resources, config.cpus_per_rank, supervisor)
+    return Executor(
+        folder, name, config.slurm, config.resources, config.cpus_per_rank, supervisor, config.ranks_per_task
+    )
 
 
 def _run_of(pickle: Path) -> Run:
@@ -56,5 +59,8 @@ def supervise(submitit_folder: str) -> int:
         lost = Failure("peer", "Too many attempts were lost before they had saved anything.")
         OpenAttempt(run, submission, 0, allocation, True).close(failure=lost)
         return EXIT_FAILED
-    decision = Supervisor(run, submission, program_of(config), SrunRanks(run, config), allocation)()
+    config, remarks = after_setup(config)
+    for remark in remarks:
+        log.warning("Note: %s.", remark)
+    decision = Supervisor(run, submission, program_of(config), SrunRanks(run, config), allocation, remarks)()
     return {"finish": 0, "fail": EXIT_FAILED}.get(decision.action, EXIT_RESUMABLE)

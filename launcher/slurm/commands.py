@@ -43,6 +43,7 @@ class NoSlurm(SlurmError):
 class QueueEntry(NamedTuple):
     state: str
     reason: str
+    marks: str = ""  # its comment and the path of its script
 
 
 def call(*words: str) -> str:
@@ -78,14 +79,20 @@ def list_queue(job_ids: Iterable[str]) -> dict[str, QueueEntry]:
         return {}
     try:
         text = call(
-            "squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%r", f"--jobs={','.join(bases)}"
+            "squeue",
+            "--noheader",
+            "--all",
+            "--array",
+            "--states=all",
+            "--format=%i|%T|%r|%k|%o",
+            f"--jobs={','.join(bases)}",
         )
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return {}
         raise
-    rows = (line.strip().split("|", 2) for line in text.splitlines() if line.count("|") >= 2)
-    return {job_id: QueueEntry(state, reason) for job_id, state, reason in rows}
+    rows = (line.strip().split("|", 3) for line in text.splitlines() if line.count("|") >= 3)
+    return {job_id: QueueEntry(*fields) for job_id, *fields in rows}
 
 
 def parse_fields(text: str) -> dict[str, str]:

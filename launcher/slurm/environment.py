@@ -4,7 +4,8 @@ import os
 import socket
 from typing import NamedTuple
 
-from launcher.slurm.commands import SlurmError, node_address
+from launcher.slurm.commands import SlurmError, node_address, node_names
+from launcher.supervisor.script_start import Place
 
 _BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
 
@@ -34,6 +35,19 @@ def find_task() -> Task | None:
 
 def task_rank() -> int:
     return int(os.environ["SLURM_PROCID"])
+
+
+def task_place() -> Place:
+    return Place(task_rank(), int(os.environ["SLURM_LOCALID"]), int(os.environ["SLURM_NODEID"]), node_name())
+
+
+def first_node_address() -> str:
+    """Where a job's tasks reach its task 0."""
+    nodes = node_names(os.environ["SLURM_JOB_NODELIST"])
+    try:
+        return node_address(nodes[0]) if len(nodes) > 1 else "127.0.0.1"
+    except (SlurmError, KeyError):  # the controller may be restarting
+        return nodes[0]
 
 
 def node_name() -> str:

@@ -21,6 +21,7 @@ from launcher.config.schema import Resources, Slurm
 from launcher.errors import UserError
 from launcher.runs import protocol
 from launcher.slurm.commands import SlurmError
+from launcher.slurm.setup_lines import watched
 from launcher.slurm.submitit_internals import REFUSALS, EditingExecutor
 
 MAX_ARRAY_TASKS = 1000  # SLURM's default MaxArraySize is 1001
@@ -31,7 +32,17 @@ _SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
 class Executor(EditingExecutor):
     """submitit's executor with a site's settings, and without the directives that the site has removed."""
 
-    def __init__(self, folder: Path, name: str, site: Slurm, resources: Resources, cpus: int, python: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        site: Slurm,
+        resources: Resources,
+        cpus: int,
+        python: str,
+        ranks_per_task: int = 1,
+    ) -> None:
+        """`cpus` is for each rank."""
         if match := re.search(r"[%\\\x00-\x1f\x7f]", str(folder)):
             raise UserError(f"SLURM would misread the {match[0]!r} in {str(folder)!r}. Choose a path without it.")
         super().__init__(folder, python=python)
@@ -44,7 +55,7 @@ class Executor(EditingExecutor):
             "mem": site.mem,
             "requeue": True,
             "wckey": None,
-            **_gpu_directives(site, resources),
+            **_gpu_directives(site, resources, ranks_per_task),
             **site.sbatch,
         }
         self._directives = {key: value for key, value in directives.items() if value is not None and value is not False}
@@ -52,12 +63,12 @@ class Executor(EditingExecutor):
         self.update_parameters(
             job_name=name,
             nodes=resources.nodes,
-            ntasks_per_node=resources.ranks_per_node,
-            cpus_per_task=cpus,
+            ntasks_per_node=resources.ranks_per_node // ranks_per_task,
+            cpus_per_task=cpus * ranks_per_task,
             time=math.ceil(seconds / 60),
             signal_delay_s=max(1, min(site.warning_seconds, int(seconds / 4))),
             array_parallelism=site.max_parallel,
-            setup=[*site.setup, *(f"export {key}={shlex.quote(value)}" for key, value in site.env.items())],
+            setup=[*watched(site.setup), *(f"export {key}={shlex.quote(value)}" for key, value in site.env.items())],
             stderr_to_stdout=True,
             use_srun=False,
         )
@@ -111,13 +122,13 @@ def option_words(options: Mapping[str, Any]) -> list[str]:
     return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
 
 
-def _gpu_directives(site: Slurm, resources: Resources) -> dict[str, str]:
+def _gpu_directives(site: Slurm, resources: Resources, ranks_per_task: int) -> dict[str, str]:
     if not resources.gpus:
         return {}
     kind = f"{site.gpu_type}:" if site.gpu_type else ""
     value = {
         "gpus-per-node": f"{kind}{resources.gpus}",
         "gres": f"gpu:{kind}{resources.gpus}",
-        "gpus-per-task": f"{kind}1",
+        "gpus-per-task": f"{kind}{ranks_per_task}",
     }
     return {site.gpu_request: value[site.gpu_request]}

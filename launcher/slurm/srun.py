@@ -8,9 +8,11 @@ import subprocess
 
 from launcher.config.schema import Config
 from launcher.runs.directory import Run
+from launcher.slurm.environment import first_node_address
 from launcher.slurm.executor import option_words
 from launcher.supervisor.program import Program, python_module
-from launcher.supervisor.supervisor import Process, with_threads
+from launcher.supervisor.supervisor import with_threads
+from launcher.supervisor.watch import Process
 
 SRUN_EXIT_SECONDS = 15
 
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 class SrunRanks:
     def __init__(self, run: Run, config: Config) -> None:
         self.options = {
-            "ntasks": config.resources.ranks,
+            "ntasks": config.tasks,
             # Some versions of srun do not inherit this from the job.
             "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK"),
             "kill-on-bad-exit": True,
@@ -37,6 +39,9 @@ class SrunRanks:
         # A container that srun itself starts has only the Python that slurm.python names.
         self.is_in_container = any(option.startswith("container") for option in config.slurm.srun)
         self.python = config.slurm.python
+
+    def address(self) -> str:
+        return first_node_address()
 
     def start(self, program: Program, environment: dict[str, str]) -> list[Process]:
         keeper = python_module(

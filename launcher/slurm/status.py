@@ -17,6 +17,7 @@ from launcher.supervisor.status import (
     process_is_alive,
     recorded_state,
     seen_lately,
+    state_as_copy,
     state_by_process,
     state_when_gone,
 )
@@ -55,14 +56,26 @@ def status_of(run: Run) -> Status:
 
 
 def _status(run: Run, history: History, queue: Queue) -> Status:
-    if recorded := recorded_state(history):
+    if recorded := recorded_state(history) or state_as_copy(run, history):
         return Status(run, history, *recorded)
     if (job_id := history.submissions[-1].job_id) is None:
         return Status(run, history, *state_by_process(run, history))
     if isinstance(queue, SlurmError):
         return Status(run, history, *_state_without_queue(run, history, queue))
     entry = queue.get(job_id)
-    return Status(run, history, *(_live_state(run, history, entry) or _ended_state(history, entry)))
+    if entry and not _is_own(entry, history):
+        entry = None
+    state, detail = _live_state(run, history, entry) or _ended_state(history, entry)
+    return Status(run, history, state, detail, is_in_queue=entry is not None)
+
+
+def _is_own(entry: QueueEntry, history: History) -> bool:
+    """Job ids are used again, and each cluster counts for itself."""
+    submission, attempt = history.submissions[-1], last_attempt(history)
+    if submission.log:  # the script lies beside it. A site's sbatch may move that, and a user may set the comment
+        marks = [submission.comment, os.path.dirname(submission.log) + os.sep]
+        return any(mark and mark in entry.marks for mark in marks)
+    return attempt is None or attempt.job_script is None or attempt.job_script.partition(" ")[0] in entry.marks
 
 
 def _state_without_queue(run: Run, history: History, error: SlurmError) -> Finding:

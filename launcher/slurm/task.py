@@ -6,8 +6,8 @@ from launcher.supervisor import hold_signals
 
 hold_signals()
 
-from launcher.slurm.environment import node_name, task_rank  # noqa: E402
-from launcher.supervisor.keeper import Keeper  # noqa: E402
+from launcher.slurm.environment import task_place  # noqa: E402
 from launcher.supervisor.program import Program  # noqa: E402
+from launcher.supervisor.script_keeper import keeper_for  # noqa: E402
 
-sys.exit(Keeper(Program.from_argument(sys.argv[1]), task_rank(), node_name())())
+sys.exit(keeper_for(Program.from_argument(sys.argv[1]), task_place())())

@@ -9,7 +9,9 @@ from launcher.supervisor import hold_signals
 hold_signals()
 
 from launcher.runs import protocol  # noqa: E402
-from launcher.supervisor.keeper import Keeper  # noqa: E402
 from launcher.supervisor.program import Program  # noqa: E402
+from launcher.supervisor.script_keeper import keeper_for  # noqa: E402
+from launcher.supervisor.script_start import Place  # noqa: E402
 
-sys.exit(Keeper(Program.from_argument(sys.argv[1]), int(os.environ[protocol.RANK]), socket.gethostname())())
+rank = int(os.environ[protocol.RANK])
+sys.exit(keeper_for(Program.from_argument(sys.argv[1]), Place(rank, rank, 0, socket.gethostname()))())

@@ -19,6 +19,7 @@ class RequeueFailed(Exception):
 class Allocation(Protocol):
     job_id: str
     nodes: str | None
+    script: str | None  # tells the job from another with the same id
 
     def notice(self) -> Notice: ...
 

@@ -1,7 +1,11 @@
 """Opens and closes an attempt. The supervisor does this, or rank 0 where there is none."""
 
 import logging
+import os
+import signal
+import threading
 import time
+from collections.abc import Sequence
 from itertools import count
 
 import msgspec
@@ -9,12 +13,15 @@ import msgspec
 from launcher.runs.directory import Run
 from launcher.runs.events import first_failure, rank_events, read_progress, record_event
 from launcher.runs.history import read_history
-from launcher.runs.protocol import TIME_LIMIT_WARNING, Completed, Ended, Ending, Failure, Started
+from launcher.runs.protocol import TIME_LIMIT_WARNING, Completed, Ended, Ending, Exited, Failure, Progressed, Started
+from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
 from launcher.supervisor.decision import Decision, Evidence, decide
+from launcher.supervisor.script_signs import ScriptSigns
 
 REQUEUE_TRIES = 10
 REQUEUE_PAUSE_SECONDS = 5
+CANCEL_POLL_SECONDS = 1
 
 # After these, a rank's failure is only a side effect, unless it is the user's own error.
 _OUTSIDE_REASONS = ("completed", "cancelled", "preempted", "requeued", "time_limit", "signal")
@@ -31,21 +38,50 @@ class OpenAttempt:
         allocation: Allocation | None,
         supervised: bool,
         start_time: float | None = None,
+        remarks: Sequence[str] = (),
     ) -> None:
         self.run, self.submission, self.allocation, self.supervised = run, submission, allocation, supervised
-        self.max_failures = run.config().recovery.max_failures
+        self.config = config = run.config()
         history = read_history(run)
         self.earlier = tuple(history.attempts_of(submission))
         self.notice: Notice | None = None
         started = Started(time=start_time or time.time(), submission=submission, ranks=ranks)
+        started.is_command, started.remarks = config.command is not None, [*remarks, *remarks_on(run.code())]
         if allocation:
-            started.job_id, started.nodes = allocation.job_id, allocation.nodes
+            started.job_id, started.job_script, started.nodes = allocation.job_id, allocation.script, allocation.nodes
+        run.make_folders()
         for self.number in count(history.attempts[-1].number + 1 if history.attempts else 1):
             try:
                 record_event(run.attempt_file(self.number), started, first=True)
                 break
             except FileExistsError:  # a stale listing on a network file system
                 continue
+        self.signs = ScriptSigns(run, self.number, config.command, config.tasks) if config.command else None
+        self._has_progressed = False
+        self._is_closed = threading.Event()
+        if not supervised:
+            threading.Thread(target=self._stop_when_cancelled, daemon=True).start()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.run.submission_file(self.submission, "cancel").exists()
+
+    def _stop_when_cancelled(self) -> None:
+        """`launcher cancel` may be on another host, from where it can only leave its mark."""
+        while not self._is_closed.wait(CANCEL_POLL_SECONDS):
+            if os.path.exists(self.run.submission_file(self.submission, "cancel")):
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    def note_progress(self, at_time_limit: bool = False) -> bool:
+        """Whether a command that reports no steps has made progress. It is recorded, for the attempts that follow."""
+        if (signs := self.signs) and not self._has_progressed and read_progress(self.run, self.number) is None:
+            self._has_progressed = signs.has_saved() or (
+                signs.is_a_guess and (at_time_limit or signs.has_run_for_long())
+            )
+            if self._has_progressed:
+                record_event(self.run.attempt_file(self.number), Progressed())
+        return self._has_progressed
 
     def requeue_if_job_is_ending(self) -> None:
         """Requeues while the ranks are still saving, since the scheduler's KILL may come before they are done."""
@@ -59,11 +95,15 @@ class OpenAttempt:
 
     def close(self, signalled: bool = False, failure: Failure | None = None) -> Decision:
         """Decides what comes next, records it, and requeues if due. `failure` counts if no rank recorded one."""
+        self._is_closed.set()
         notice = self.notice or (self.allocation.notice() if self.allocation else None)
         evidence = self._evidence(notice, signalled, failure)
         decision, failure = decide(evidence), evidence.failure
         if failure and failure.kind != "error" and decision.reason in _OUTSIDE_REASONS:
             failure = None
+        is_blind = evidence.progress_is_a_guess and decision == Decision("requeue", "time_limit")
+        if is_blind and self.signs and not self.signs.has_saved():
+            decision = decision._replace(note="no new checkpoint was seen, so check that the command resumes")
         self._record_end(decision, failure)  # first, since a requeue ends this very process
         if decision.action == "requeue" and notice:
             outcome = self._requeue(decision, notice)
@@ -84,28 +124,37 @@ class OpenAttempt:
     ) -> Evidence:
         events = rank_events(self.run, self.number)
         failure = first_failure(events) or fallback
+        warned = any(TIME_LIMIT_WARNING.name in event.signals for event in events)
+        at_time_limit = warned or bool(notice and notice.cause == "time_limit")
+        if self.config.command:  # a Session's end is not the script's, which may still have to export its model
+            completed = sum(isinstance(event, Exited) and event.finished for event in events) == self.config.tasks
+        else:
+            completed = any(isinstance(event, Completed) for event in events)
         return Evidence(
-            completed=any(isinstance(event, Completed) for event in events),
-            cancel_requested=self.run.submission_file(self.submission, "cancel").exists(),
+            completed=completed,
+            cancel_requested=self.is_cancelled,
             notice=notice,
             supervised=self.supervised,
             supervisor_signalled=signalled,
-            warned=any(TIME_LIMIT_WARNING.name in event.signals for event in events),
+            warned=warned,
             failure=failure,
-            made_progress=self._made_progress(saving),
+            made_progress=self._made_progress(saving, at_time_limit),
+            progress_is_a_guess=bool(self.signs and self.signs.is_a_guess),
             node_can_be_spared=self._can_spare_node_of(failure),
             earlier=self.earlier,
-            max_failures=self.max_failures,
+            max_failures=self.config.recovery.max_failures,
         )
 
-    def _made_progress(self, saving: bool) -> bool:
+    def _made_progress(self, saving: bool, at_time_limit: bool) -> bool:
         if (progress := read_progress(self.run, self.number)) is None:
-            return False
+            return self.note_progress(at_time_limit) or (saving and self.signs is not None)
         # With the ranks still saving, the steps that they have done are about to count.
         return (progress.end_step if saving else progress.saved_step) > progress.start_step
 
     def _can_spare_node_of(self, failure: Failure | None) -> bool:
         if self.allocation is None or failure is None or failure.node is None or failure.kind == "peer":
+            return False
+        if self.config.command and not failure.hardware:  # a broken script should not wait in the queue to fail
             return False
         return self.allocation.can_spare(failure.node)
 

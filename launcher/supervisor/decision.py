@@ -9,6 +9,7 @@ from launcher.runs.protocol import Action, Failure
 from launcher.supervisor.allocation import Notice
 
 FAILURES_BEFORE_LEAVING_A_NODE = 3
+MAX_REPEATS_ON_A_GUESS = 10  # of one fault. A command that never resumes may look as if it made progress each time
 
 _REASONS = {"error": "error", "crashed": "crashed", "killed": "killed", "hung": "hung", "peer": "node_failure"}
 # Preemptions and signals are no fault of the run, so they never use up its budget.
@@ -25,6 +26,7 @@ class Evidence:
     warned: bool = False  # a rank received the time limit's warning
     failure: Failure | None = None
     made_progress: bool = False  # whether it saved a later step than it started from
+    progress_is_a_guess: bool = False  # for a command whose checkpoints we have not been shown
     node_can_be_spared: bool = False  # the failure's node
     earlier: tuple[Attempt, ...] = ()  # this submission's attempts before this one
     max_failures: int = 5
@@ -82,13 +84,18 @@ def _after_failure(evidence: Evidence, failure: Failure) -> Decision:
     reason = _REASONS[failure.kind]
     if not evidence.supervised:
         return Decision("fail", reason)
+    earlier = [attempt.failure for attempt in evidence.earlier if attempt.failure]
+    repeats = 1 + sum(_fingerprint(other) == _fingerprint(failure) for other in earlier)
+    if evidence.progress_is_a_guess and repeats >= max(MAX_REPEATS_ON_A_GUESS, evidence.max_failures):
+        note = f"the same fault came {repeats} times; if it saves new work in between, set command.checkpoints"
+        return Decision("fail", reason, note)
     same = _same_crashes(evidence, failure)
     node_may_be_at_fault = (
         failure.hardware and evidence.node_can_be_spared and all(other.node == failure.node for other in same)
     )
     if same and not node_may_be_at_fault:
-        return Decision("fail", reason, "the same error came at the same step again")
-    earlier = [attempt.failure for attempt in evidence.earlier if attempt.failure]
+        where = "" if failure.step is None else " at the same step"
+        return Decision("fail", reason, f"the same error came{where} again")
     on_this_node = 1 + sum(other.node == failure.node for other in earlier)
     if evidence.node_can_be_spared and (same or on_this_node >= FAILURES_BEFORE_LEAVING_A_NODE):
         return Decision("requeue", reason, f"{failure.node} keeps failing, so the job leaves it", failure.node)
@@ -98,11 +105,13 @@ def _after_failure(evidence: Evidence, failure: Failure) -> Decision:
 
 
 def _same_crashes(evidence: Evidence, failure: Failure) -> list[Failure]:
-    if failure.kind != "crashed":
+    if failure.kind != "crashed" or (failure.step is None and evidence.made_progress):
         return []
     # An error during start-up has no step, so it is the same only while the run has not moved on.
     recent = evidence.earlier if failure.step is not None else _since_progress(evidence.earlier)
-    return [each.failure for each in recent if each.failure and _fingerprint(each.failure) == _fingerprint(failure)]
+    same = [each.failure for each in recent if each.failure and _fingerprint(each.failure) == _fingerprint(failure)]
+    # Where no steps can be seen, only the very same output shows that the command got no further.
+    return [other for other in same if other.traceback == failure.traceback or not evidence.progress_is_a_guess]
 
 
 def _fingerprint(failure: Failure) -> tuple[int | None, str]:

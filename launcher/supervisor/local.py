@@ -5,19 +5,25 @@ import signal
 import subprocess
 
 from launcher.config.interpreter import search_path
+from launcher.config.schema import Config
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.supervisor.processes import signal_descendants
 from launcher.supervisor.program import Program, python_module
-from launcher.supervisor.supervisor import Process, with_threads
+from launcher.supervisor.supervisor import with_threads
+from launcher.supervisor.watch import Process
 
 
 class LocalRanks:
-    def __init__(self, run: Run, count: int) -> None:
-        self.run, self.count = run, count
+    def __init__(self, run: Run, config: Config) -> None:
+        self.run, self.count = run, config.tasks
+        self.threads = len(os.sched_getaffinity(0)) // config.resources.ranks
+
+    def address(self) -> str:
+        return "127.0.0.1"
 
     def start(self, program: Program, environment: dict[str, str]) -> list[Process]:
-        shared = with_threads(environment | search_path(), len(os.sched_getaffinity(0)) // self.count)
+        shared = with_threads(environment | search_path(), self.threads)
         shared.setdefault("GLOO_SOCKET_IFNAME", "lo")
         # Idle OpenMP threads spin for long by default, which makes a step several times slower on a busy workstation.
         if "OMP_WAIT_POLICY" not in shared:
@@ -25,11 +31,13 @@ class LocalRanks:
         return [self._start(program, rank, shared) for rank in range(self.count)]
 
     def _start(self, program: Program, rank: int, environment: dict[str, str]) -> Process:
+        # Rank 0 has the terminal, so that breakpoint() gives a prompt. The others pass theirs, and wait for it.
+        own = {protocol.RANK: str(rank), protocol.RANKS: str(self.count)} | ({"PYTHONBREAKPOINT": "0"} if rank else {})
         with self.run.rank_log(rank).open("ab") as log:
             return subprocess.Popen(
                 python_module("launcher.supervisor", program.as_argument()).command,
-                env=environment | {protocol.RANK: str(rank), protocol.RANKS: str(self.count)},
-                stdin=subprocess.DEVNULL,
+                env=environment | own,
+                stdin=subprocess.DEVNULL if rank else None,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,  # Ctrl-C goes to the supervisor alone

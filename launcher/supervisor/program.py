@@ -12,10 +12,23 @@ if TYPE_CHECKING:
     from launcher.config.schema import Config
 
 
+class Script(msgspec.Struct, frozen=True):
+    """The facts about a user's own command, which may know nothing of launcher."""
+
+    folder: str
+    notice: str | None  # the name of the signal that asks it to save and leave
+    per_node: bool
+    nodes: int
+    ranks_per_node: int
+    values: dict[str, str]  # of the swept placeholders
+    python: str | None = None  # a shell command line to put in place of a first word `python`
+
+
 class Program(msgspec.Struct, frozen=True):
-    """A command that speaks the protocol: it tells its keeper when it listens, reports progress and records its end."""
+    """Without `script`, it speaks the protocol: it says when it listens, reports progress and records its end."""
 
     command: tuple[str, ...]
+    script: Script | None = None
 
     def as_argument(self) -> str:
         return json.dumps(msgspec.to_builtins(self))
@@ -27,10 +40,21 @@ class Program(msgspec.Struct, frozen=True):
 
 def program_of(config: Config) -> Program:
     """The program that trains or evaluates a run."""
-    return python_module("launcher.training", python=None if config.resources.local else config.slurm.python)
+    command, resources = config.command, config.resources
+    python = None if resources.local else config.slurm.python
+    if command is None:
+        return python_module("launcher.training", python=python)
+    notice = None if command.signal == "none" else f"SIG{command.signal}"
+    layout = command.per_node, resources.nodes, resources.ranks_per_node
+    return Program(tuple(command.words), Script(str(command.folder), notice, *layout, command.values, python))
+
+
+def through_shell(line: str) -> tuple[str, ...]:
+    """The start of a command that runs a shell command line. The words that follow it stay text."""
+    return "bash", "-c", f'exec {line} "$@"', "bash"
 
 
 def python_module(*words: str, python: str | None = None) -> Program:
     """`python` is a shell command line, such as a container's. By default it is this Python."""
-    start = (sys.executable,) if python is None else ("bash", "-c", f'exec {python} "$@"', "bash")
+    start = (sys.executable,) if python is None else through_shell(python)
     return Program((*start, "-P", "-u", "-m", *words))  # -P keeps the working directory from hiding modules

@@ -30,10 +30,25 @@ class Status:
     history: History
     state: State
     detail: str | None = None
+    is_in_queue: bool = False  # whether the scheduler here lists a job that is known to be this run's
 
     @property
     def is_live(self) -> bool:
         return self.state in ("pending", "running")
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether `resume` may help. After bad input it is the error's own message that says what to do."""
+        return self.state != "completed" and not (
+            self.state == "failed" and self.failure and self.failure.kind == "error"
+        )
+
+    @property
+    def has_steps(self) -> bool:
+        """A command need not report any."""
+        if self.history.attempts:
+            return self.time.has_steps
+        return bool(self.total_steps) or not self.run.config_values().get("command")
 
     @property
     def job_id(self) -> str | None:
@@ -48,7 +63,7 @@ class Status:
     def step(self) -> int:
         """While it runs, the step that it is at; otherwise the step that it would go on from."""
         if self.latest is None:
-            return 0
+            return 0 if self.history.submissions else max(self.run.checkpoint_steps(), default=0)
         return (
             self.latest.end_step if self.state == "running" and not self.latest.action else self.latest.saved_step
         ) or 0
@@ -146,6 +161,20 @@ def recorded_state(history: History) -> Finding | None:
     if attempt is None and submission.backend == "local" and (submission.cancelled or submission.withdrawn):
         return "cancelled" if submission.cancelled else "stopped", "before it started"
     return None
+
+
+def state_as_copy(run: Run, history: History) -> Finding | None:
+    """For a copy of a live run, whose records name the original's job and processes."""
+    submission = history.submissions[-1]
+    # The first release recorded only the log, which is in the slurm/ folder of the run or of its sweep.
+    original = submission.path or (submission.log and os.path.dirname(os.path.dirname(submission.log)))
+    if not original or not os.path.exists(original):  # it has moved, or this host mounts it elsewhere
+        return None
+    if any(
+        os.path.samefile(original, path) for path in ([run.path] if submission.path else [run.path, run.path.parent])
+    ):
+        return None
+    return "stopped", f"it is a copy of {original}"
 
 
 def state_by_process(run: Run, history: History) -> Finding:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from launcher.errors import UserError, suggestion
+from launcher.runs.redirect import ORIGINS, Redirect
 
 SHIPPED_JOBS = Path(__file__).parents[2] / "jobs"
 
@@ -20,6 +21,8 @@ def import_class(spec: str, base: type, code: Path | None = None) -> Any:
         raise UserError(f"{spec!r} does not name a class. Write path/to/file.py:Class or package.module:Class.")
     if code and code.is_dir() and sys.path[0] != str(code):
         sys.path.insert(0, str(code))
+        if (code / ORIGINS).is_file():  # the job may put the original's folder on sys.path
+            Redirect(str(code)).install()
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # last, so that it hides nothing
     module = _import_file(Path(location), code) if location.endswith(".py") else _import_module(location)
@@ -51,7 +54,7 @@ def _import_module(name: str, own_jobs: Path | None = None) -> ModuleType:
 def _import_file(path: Path, code: Path | None) -> ModuleType:
     if code:
         copies = (code.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))
-        path = next((copy for copy in copies if copy.is_file()), path)
+        path = next((copy for copy in copies if copy.is_file() and code.resolve() in copy.resolve().parents), path)
     if not path.is_file():
         raise UserError(
             f"There is no file {path}. {suggestion(path.name, [near.name for near in path.parent.glob('*.py')])}"

@@ -20,6 +20,7 @@ from launcher.config.tree import Tree
 from launcher.config.validation import validate
 from launcher.errors import UserError
 from launcher.runs.directory import Run
+from launcher.runs.importable import editable_modules
 from launcher.session import checkpoints
 from launcher.training.callbacks import build_callback
 from launcher.training.fingerprint import describe_data
@@ -55,9 +56,9 @@ def answer(request: PreflightRequest) -> PreflightReply:
     paths = paths_in(params)
     if request.resumes and any(str(path) != Tree(request.old_params).get(key) for key, path in paths.items()):
         _check_same_data(kind(params), Run(request.resumes))
-    return PreflightReply(
-        values, set(paths), samples, _sources(config), torch.cuda.device_count() if config.resources.local else 0
-    )
+    gpus = torch.cuda.device_count() if config.resources.local else 0
+    modules = _once(["modules", sys.path], editable_modules)
+    return PreflightReply(values, set(paths), samples, _sources(config), gpus, modules)
 
 
 def _once(key: list[Any], compute: Any) -> Any:

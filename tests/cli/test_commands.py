@@ -172,12 +172,12 @@ def test_a_run_keeps_its_code_until_resume_asks_for_todays(cli, tmp_path, run):
 
 
 def test_too_much_code_is_refused(tmp_path):
-    from launcher.runs.snapshot import MAX_BYTES, code_files
+    from launcher.runs.sources import MAX_BYTES, job_sources
 
     with (tmp_path / "huge.so").open("wb") as file:
         file.truncate(MAX_BYTES + 1)
     with pytest.raises(UserError, match=r"over 50 MB.*huge\.so"):
-        code_files([tmp_path / "*"])
+        job_sources([tmp_path / "*"], {}, "")
 
 
 @slow

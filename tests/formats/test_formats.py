@@ -33,6 +33,6 @@ def test_a_newer_format_is_refused_by_name(stored):
     torch.save(torch.load(path, weights_only=True) | {"format": 2}, path)
     with pytest.raises(launcher.UserError, match=r"step-000000006\.pt has format 2.*Upgrade"):
         launcher.load_job(stored)
-    (stored / "config.json").write_text('{"format": 2}')
-    with pytest.raises(launcher.UserError, match=r"config\.json has format 2.*Upgrade"):
+    (stored / "config.json").write_text('{"format": 3}')
+    with pytest.raises(launcher.UserError, match=r"config\.json has format 3.*Upgrade"):
         launcher.status(stored)

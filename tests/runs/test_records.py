@@ -7,7 +7,7 @@ from launcher.runs.directory import Run
 from launcher.runs.events import first_failure
 from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, write_json
 from launcher.runs.goodput import time_spent
-from launcher.runs.heartbeat import Heartbeat, Watchdog
+from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
 from launcher.runs.history import Attempt, History, Submission
 from launcher.runs.protocol import Failed, Failure
 from launcher.slurm.status import status_of
@@ -85,7 +85,8 @@ def test_where_the_time_went():
 def test_the_watchdog_counts_silence_but_not_a_suspension_or_a_slow_start(run, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    watchdog = Watchdog(run := Run(make_run(run)), hang_seconds=10)
+    run = Run(make_run(run))
+    watchdog = Watchdog(lambda: last_beat(run), hang_seconds=10)
 
     def trips_within(seconds, starting=False):
         for _ in range(seconds):

@@ -1,0 +1,80 @@
+"""Turns `run` into a checked plan: the user's own command in place of a job. Nothing is written or queued here."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.actions.command_code import check_command, command_sources
+from launcher.actions.drafts import Draft, draft
+from launcher.actions.planning import Plan, PlannedRun, new_folder, refuse_mixed_places, run_paths
+from launcher.config.layers import Flags
+from launcher.config.overrides import Override, parse_overrides, parse_sweep
+from launcher.config.placeholders import BUILT_IN, names_in
+from launcher.config.schema import Config
+from launcher.config.tree import Origin, Tree
+from launcher.config.words import module_of, script_index
+from launcher.errors import UserError
+from launcher.runs.directory import RUNS, Run
+
+_JOB_SECTIONS = ("job", "params", "train", "optimizers", "validation", "callbacks", "scaling")
+_OWN_SECTIONS = ("resources", "slurm", "recovery")  # a swept key of these is ours, even if the command names it too
+
+
+def plan_run(
+    words: Sequence[str],
+    overrides: Sequence[str],
+    flags: Flags,
+    run_dir: str | Path | None,
+    sweep: Sequence[str] = (),
+    per_node: bool = False,
+) -> Plan:
+    if not words:
+        raise UserError("There is no command. Put it after --, as in: launcher run --local -- python train.py")
+    shared, variants = parse_overrides(overrides), parse_sweep(sweep)
+    folder = new_folder(run_dir, RUNS, _name_of(words))
+    drafts = [_draft(words, per_node, shared, variant, flags) for variant in variants]
+    refuse_mixed_places(drafts)
+    configs = [each.config for each in drafts]
+    runs = [PlannedRun(Run(path), config) for path, config in zip(run_paths(folder, variants), configs, strict=True)]
+    doubts = dict.fromkeys(doubt for config in configs for doubt in check_command(config))
+    return Plan(folder, runs, command_sources(configs), doubts=list(doubts))
+
+
+def refuse_job_keys(overrides: Sequence[Override]) -> None:
+    """A profile may have them, but one that was typed for this command would silently do nothing."""
+    for override in overrides:
+        if override.key.partition(".")[0] in _JOB_SECTIONS and override.key not in ("train.workers", "train.device"):
+            raise UserError(f"{override.key} is a setting of a Job. A command's own arguments go after --.")
+
+
+def with_watch_implied(overrides: Sequence[Override], watch: str | None = None) -> list[Override]:
+    """To give a hang timeout is to ask for the watchdog."""
+    asks = watch is None and any(override.key == "recovery.hang_timeout" for override in overrides)
+    return [*parse_overrides({"command.watch": "output"} if asks else {}), *overrides]
+
+
+def _draft(
+    words: Sequence[str], per_node: bool, shared: list[Override], variant: Sequence[Override], flags: Flags
+) -> Draft:
+    named = {name for word in words for name in names_in(word)}
+    values, settings = {}, list(shared)
+    for each in variant:
+        section = each.key.partition(".")[0]
+        if each.key in BUILT_IN:
+            raise UserError(f"--sweep {each.key}: launcher fills in {{{each.key}}} itself. Choose another name.")
+        if each.key in named:
+            value = each.layer.get(tuple(each.key.split(".")))
+            values[each.key] = value if isinstance(value, str) else each.text  # a number stays as it was typed
+        elif section not in Config.model_fields or section in _JOB_SECTIONS:
+            raise UserError(f"--sweep {each.key}: the command never uses it. Write {{{each.key}}} where it belongs.")
+        if each.key not in named or section in _OWN_SECTIONS:
+            settings.append(each)
+    refuse_job_keys(settings)
+    command = {"words": list(words), "folder": os.getcwd(), "values": values, "per_node": per_node}
+    base = Tree({"command": command}, {(): Origin("the command line", Path.cwd())})
+    return draft(base, with_watch_implied(settings), flags)
+
+
+def _name_of(words: Sequence[str]) -> str:
+    index = script_index(words)
+    return (module_of(words) if index is None else None) or Path(words[index or 0]).stem

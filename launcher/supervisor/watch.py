@@ -1,0 +1,171 @@
+"""Watches the ranks of one attempt, until they have ended or should be killed."""
+
+import logging
+import math
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from launcher.config.durations import to_seconds
+from launcher.runs.events import rank_events, read_progress
+from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
+from launcher.runs.logs import DEBUGGER_PROMPT, Tail
+from launcher.runs.protocol import (
+    CLEAN_ENDS,
+    DUMP_STACKS,
+    TIME_LIMIT_WARNING,
+    Exited,
+    Failed,
+    Failure,
+    RankEvent,
+    Stopped,
+)
+from launcher.supervisor.attempts import OpenAttempt
+
+POLL_SECONDS = 0.05
+LOOK_SECONDS = 0.5  # between looks at the run directory
+REPORT_SECONDS = 2.0  # for the other ranks to record their side of a failure, and for stacks to be written
+EXIT_SECONDS = 20.0  # for the ranks to exit once their work is saved
+SEARCH_SECONDS = 60.0  # between searches for a command's checkpoints
+
+Process = subprocess.Popen[bytes]
+
+log = logging.getLogger(__name__)
+
+
+class Watch:
+    """For ranks that speak the protocol. `signals` grows as the supervisor receives them."""
+
+    def __init__(self, attempt: OpenAttempt, signals: list[int], has_its_run: Callable[[], bool]) -> None:
+        self.attempt, self.run, self.signals, self.has_its_run = attempt, attempt.run, signals, has_its_run
+        self.hang_seconds = to_seconds(attempt.config.recovery.hang_timeout)
+        self.watchdog = Watchdog(self._stamp, self.hang_seconds)
+        self.processes: list[Process] = []
+        self.is_stopping = self.is_cancelled = self.has_hung = False
+        self.deadline = math.inf
+
+    def wait(self, processes: list[Process]) -> Failure | None:
+        """Returns a failure that the ranks could not record."""
+        self.processes, next_look = processes, 0.0
+        while any(process.poll() is None for process in processes) and time.monotonic() < self.deadline:
+            time.sleep(POLL_SECONDS)
+            if self.signals and not self.is_stopping:
+                self._stop()
+            if self.signals.count(signal.SIGINT) > 1:
+                break
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + LOOK_SECONDS
+                with suppress(OSError):  # a network file system's hiccup must not end the ranks
+                    self._look()
+        return self._unrecorded_failure()
+
+    def _stop(self) -> None:
+        self.is_stopping = True
+        if self.attempt.allocation is None:  # a scheduler signals the ranks itself
+            self._signal_ranks(signal.SIGTERM)
+        if self.has_its_run():
+            self.attempt.requeue_if_job_is_ending()
+        self._kill_within(self._seconds_to_save())
+        if signal.SIGINT in self.signals:
+            log.warning("Saving first. A second Ctrl-C leaves at once.")
+
+    def _look(self) -> None:
+        if not self.has_its_run():
+            self._kill_within(0)
+            return
+        if not self.is_cancelled and self.attempt.is_cancelled:
+            self.is_cancelled = True
+            if self.attempt.allocation is None:
+                self._stop()
+            else:  # `launcher cancel` may be out of the scheduler's reach. srun would answer TERM with KILL
+                self._signal_ranks(TIME_LIMIT_WARNING)
+        events = rank_events(self.run, self.attempt.number)
+        if any(isinstance(event, Failed) for event in events) or any(process.poll() for process in self.processes):
+            self._kill_within(REPORT_SECONDS)
+        elif self._work_is_saved(events):
+            self._kill_within(EXIT_SECONDS)
+        elif not self.has_hung and self._is_silent() and not self._is_in_the_debugger():
+            self.has_hung = True
+            self._end_hung_ranks()
+
+    def _seconds_to_save(self) -> float:
+        return math.inf if read_progress(self.run, self.attempt.number) else 0  # while starting, it has nothing to save
+
+    def _work_is_saved(self, events: list[RankEvent]) -> bool:
+        return any(isinstance(event, CLEAN_ENDS) for event in events)
+
+    def _stamp(self) -> object:
+        return last_beat(self.run)
+
+    def _is_silent(self) -> bool:
+        return self.watchdog.has_tripped(starting=not self.run.progress_file(self.attempt.number).exists())
+
+    def _is_in_the_debugger(self) -> bool:
+        return self.attempt.allocation is None and Tail(self.run.rank_log(0)).read(100).endswith(DEBUGGER_PROMPT)
+
+    def _end_hung_ranks(self) -> None:
+        self._signal_ranks(DUMP_STACKS)
+        self._kill_within(REPORT_SECONDS)
+
+    def _describe_hang(self) -> str:
+        return f"No progress for {self.hang_seconds:g} s (recovery.hang_timeout). The logs have the stacks."
+
+    def _unrecorded_failure(self) -> Failure | None:
+        if self.has_hung:
+            return Failure("hung", self._describe_hang())
+        if self._work_is_saved(rank_events(self.run, self.attempt.number)):
+            return None
+        codes = sorted({process.poll() or 0 for process in self.processes})
+        return Failure("killed", f"The ranks ended without saying why (exit codes {codes}). See the logs.")
+
+    def _kill_within(self, seconds: float) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + seconds)
+
+    def _signal_ranks(self, number: int) -> None:
+        for process in self.processes:
+            process.send_signal(number)
+
+
+class ScriptWatch(Watch):
+    """For a user's command, whose ranks may end one by one and need not give any sign of life."""
+
+    def __init__(self, attempt: OpenAttempt, signals: list[int], has_its_run: Callable[[], bool]) -> None:
+        assert attempt.signs
+        self.signs, self.command = attempt.signs, attempt.signs.command
+        super().__init__(attempt, signals, has_its_run)
+        self.heartbeat = Heartbeat(self.run, hang_seconds=10)  # for `status` alone
+        self.next_search = time.monotonic() + SEARCH_SECONDS
+
+    def _look(self) -> None:
+        super()._look()
+        if not self.has_its_run():
+            return
+        self.heartbeat.beat()
+        if time.monotonic() > self.next_search and not self.is_stopping:  # so that it is known if our own node dies
+            self.next_search = time.monotonic() + SEARCH_SECONDS
+            self.attempt.note_progress()
+
+    def _seconds_to_save(self) -> float:
+        """A command may take no notice. A scheduler sets its own limit."""
+        if self.attempt.allocation or read_progress(self.run, self.attempt.number):
+            return math.inf
+        return to_seconds(self.command.save_timeout)
+
+    def _work_is_saved(self, events: list[RankEvent]) -> bool:
+        have_exited = sum(isinstance(event, Exited) for event in events) == self.signs.tasks
+        return have_exited or any(isinstance(event, Stopped) for event in events)
+
+    def _stamp(self) -> object:
+        return self.command.watch and self.signs.stamp()
+
+    def _is_silent(self) -> bool:
+        return self.command.watch is not None and self.watchdog.has_tripped()
+
+    def _end_hung_ranks(self) -> None:
+        self._kill_within(0)  # the signal that asks for stacks means something else to a script
+
+    def _describe_hang(self) -> str:
+        what = "No output" if self.command.watch == "output" else f"No change to {self.command.watch}"
+        return f"{what} for {self.hang_seconds:g} s (command.watch, recovery.hang_timeout)."
