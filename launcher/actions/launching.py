@@ -68,6 +68,8 @@ def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | 
                 ranks = LocalRanks(run, planned.config)
                 supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config), ranks)
                 supervisor()
+            if not plan.is_sweep and not supervisor.has_its_run():
+                raise UserError(f"{run.path} was deleted or replaced while it ran, so its ranks were ended.")
             if supervisor.signals:
                 return supervisor.signals[0]
         return None

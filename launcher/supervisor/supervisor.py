@@ -64,7 +64,7 @@ class Supervisor:
         }
         if self.program.script:
             variables |= {"MASTER_ADDR": self.ranks.address(), "MASTER_PORT": str(_free_port())}
-        watch = (ScriptWatch if self.program.script else Watch)(attempt, self.signals, self._has_its_run)
+        watch = (ScriptWatch if self.program.script else Watch)(attempt, self.signals, self.has_its_run)
         processes = self.ranks.start(self.program, variables)
         try:
             failure = watch.wait(processes)
@@ -72,12 +72,12 @@ class Supervisor:
             for process in processes:
                 if process.poll() is None:
                     self.ranks.kill(process)
-        if not self._has_its_run():
-            log.warning("%s has been deleted or replaced, so its ranks were ended.", self.run.path)
+        if not self.has_its_run():
+            log.info("%s has been deleted or replaced, so its ranks were ended.", self.run.path)
             return Decision("cancel", "cancelled")
         return attempt.close(bool(self.signals), failure)
 
-    def _has_its_run(self) -> bool:
+    def has_its_run(self) -> bool:
         return self.run.identity() == self.identity and (self.run.path / "config.json").exists()
 
     @contextmanager
