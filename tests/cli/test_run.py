@@ -35,8 +35,9 @@ PROJECT = {
 EDITABLE = {
     "shelf.pth": "{project}/src\nimport linked_finder",
     "linked_finder.py": "import sys\nfrom importlib.machinery import PathFinder\nclass Finder:\n"
-    "    find_spec = lambda name, *_: PathFinder.find_spec(name, ['{project}/../elsewhere']) if name == 'linked' else None"
-    "\nsys.meta_path.append(Finder)",
+    "    def find_spec(name, *_):\n"
+    "        return PathFinder.find_spec(name, ['{project}/../elsewhere']) if name == 'linked' else None\n"
+    "sys.meta_path.append(Finder)",
     "linked-1.dist-info/METADATA": "Name: linked\nVersion: 1",
     "linked-1.dist-info/direct_url.json": '{{"dir_info": {{"editable": true}}}}',
 }
@@ -66,11 +67,9 @@ def plan(*words, overrides=(), sweep=(), local=True):
 def test_the_code_is_as_submitted_and_the_data_as_it_is(project, cli, words):
     launching.create(planned := plan(*words, "train.py"))
     for name, text in PROJECT.items():
-        (project / name).write_text(
-            text.replace("'V'", "'edited'").replace("python", "python -u") if text != "V" else "e"
-        )
+        (project / name).write_text(text.replace("'V'", "'edited'") if text != "V" else "e")
     (project / "lib/deep/nets/model.py").rename(project / "model.py")
-    (project / "data/x.csv").write_text("new")
+    write_files(project, {"data/x.csv": "new", "run.sh": "exit 1"})
     cli("resume", run := planned.folder)
     assert log_of(run) == "V V V V V new new train.py\n" and (project / "result").exists()
     assert not (run / "code" / "env").exists() and (run / "code" / "data").is_symlink()
