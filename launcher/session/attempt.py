@@ -12,6 +12,7 @@ from launcher.runs.directory import Run
 from launcher.runs.events import failed_event, record_event
 from launcher.runs.protocol import Completed, Failure, RankEvent, Returned, Stopped
 from launcher.session.failures import describe_failure
+from launcher.session.identity import check_identity, identity_at_start
 from launcher.session.placement import find_placement
 from launcher.session.signals import StopSignals
 from launcher.slurm.allocation import SlurmAllocation
@@ -33,6 +34,7 @@ class RankAttempt:
 
     def __init__(self, run: Run, signals: StopSignals) -> None:
         self.run, self.signals = run, signals
+        self.identity = identity_at_start(run)
         self.placement = find_placement()
         self.number = int(os.environ.get(protocol.ATTEMPT, 0))
         self.is_supervised = self.number > 0
@@ -41,12 +43,14 @@ class RankAttempt:
 
     def open(self, world: World) -> bool:
         """Returns whether there is work to do."""
+        check_identity(self.run, self.identity)
         if not self.is_supervised:
             self.number = world.from_first(self._open_own)
         return self.number > 0
 
     def end(self, world: World, completed: bool) -> None:
         """Records a clean end. The gather makes every rank wait for rank 0's save."""
+        check_identity(self.run, self.identity)
         signals = sorted(set().union(*world.gather(self.signals.received())))
         self._record(Completed(signals=signals) if completed else Stopped(signals=signals))
         if self._own:
@@ -56,6 +60,8 @@ class RankAttempt:
 
     def fail(self, error: BaseException, step: int | None) -> Failure:
         failure = describe_failure(error, self.run, self.placement.rank, step)
+        if self.run.identity() != self.identity:
+            return failure
         if self.number:
             self._record(failed_event(failure, sorted(self.signals.received())))
         if self._own:

@@ -11,6 +11,7 @@ import torch
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
 from launcher.session.checkpoints import FORMAT
+from launcher.session.identity import check_identity
 from launcher.session.plain_state import StateCopier, as_plain
 
 
@@ -21,8 +22,11 @@ class CheckpointWriter:
     during the next forward and backward pass, and `before_update` waits for that.
     """
 
-    def __init__(self, run: Run, keep: int, device: torch.device, on_durable: Callable[[int], None]) -> None:
-        self._run, self._keep, self._device, self._on_durable = run, keep, device, on_durable
+    def __init__(
+        self, run: Run, identity: str | None, keep: int, device: torch.device, on_durable: Callable[[int], None]
+    ) -> None:
+        self._run, self._identity = run, identity
+        self._keep, self._device, self._on_durable = keep, device, on_durable
         self._copier = StateCopier()
         self._optimizers_are_copied = threading.Event()
         self._optimizers_are_copied.set()
@@ -35,7 +39,7 @@ class CheckpointWriter:
         """With `is_last`, nothing will change the state before `wait`, so tensors on the CPU need no copy."""
         self.wait()
         copy = as_plain if is_last else self._copier.copy
-        copied = copy({"format": FORMAT, **state, "optimizers": None})
+        copied = copy({"format": FORMAT, "run": self._identity, **state, "optimizers": None})
         self._finish_copies()
         self._optimizers_are_copied.clear()
         self._write = self._thread.submit(self._store, copied, state.get("optimizers"), copy, best_step)
@@ -61,7 +65,8 @@ class CheckpointWriter:
                 self._finish_copies()
         finally:
             self._optimizers_are_copied.set()
-        with publishing(self._run.checkpoint(state["step"])) as file:
+        check_identity(self._run, self._identity)
+        with publishing(self._run.checkpoint(state["step"])) as file:  # fails if the folder is deleted meanwhile
             torch.save(state, file)
         self._on_durable(state["step"])
         self._link_best(best_step)

@@ -55,6 +55,7 @@ def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
     for step in reversed(run.checkpoint_steps()):
         path = run.checkpoint(step)
         if (damage := damage_in(path)) is None:
+            _refuse_a_strangers(path, run)
             return path, damaged
         log.warning("%s is damaged: %s.", path, damage)
         damaged[path] = damage
@@ -64,6 +65,16 @@ def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
             f"No whole checkpoint is left in {run.checkpoints} ({found}). Restore one, or submit a new run."
         )
     return None, {}
+
+
+def _refuse_a_strangers(path: Path, run: Run) -> None:
+    """Checkpoints of the first release name no run, and are taken on trust."""
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if isinstance(state, dict) and state.get("run") not in (None, run.identity()):
+        raise UserError(
+            f"{path} was saved by another run. Move it out of {run.checkpoints}. "
+            "To start from another run's weights, submit a new run that loads them (train.init_from, for a Job)."
+        )
 
 
 def checkpoint_to_resume(run: Run) -> tuple[Path | None, list[str]]:

@@ -4,11 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
-from launcher.runs.directory import Run
 from launcher.runs.events import write_progress
 from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.protocol import ProgressRecord
+from launcher.session.attempt import RankAttempt
+from launcher.session.identity import check_identity
 from launcher.session.stopwatch import Stopwatch
 
 REPORT_SECONDS = 1.0
@@ -17,8 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class ProgressReporter:
-    def __init__(self, run: Run, attempt: int, is_first: bool, heartbeat: Heartbeat, stopwatch: Stopwatch) -> None:
-        self._run, self._attempt, self._is_first = run, attempt, is_first
+    def __init__(self, attempt: RankAttempt, is_first: bool, heartbeat: Heartbeat, stopwatch: Stopwatch) -> None:
+        self._attempt, self._is_first = attempt, is_first
         self._heartbeat, self._stopwatch = heartbeat, stopwatch
         self._record = ProgressRecord(start_step=0, end_step=0, saved_step=0)
         self._has_begun = False
@@ -62,9 +64,11 @@ class ProgressReporter:
 
     def _publish(self) -> None:
         if self._is_first and self._has_begun:
-            with self._lock:
+            # The record is written again in a second, so a file server's hiccup is no reason to end the training.
+            with self._lock, suppress(OSError):
+                check_identity(self._attempt.run, self._attempt.identity)
                 self._record.time = time.time()
-                write_progress(self._run, self._attempt, self._record)
+                write_progress(self._attempt.run, self._attempt.number, self._record)
 
 
 class BeatOnLog(logging.Handler):

@@ -13,6 +13,7 @@ from launcher.runs.heartbeat import Heartbeat
 from launcher.session import checkpoints
 from launcher.session.attempt import RankAttempt
 from launcher.session.checkpoint_writer import CheckpointWriter
+from launcher.session.identity import check_identity
 from launcher.session.metrics import MetricsWriter, finite_or_none
 from launcher.session.progress import BeatOnLog, ProgressReporter
 from launcher.session.stopwatch import Stopwatch
@@ -27,11 +28,11 @@ class RankSession:
 
     def __init__(self, attempt: RankAttempt, world: World) -> None:
         self.run, self.attempt, self.signals, self.world = attempt.run, attempt.number, attempt.signals, world
-        self.config = self.run.config()
+        self.identity, self.config = attempt.identity, self.run.config()
         heartbeat = Heartbeat(self.run, to_seconds(self.config.recovery.hang_timeout))
         heartbeat.beat()
         self.stopwatch = Stopwatch(self._seconds_since_start() if world.is_first else 0.0)
-        self.progress = ProgressReporter(self.run, self.attempt, world.is_first, heartbeat, self.stopwatch)
+        self.progress = ProgressReporter(attempt, world.is_first, heartbeat, self.stopwatch)
         self._beat_on_log = BeatOnLog(heartbeat)
         logging.getLogger().addHandler(self._beat_on_log)
         self._metrics: MetricsWriter | None = None
@@ -51,10 +52,12 @@ class RankSession:
 
     def begin(self, step: int, total_steps: int | None, first_step_to_log: int) -> None:
         """Ends the start-up. `step` counts the finished steps."""
+        self.signals.received()  # takes back the handlers that the start-up has replaced
         if self.world.is_first:
+            check_identity(self.run, self.identity)
             self._metrics = MetricsWriter(self.run, self.attempt, first_step_to_log)
-            keep = self.config.checkpoint.keep
-            self._writer = CheckpointWriter(self.run, keep, self.world.device, self.progress.note_durable)
+            keep, device = self.config.checkpoint.keep, self.world.device
+            self._writer = CheckpointWriter(self.run, self.identity, keep, device, self.progress.note_durable)
         self._last_save = time.monotonic()
         self.stopwatch.switch("compute")
         self.progress.begin(step, total_steps, self._metrics.latest if self._metrics else {})
@@ -98,6 +101,7 @@ class RankSession:
         with self.stopwatch.phase("saving"):
             self._writer.wait()
         if results is not None:
+            check_identity(self.run, self.identity)
             write_json(self.run.results, {"step": step, **finite_or_none(results)})
         self.progress.report()
         outcome = "Stopped" if results is None else "Completed"

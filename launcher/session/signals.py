@@ -17,7 +17,15 @@ from typing import Any
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import read_events
-from launcher.runs.protocol import DUMP_STACKS, EXIT_CTRL_C, LISTENING, STOP_SIGNALS, TIME_LIMIT_WARNING, Signalled
+from launcher.runs.protocol import (
+    CLEAN_ENDS,
+    DUMP_STACKS,
+    EXIT_CTRL_C,
+    LISTENING,
+    STOP_SIGNALS,
+    TIME_LIMIT_WARNING,
+    RankEvent,
+)
 from launcher.session.placement import find_placement
 from launcher.supervisor.processes import is_ancestor
 
@@ -60,6 +68,9 @@ class StopSignals:
         for number in STOP_SIGNALS:
             if signal.getsignal(number) is not self._handler:
                 self._job_handlers[number] = self._install(number)
+                if _keeper_has_passed_on(number):  # and the job's handler has had it
+                    self._received.add(number)
+                    del self._job_handlers[number]
         return {signal.Signals(number).name for number in self._received}
 
     def run_job_handlers(self) -> None:
@@ -84,8 +95,8 @@ class StopSignals:
         for number, plain in _PLAIN_HANDLERS.items():
             if signal.getsignal(number) is self._handler:
                 signal.signal(number, self._job_handlers.get(number, plain))
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and (events := _slurm_keepers_events()):
-            signal.signal(signal.SIGTERM, _OutlivesPreemption(events))
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_below_slurm_keeper():
+            signal.signal(signal.SIGTERM, _OutlivesPreemption())
 
     def _install(self, number: int) -> Any:
         earlier = signal.signal(number, self._handler)
@@ -104,21 +115,33 @@ class _OutlivesPreemption:
     The rank may need its pool or manager to finish the step that it is about to save.
     """
 
-    def __init__(self, keepers_events: Path) -> None:
-        self._events, self._birth = keepers_events, time.time()
+    def __init__(self) -> None:
+        self._since = time.time()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        signal.signal(number, signal.SIG_DFL)  # so that the rank can still end it
+        since = self._since
         time.sleep(KEEPER_SECONDS)
-        events = (event for event in read_events(self._events) if isinstance(event, Signalled))
-        if not any("SIGTERM" in event.signals and event.time > self._birth for event in events):
+        self._since = time.time()  # each of SLURM's signals excuses one, so the rank can still end this child
+        events = _keepers_events()
+        is_from_slurm = any("SIGTERM" in event.signals and event.time > since for event in events)
+        if not is_from_slurm or any(isinstance(event, CLEAN_ENDS) for event in events):
+            signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
 
-def _slurm_keepers_events() -> Path | None:
-    if protocol.ATTEMPT not in os.environ or protocol.RANK in os.environ:
-        return None
-    return Run(Path(os.environ[protocol.RUN])).rank_file(int(os.environ[protocol.ATTEMPT]), find_placement().rank)
+def _is_below_slurm_keeper() -> bool:
+    return protocol.ATTEMPT in os.environ and protocol.RANK not in os.environ
+
+
+def _keepers_events() -> list[RankEvent]:
+    if protocol.ATTEMPT not in os.environ:
+        return []
+    path = Run(Path(os.environ[protocol.RUN])).rank_file(int(os.environ[protocol.ATTEMPT]), find_placement().rank)
+    return [event for event in read_events(path) if isinstance(event, RankEvent)]
+
+
+def _keeper_has_passed_on(number: signal.Signals) -> bool:
+    return number == signal.SIGTERM and any({"SIGTERM", "SIGINT"} & {*event.signals} for event in _keepers_events())
 
 
 @contextmanager
