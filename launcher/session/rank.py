@@ -78,6 +78,7 @@ class RankSession:
     def log(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Any]) -> None:
         if self._metrics is None:
             return
+        check_identity(self.run, self.identity)
         self._metrics.write(step, values)
         for name, picture in pictures.items():
             self._metrics.write_picture(step, name, picture)
