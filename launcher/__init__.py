@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from launcher.actions.scripting import create, resume, submit
     from launcher.actions.shards import map_shards
     from launcher.errors import UserError
+    from launcher.session.script.session import Session
     from launcher.training.callbacks import Callback
     from launcher.training.dynamic_batch import DynamicBatchSize
     from launcher.training.job import Job, Output, Progress
@@ -20,6 +21,7 @@ __all__ = [
     "Job",
     "Output",
     "Progress",
+    "Session",
     "Trainer",
     "UserError",
     "cancel",
@@ -38,6 +40,7 @@ _HOMES = {
     "Job": "training.job",
     "Output": "training.job",
     "Progress": "training.job",
+    "Session": "session.script.session",
     "Trainer": "training.trainer",
     "UserError": "errors",
     "cancel": "actions.control",

@@ -32,20 +32,23 @@ log = logging.getLogger(__name__)
 class RankAttempt:
     """Below a supervisor, the attempt is open already. Otherwise rank 0 does the supervisor's bookkeeping."""
 
-    def __init__(self, run: Run, signals: StopSignals) -> None:
+    def __init__(self, run: Run, signals: StopSignals, rank: int | None = None, size: int | None = None) -> None:
+        """`rank` and `size` are for a script, which may have started its ranks in any way."""
         self.run, self.signals = run, signals
         self.identity = identity_at_start(run)
         self.placement = find_placement()
+        if rank is not None and size is not None:
+            self.placement = self.placement._replace(rank=rank, size=size)
         self.number = int(os.environ.get(protocol.ATTEMPT, 0))
         self.is_supervised = self.number > 0
         self._start_time = time.time()
         self._own: OpenAttempt | None = None
 
-    def open(self, world: World) -> bool:
+    def open(self, world: World, even_if_completed: bool = False) -> bool:
         """Returns whether there is work to do."""
         check_identity(self.run, self.identity)
         if not self.is_supervised:
-            self.number = world.from_first(self._open_own)
+            self.number = world.from_first(lambda: self._open_own(even_if_completed))
         return self.number > 0
 
     def end(self, world: World, completed: bool) -> None:
@@ -53,10 +56,15 @@ class RankAttempt:
         check_identity(self.run, self.identity)
         signals = sorted(set().union(*world.gather(self.signals.received())))
         self._record(Completed(signals=signals) if completed else Stopped(signals=signals))
-        if self._own:
-            self._own.close()
+        self._close_own()
         if not self.is_supervised:
             world.barrier()  # a rank that left before the requeue could make SLURM end the job
+
+    def end_without_supervisor(self, completed: bool) -> None:
+        """Closes an attempt that this rank has opened, if it is still open. It waits for no other rank."""
+        if self._own and self.run.identity() == self.identity:
+            self._record(Completed() if completed else Stopped())
+            self._close_own()
 
     def fail(self, error: BaseException, step: int | None) -> Failure:
         failure = describe_failure(error, self.run, self.placement.rank, step)
@@ -64,13 +72,17 @@ class RankAttempt:
             return failure
         if self.number:
             self._record(failed_event(failure, sorted(self.signals.received())))
-        if self._own:
-            self._own.close()
+        self._close_own()
         return failure
 
-    def _open_own(self) -> int:
+    def _close_own(self) -> None:
+        own, self._own = self._own, None
+        if own:
+            own.close()
+
+    def _open_own(self, even_if_completed: bool) -> int:
         allocation = SlurmAllocation() if is_in_a_job() else None
-        submission = _claim_for_own_launcher(self.run, allocation.job_id if allocation else None)
+        submission = _claim_for_own_launcher(self.run, allocation.job_id if allocation else None, even_if_completed)
         if submission is None:
             log.info("%s has completed. There is nothing to do.", self.run.path)
             return 0
@@ -83,10 +95,10 @@ class RankAttempt:
         record_event(self.run.rank_file(self.number, self.placement.rank), event)
 
 
-def _claim_for_own_launcher(run: Run, job_id: str | None) -> int | None:
+def _claim_for_own_launcher(run: Run, job_id: str | None, even_if_completed: bool) -> int | None:
     """Claims a run for ranks that the user has started. Returns the submission, or None if the run has completed."""
     status = status_of(run)
-    if status.state == "completed":
+    if status.state == "completed" and not even_if_completed:
         return None
     last = status.history.submissions[-1] if status.history.submissions else None
     if last and last.backend == "external" and job_id and last.job_id == job_id and not last.cancelled:

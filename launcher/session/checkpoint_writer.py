@@ -40,7 +40,6 @@ class CheckpointWriter:
         self.wait()
         copy = as_plain if is_last else self._copier.copy
         copied = copy({"format": FORMAT, "run": self._identity, **state, "optimizers": None})
-        self._finish_copies()
         self._optimizers_are_copied.clear()
         self._write = self._thread.submit(self._store, copied, state.get("optimizers"), copy, best_step)
 
@@ -62,7 +61,6 @@ class CheckpointWriter:
         try:
             with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
                 state["optimizers"] = copy(optimizers, ("optimizers",))
-                self._finish_copies()
         finally:
             self._optimizers_are_copied.set()
         check_identity(self._run, self._identity)
@@ -85,7 +83,3 @@ class CheckpointWriter:
         for step in self._run.checkpoint_steps()[: -self._keep]:
             if step != best_step:
                 self._run.checkpoint(step).unlink(missing_ok=True)
-
-    def _finish_copies(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()

@@ -43,7 +43,7 @@ def damage_in(path: Path) -> str | None:
 
 def load(path: Path) -> dict[str, Any]:
     state = torch.load(path, map_location="cpu", weights_only=True)
-    version = state.get("format") if isinstance(state, dict) and "loop" in state else None
+    version = state.get("format") if isinstance(state, dict) and ("loop" in state or "ranks" in state) else None
     if isinstance(version, int) and version > FORMAT:
         raise UserError(f"{path} has format {version}; this launcher reads up to {FORMAT}. Upgrade launcher.")
     return from_plain(state)

@@ -13,6 +13,10 @@ _LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exit
 _HARDWARE = re.compile(r"CUDA (driver )?error(?!: (out of memory|device-side))|NCCL|cuDNN|ECC|Input/output error")
 
 
+class RanksApart(RuntimeError):
+    """Another rank has left the loop. If it has failed, its failure is the cause."""
+
+
 def describe_failure(error: BaseException, run: Run, rank: int, step: int | None) -> Failure:
     if is_disk_full(error):
         message = (
@@ -27,7 +31,7 @@ def describe_failure(error: BaseException, run: Run, rank: int, step: int | None
     if isinstance(error, FileNotFoundError) and str(run.code()) in str(error):
         message += ". The run's copy of the code has no data beside it: pass the data's path in params."
     distributed = "gloo" in message or type(error).__module__.startswith("torch.distributed")
-    kind = "peer" if distributed and _LOST_PEER.search(message) else "crashed"
+    kind = "peer" if isinstance(error, RanksApart) or (distributed and _LOST_PEER.search(message)) else "crashed"
     # The frames above the job's own code are ours and torch's; the log keeps them.
     own = error.__traceback__
     while own and not own.tb_frame.f_code.co_filename.startswith(str(run.code())):

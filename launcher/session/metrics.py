@@ -3,13 +3,13 @@
 import io
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
 from launcher.errors import UserError
 from launcher.runs.directory import Run
@@ -19,10 +19,13 @@ from launcher.runs.files import publishing, read_records
 class MetricsWriter:
     def __init__(self, run: Run, attempt: int, first_step: int) -> None:
         """Drops what earlier attempts logged from `first_step` on, since that work was not kept."""
+        from torch.utils.tensorboard import SummaryWriter  # slow, and only rank 0 needs it
+
         self._run = run
         kept = [record for record in read_records(run.metrics) if record["step"] < first_step]
         with publishing(run.metrics, durable=False) as file:
-            file.writelines(json.dumps(record).encode() + b"\n" for record in kept)
+            file.writelines(map(_line_of, kept))
+        self._last = kept[-1] if kept else {}
         self.latest: dict[str, float | None] = {key: value for record in kept for key, value in record.items()}
         self.latest.pop("step", None)
         # Unbuffered, so that a kill loses nothing and a forked loader worker has nothing to flush.
@@ -32,8 +35,14 @@ class MetricsWriter:
         )
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
+        """More values for the step of the last line are merged into that line."""
         finite = finite_or_none(values)
-        self._lines.write(json.dumps({"step": step, **finite}).encode() + b"\n")
+        if self._last.get("step") == step:
+            self._lines.truncate(self._lines.seek(0, os.SEEK_END) - len(_line_of(self._last)))
+        else:
+            self._last = {"step": step}
+        self._last |= finite
+        self._lines.write(_line_of(self._last))
         self.latest |= finite
         for name, value in values.items():
             self._board.add_scalar(name, value, step)
@@ -54,6 +63,10 @@ class MetricsWriter:
     def close(self) -> None:
         self._lines.close()
         self._board.close()
+
+
+def _line_of(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
 
 
 def finite_or_none(values: Mapping[str, float]) -> dict[str, float | None]:

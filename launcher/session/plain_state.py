@@ -20,10 +20,13 @@ class StateCopier:
 
     def __init__(self) -> None:
         self._buffers: dict[Key, torch.Tensor] = {}
+        self._gpus: set[torch.device] = set()
 
     def copy(self, value: Any, key: Key = ()) -> Any:
-        """A copy from a GPU is only queued: synchronise before reading it."""
-        return _plain(value, key, self._copy_tensor)
+        copied = _plain(value, key, self._copy_tensor)
+        while self._gpus:  # their copies are only queued so far
+            torch.cuda.current_stream(self._gpus.pop()).synchronize()
+        return copied
 
     def _copy_tensor(self, tensor: torch.Tensor, key: Key) -> torch.Tensor:
         if tensor.layout != torch.strided:
@@ -31,7 +34,9 @@ class StateCopier:
         buffer = self._buffers.get(key)
         if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
             buffer = self._buffers[key] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        return buffer.copy_(tensor.detach(), non_blocking=True)
+        if tensor.is_cuda:
+            self._gpus.add(tensor.device)
+        return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
 
 
 def as_plain(value: Any, key: Key = ()) -> Any:

@@ -1,6 +1,7 @@
 """What any training loop needs of its run: the vote, checkpoints, metrics and progress. Only rank 0 writes."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 class RankSession:
     """Every rank calls `load_checkpoint`, `begin`, then `vote`, `log` and `save` as it goes, `finish` and `close`."""
 
-    def __init__(self, attempt: RankAttempt, world: World) -> None:
+    def __init__(self, attempt: RankAttempt, world: World, beat_on_log: bool = True) -> None:
         self.run, self.attempt, self.signals, self.world = attempt.run, attempt.number, attempt.signals, world
         self.identity, self.config = attempt.identity, self.run.config()
         heartbeat = Heartbeat(self.run, to_seconds(self.config.recovery.hang_timeout))
@@ -34,7 +35,8 @@ class RankSession:
         self.stopwatch = Stopwatch(self._seconds_since_start() if world.is_first else 0.0)
         self.progress = ProgressReporter(attempt, world.is_first, heartbeat, self.stopwatch)
         self._beat_on_log = BeatOnLog(heartbeat)
-        logging.getLogger().addHandler(self._beat_on_log)
+        if beat_on_log:  # not in a script, whose logging.basicConfig() would then do nothing
+            logging.getLogger().addHandler(self._beat_on_log)
         self._metrics: MetricsWriter | None = None
         self._writer: CheckpointWriter | None = None
         self._last_save = time.monotonic()
@@ -102,11 +104,20 @@ class RankSession:
         with self.stopwatch.phase("saving"):
             self._writer.wait()
         if results is not None:
-            check_identity(self.run, self.identity)
-            write_json(self.run.results, {"step": step, **finite_or_none(results)})
+            self.write_results(step, results)
         self.progress.report()
         outcome = "Stopped" if results is None else "Completed"
         log.info("%s at step %d. Time: %s.", outcome, step, self.stopwatch.summary())
+
+    def latest_metrics(self) -> dict[str, float]:
+        """The last logged value of each of the script's or job's own names. Empty except on rank 0."""
+        latest = self._metrics.latest if self._metrics else {}
+        return {name: math.nan if value is None else value for name, value in latest.items() if "speed/" not in name}
+
+    def write_results(self, step: int, results: Mapping[str, float]) -> None:
+        if self.world.is_first:
+            check_identity(self.run, self.identity)
+            write_json(self.run.results, {"step": step, **finite_or_none(results)})
 
     def close(self) -> None:
         """After a crash too, a write in flight is worth finishing, and the last step worth reporting."""

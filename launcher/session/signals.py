@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import faulthandler
+import mmap
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -26,7 +28,7 @@ from launcher.runs.protocol import (
     TIME_LIMIT_WARNING,
     RankEvent,
 )
-from launcher.session.placement import find_placement
+from launcher.slurm.environment import task_rank
 from launcher.supervisor.processes import is_ancestor
 
 KEEPER_SECONDS = 0.2  # for a keeper to record a signal that has reached all processes of the job
@@ -48,23 +50,34 @@ class StopSignals:
         self._handler = self._note  # one object, so that it can be told from other handlers
         self._earlier_handlers: dict[int, Any] = {}
         self._job_handlers: dict[int, Any] = {}
+        self._is_leaving = mmap.mmap(-1, 1)  # a flag that forked children see too
 
-    def listen(self) -> None:
+    def listen(self, script_handlers: bool = False) -> None:
+        """With `script_handlers`, the handlers so far are the user's own, and count as the job's."""
         self._earlier_handlers = {number: self._install(number) for number in STOP_SIGNALS}
+        if script_handlers:
+            self._job_handlers = {number: each for number, each in self._earlier_handlers.items() if callable(each)}
         signal.siginterrupt(signal.SIGCONT, False)  # submitit handles CONT, which SLURM sends along
         signal.pthread_sigmask(signal.SIG_BLOCK, {TIME_LIMIT_WARNING})
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS - {TIME_LIMIT_WARNING})  # the keeper has held them
         StopSignals.listening = self
+        # As the process exits, multiprocessing sends TERM to the workers that are left, and waits for them.
+        multiprocessing.util.Finalize(None, self._is_leaving.write_byte, [1], exitpriority=0)
         keeper = int(os.environ.get(protocol.KEEPER, 0))
         if keeper and is_ancestor(keeper):
             faulthandler.register(DUMP_STACKS, file=sys.__stderr__ or 2)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {DUMP_STACKS})
             os.kill(keeper, LISTENING)
 
-    def received(self) -> set[str]:
-        """The names of the signals so far. It also takes back any signal for which the job has set a handler."""
+    def has_any(self) -> bool:
+        """Cheap enough for every step."""
         if signal.sigtimedwait({TIME_LIMIT_WARNING}, 0):
             self._received.add(TIME_LIMIT_WARNING)
+        return bool(self._received)
+
+    def received(self) -> set[str]:
+        """The names of the signals so far. It also takes back any signal for which the job has set a handler."""
+        self.has_any()
         for number in STOP_SIGNALS:
             if signal.getsignal(number) is not self._handler:
                 self._job_handlers[number] = self._install(number)
@@ -82,7 +95,7 @@ class StopSignals:
 
     def release(self) -> None:
         """After a signal the handlers stay: the process is leaving, and a late TERM must not end it before it has."""
-        if self.received():
+        if StopSignals.listening is not self or self.received():
             return
         StopSignals.listening = None
         for number, handler in (self._earlier_handlers | self._job_handlers).items():
@@ -97,6 +110,20 @@ class StopSignals:
                 signal.signal(number, self._job_handlers.get(number, plain))
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_below_slurm_keeper():
             signal.signal(signal.SIGTERM, _OutlivesPreemption())
+        if loader_signals := sys.modules.get("torch.utils.data._utils.signal_handling"):
+            set_up = loader_signals._set_worker_signal_handlers  # a DataLoader's worker calls this first
+
+            def set_up_deaf() -> None:
+                set_up()
+                for number in _PLAIN_HANDLERS:
+                    signal.signal(number, self._note_in_worker)
+
+            vars(loader_signals)["_set_worker_signal_handlers"] = set_up_deaf
+
+    def _note_in_worker(self, number: int, frame: FrameType | None) -> None:
+        """SLURM and torchrun send TERM to a script's loader workers too, and their death would break the step."""
+        if self._is_leaving[0]:
+            os._exit(0)
 
     def _install(self, number: int) -> Any:
         earlier = signal.signal(number, self._handler)
@@ -136,7 +163,8 @@ def _is_below_slurm_keeper() -> bool:
 def _keepers_events() -> list[RankEvent]:
     if protocol.ATTEMPT not in os.environ:
         return []
-    path = Run(Path(os.environ[protocol.RUN])).rank_file(int(os.environ[protocol.ATTEMPT]), find_placement().rank)
+    keeper = os.environ.get(protocol.RANK) or task_rank()
+    path = Run(Path(os.environ[protocol.RUN])).rank_file(int(os.environ[protocol.ATTEMPT]), keeper)
     return [event for event in read_events(path) if isinstance(event, RankEvent)]
 
 

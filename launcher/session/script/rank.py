@@ -1,0 +1,272 @@
+"""A script's process as a rank of a run. `Session` and the callbacks say what the state is; this does the rest."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch.distributed as dist
+
+from launcher.errors import UserError
+from launcher.runs import protocol
+from launcher.runs.directory import Run
+from launcher.session import checkpoints
+from launcher.session.attempt import RankAttempt
+from launcher.session.failures import RanksApart
+from launcher.session.plain_state import as_plain
+from launcher.session.rank import RankSession
+from launcher.session.script.means import Means, Sums, means_of
+from launcher.session.script.peers import Peers, place_in_script
+from launcher.session.script.schedule import Schedule
+from launcher.session.signals import StopSignals
+
+_END_OF_EPOCH = "at the end of an epoch"
+
+
+class State(NamedTuple):
+    shared: dict[str, Any]  # rank 0's is saved
+    own: dict[str, Any]  # each rank's is saved
+
+
+class Ballot(NamedTuple):
+    place: str  # where the rank is in its loop
+    stop: bool = False
+    save: bool = False
+    is_accumulating: bool = False
+    stride: int = 1
+
+
+class ScriptRank:
+    """Every rank calls `load`, `begin`, `after_step` and `log` as it goes, and `finish` or `leave_loop`."""
+
+    current: ClassVar[ScriptRank | None] = None
+
+    def __init__(self, run: Run, kind: str) -> None:
+        if ScriptRank.current:
+            raise UserError("A run has one Session or callback, and this process has made one. Give it all the state.")
+        self.run, self.kind = run, kind
+        self.step = 0  # the finished steps; the loop keeps it up to date
+        self.has_begun = self.has_ended = self._has_finished = False
+        self._means = Means()
+        self._unlogged: Sums | None = None  # as saved
+        self._save_is_due = self._has_announced = False
+        self._pid = os.getpid()
+        self.signals = StopSignals()
+        self.signals.listen(script_handlers=True)
+        self.peers = Peers.find()
+        self._attempt = RankAttempt(run, self.signals, self.peers.rank, self.peers.size)
+        self._attempt.open(self.peers, even_if_completed=True)
+        self._session = session = RankSession(self._attempt, self.peers, beat_on_log=False)
+        self.config, self.progress, self.stopwatch = session.config, session.progress, session.stopwatch
+        self._log_handler = _show_our_log(self.peers.is_first)
+        ScriptRank.current = self
+        atexit.register(self.close)
+
+    @classmethod
+    def join(cls, kind: str) -> ScriptRank | None:
+        """None outside a run. `kind` names what writes the checkpoints."""
+        if path := os.environ.get(protocol.RUN):
+            return cls(Run(Path(path).expanduser().resolve()), kind)
+        if place_in_script()[0] == 0:
+            print(f"launcher saves nothing: this is not `launcher run`, and {protocol.RUN} is unset.", file=sys.stderr)
+        return None
+
+    def load(self) -> dict[str, Any] | None:
+        """The newest whole checkpoint, or None for a run that has never saved."""
+        saved = self._session.load_checkpoint()
+        if saved is None:
+            return None
+        self.step = saved["step"]
+        if saved.get("kind") != self.kind:
+            raise UserError(
+                f"{self.checkpoint} was saved by {saved.get('kind', 'a Job')}, not by {self.kind}. Start a new run."
+            )
+        if own := self.own_part(saved):
+            self._unlogged = own["unlogged"]
+        return saved
+
+    def load_again(self) -> dict[str, Any]:
+        return checkpoints.load(self.checkpoint)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.run.checkpoint(self.step)
+
+    def own_part(self, saved: Mapping[str, Any]) -> dict[str, Any] | None:
+        """None if the checkpoint is of another number of ranks."""
+        return saved["ranks"][self.peers.rank] if len(saved["ranks"]) == self.peers.size else None
+
+    def begin(self, total_steps: int | None, state: Callable[[], State]) -> None:
+        """Ends the start-up. `state` will be called on all ranks at once."""
+        if dist.is_initialized() and place_in_script() != (self.peers.rank, self.peers.size):
+            raise UserError(
+                f"The process group has {dist.get_world_size()} ranks, of which the Session knew nothing when it was "
+                "made. Make it after init_process_group()."
+            )
+        self._session.begin(self.step, total_steps, self.step + 1 if self.step else 0)
+        if self.config.checkpoint.best:
+            self.progress.remark("checkpoint.best keeps no best.pt for a script. Let the script save its best weights.")
+        if self._unlogged is not None:
+            self._means.sums = self._unlogged  # what the script has logged so far, it had logged before
+        self._state, self._schedule = state, Schedule(self.config, self.step)
+        self._last_line = (self.step, time.perf_counter())
+        self.has_begun = True
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._means.add(values)
+        if self.has_ended:  # the other ranks may be gone
+            self._write_line(means_of([self._means.take()]))
+            self.progress.report()
+            if self._has_finished:
+                self._session.write_results(self.step, self._session.latest_metrics())
+
+    def after_step(self, is_accumulating: Callable[[], bool] = bool, save: bool = False) -> None:
+        """Logs and saves if due. After a signal to any rank, it saves and raises `SystemExit(75)`."""
+        self._session.finished_step(self.step)
+        # A single rank has nobody to agree with, so it need not wait for the next vote.
+        if save or self.step >= self._schedule.next_vote or (self.peers.size == 1 and self.signals.has_any()):
+            self._vote(is_accumulating, save)
+
+    def announce_end_of_epoch(self) -> None:
+        """For a loop with work of its own between an epoch's last step and `after_epoch`."""
+        if not self.has_ended:
+            self.stopwatch.switch("validation")
+            self._announce(_END_OF_EPOCH)
+
+    def after_epoch(self) -> None:
+        self._meet_at(_END_OF_EPOCH)
+        self.write_line()
+
+    def write_line(self) -> None:
+        values = means_of(self.peers.gather_on_first(self._means.take()))
+        step, since = self._last_line
+        if self.step > step:
+            self._last_line = (self.step, time.perf_counter())
+            values.setdefault("speed/step_seconds", (self._last_line[1] - since) / (self.step - step))
+        self._write_line(values)
+
+    def finish(self, save: bool = True) -> None:
+        """Ends a loop that has come to its end. What the script does next is its own business."""
+        self._meet_at("at the end of its loop")
+        self._session.finished_step(self.step)
+        self.write_line()
+        if save:
+            self._save(is_last=True)
+        if any(self.peers.gather(self.signals.has_any())):
+            self._stop()
+        self._session.finish(self.step, self._session.latest_metrics())
+        self.peers.barrier()
+        self.peers.leave()
+        self._has_finished = True
+        self._end()
+
+    def leave_loop(self) -> None:
+        """After `break` or an exception. Neither saves, since the step may be half done."""
+        if not self.has_ended:
+            self._announce("outside its loop")
+            self._end()
+
+    def close(self) -> None:
+        """As the process exits. Below a supervisor, only the exit code says that the script has done all it had to."""
+        if os.getpid() != self._pid or ScriptRank.current is not self:
+            return
+        ScriptRank.current = None
+        atexit.unregister(self.close)
+        error = getattr(sys, "last_value", None)  # the exception that is ending the process
+        if self.has_begun and not error:
+            self._write_line(means_of([self._means.take()]))
+        self._session.close()
+        if error:
+            self._attempt.fail(error, self.step if self.has_begun else None)
+        else:
+            self._attempt.end_without_supervisor(completed=self._has_finished)
+        self.signals.release()
+        _hide_our_log(self._log_handler)
+
+    def _vote(self, is_accumulating: Callable[[], bool], save: bool) -> None:
+        step, schedule, own = self.step, self._schedule, self._session.vote()
+        self._save_is_due |= save or own.save or step >= schedule.next_save
+        ballot = Ballot(
+            f"after step {step}", own.stop, self._save_is_due, is_accumulating(), schedule.proposed_stride(step)
+        )
+        ballots = self._agree(self.peers.gather(ballot))
+        stop, save = any(each.stop for each in ballots), any(each.save for each in ballots)
+        must_wait = (stop or save) and any(each.is_accumulating for each in ballots)
+        if step >= schedule.next_line:
+            self.write_line()
+        if (stop or save) and not must_wait:
+            self._save(is_last=stop)
+            if stop:
+                self._stop()
+        schedule.plan(step, 1 if must_wait else min(each.stride for each in ballots))
+
+    def _announce(self, place: str) -> None:
+        """Says where this rank will wait next, so that one which expects it elsewhere does not wait for ever."""
+        if not self._has_announced:
+            self._has_announced = True
+            with suppress(dist.DistError):  # rank 0 has gone, which the next wait would report
+                self.peers.announce(Ballot(f"{place}, after step {self.step}"))
+
+    def _meet_at(self, place: str) -> None:
+        self._announce(place)
+        self._has_announced = False
+        self._agree(self.peers.collect())
+
+    def _agree(self, ballots: list[Ballot]) -> list[Ballot]:
+        for rank, ballot in enumerate(ballots):
+            if ballot.place != ballots[0].place:
+                raise RanksApart(
+                    f"Rank 0 is {ballots[0].place}, but rank {rank} is {ballot.place}. "
+                    "All ranks must take the same steps, and leave a loop together."
+                )
+        return ballots
+
+    def _save(self, is_last: bool) -> None:
+        self._save_is_due = False
+        with self.stopwatch.phase("saving"):
+            shared, own = self._state()
+            ranks = self.peers.gather_on_first(as_plain(own | {"unlogged": self._means.read()}))
+            self._session.save({"kind": self.kind, "step": self.step, **shared, "ranks": ranks}, is_last=is_last)
+
+    def _stop(self) -> None:
+        self._session.finish(self.step, None)
+        self._attempt.end(self.peers, completed=False)
+        self.peers.leave()
+        self.has_ended, self._means = True, Means()
+        self.signals.run_job_handlers()
+        raise SystemExit(protocol.EXIT_RESUMABLE)
+
+    def _end(self) -> None:
+        self.has_ended = True
+        if self.has_begun:
+            self.stopwatch.switch("validation")
+        self.signals.release()
+
+    def _write_line(self, values: dict[str, float]) -> None:
+        if values:
+            self._session.log(self.step, values, {})
+
+
+def _show_our_log(is_first: bool) -> logging.Handler:
+    """The script's own logging is left as it is."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s launcher: %(message)s", "%Y-%m-%d %H:%M:%S"))
+    ours = logging.getLogger("launcher")
+    ours.addHandler(handler)
+    ours.setLevel(logging.INFO if is_first else logging.ERROR)
+    ours.propagate = False
+    return handler
+
+
+def _hide_our_log(handler: logging.Handler) -> None:
+    ours = logging.getLogger("launcher")
+    ours.removeHandler(handler)
+    ours.setLevel(logging.NOTSET)
+    ours.propagate = True

@@ -1,0 +1,65 @@
+"""The one list of what a Session's checkpoint holds, and how it comes back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from launcher.errors import UserError
+from launcher.session.script.ddp_buckets import DdpBuckets
+from launcher.session.script.objects import Objects, differences_from_first, with_differences
+from launcher.session.script.random_state import get_random_state
+from launcher.session.script.rank import ScriptRank, State
+
+
+class LoopState:
+    """Making it restores the objects."""
+
+    def __init__(self, rank: ScriptRank, objects: Objects) -> None:
+        self.rank, self.objects, self.buckets = rank, objects, DdpBuckets(objects.given)
+        self.saved_loop: dict[str, Any] | None = None  # None for a run that has never saved
+        self.saved_random: dict[str, Any] | None = None  # these two also on another number of ranks
+        self.saved_epoch: dict[str, Any] | None = None
+        if saved := rank.load():
+            if own := rank.own_part(saved):
+                self.saved_random, self.saved_epoch = own["random"], own["epoch"]
+            else:
+                self._check_other_ranks(saved)
+            self.saved_loop = saved["loop"]
+            self._restore(saved)
+            self.buckets.rehearse(saved["buckets"])
+
+    def restore_again(self) -> None:
+        """Undoes what the script has done to the objects since, for it had done that before the save too."""
+        if self.saved_loop:
+            self._restore(self.rank.load_again())
+
+    def collect(
+        self, loop: dict[str, Any], generators: Mapping[str, Any], epoch: dict[str, Any] | None = None
+    ) -> State:
+        states = self.objects.states()
+        own = {
+            "objects": differences_from_first(states, self.rank.peers),
+            "epoch": epoch,
+            "random": get_random_state(generators),
+        }
+        return State({"objects": states, "loop": loop, "buckets": self.buckets.orders}, own)
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        own = self.rank.own_part(saved)
+        self.objects.restore(with_differences(saved["objects"], own["objects"] if own else {}), self.rank.checkpoint)
+
+    def _check_other_ranks(self, saved: Mapping[str, Any]) -> None:
+        """All ranks get rank 0's objects. That will not do for a place in the data, or for an optimizer's shard."""
+        before, now, objects = len(saved["ranks"]), self.rank.peers.size, self.objects
+        differing = {name for part in saved["ranks"] for name in part["objects"]}
+        if bound := sorted({*objects.loaders, *(differing & objects.optimizers.keys())}):
+            raise UserError(
+                f"{self.rank.checkpoint} holds {' and '.join(bound)} for each of {before} ranks, which cannot be "
+                f"shared among {now}. Resume on {before} ranks."
+            )
+        lost = sorted(name for name in differing if not isinstance(objects.stateful.get(name), nn.Module))
+        self.rank.progress.remark(
+            f"The run went from {before} to {now} ranks, so its random state was not restored."
+            + (f" All ranks got rank 0's {' and '.join(lost)}." if lost else "")
+        )
