@@ -56,13 +56,14 @@ class RankAttempt:
         check_identity(self.run, self.identity)
         signals = sorted(set().union(*world.gather(self.signals.received())))
         self._record(Completed(signals=signals) if completed else Stopped(signals=signals))
+        self.signals.let_children_end()
         self._close_own()
         if not self.is_supervised:
             world.barrier()  # a rank that left before the requeue could make SLURM end the job
 
-    def end_without_supervisor(self, completed: bool) -> None:
-        """Closes an attempt that this rank has opened, if it is still open. It waits for no other rank."""
-        if self._own and self.run.identity() == self.identity:
+    def end_alone(self, completed: bool) -> None:
+        """As `end`, for a process that is exiting and so waits for no other. A keeper needs no word of a stop."""
+        if self.run.identity() == self.identity and (completed or self._own):
             self._record(Completed() if completed else Stopped())
             self._close_own()
 

@@ -12,23 +12,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from launcher.runs import protocol
-from launcher.runs.directory import Run
 from launcher.runs.events import read_events
-from launcher.runs.protocol import (
-    CLEAN_ENDS,
-    DUMP_STACKS,
-    EXIT_CTRL_C,
-    LISTENING,
-    STOP_SIGNALS,
-    TIME_LIMIT_WARNING,
-    RankEvent,
-)
-from launcher.slurm.environment import task_rank
+from launcher.runs.protocol import DUMP_STACKS, EXIT_CTRL_C, LISTENING, STOP_SIGNALS, TIME_LIMIT_WARNING, Signalled
 from launcher.supervisor.processes import is_ancestor
 
 KEEPER_SECONDS = 0.2  # for a keeper to record a signal that has reached all processes of the job
@@ -62,7 +51,7 @@ class StopSignals:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS - {TIME_LIMIT_WARNING})  # the keeper has held them
         StopSignals.listening = self
         # As the process exits, multiprocessing sends TERM to the workers that are left, and waits for them.
-        multiprocessing.util.Finalize(None, self._is_leaving.write_byte, [1], exitpriority=0)
+        multiprocessing.util.Finalize(None, self.let_children_end, exitpriority=100)
         keeper = int(os.environ.get(protocol.KEEPER, 0))
         if keeper and is_ancestor(keeper):
             faulthandler.register(DUMP_STACKS, file=sys.__stderr__ or 2)
@@ -81,10 +70,14 @@ class StopSignals:
         for number in STOP_SIGNALS:
             if signal.getsignal(number) is not self._handler:
                 self._job_handlers[number] = self._install(number)
-                if _keeper_has_passed_on(number):  # and the job's handler has had it
+                if number == signal.SIGTERM and keeper_has_sent_term():  # and the job's handler has had it
                     self._received.add(number)
                     del self._job_handlers[number]
         return {signal.Signals(number).name for number in self._received}
+
+    def let_children_end(self) -> None:
+        """From now on, any TERM ends a forked child."""
+        self._is_leaving[0] = 1
 
     def run_job_handlers(self) -> None:
         """Call it once the work is saved, since such a handler often exits."""
@@ -108,8 +101,9 @@ class StopSignals:
         for number, plain in _PLAIN_HANDLERS.items():
             if signal.getsignal(number) is self._handler:
                 signal.signal(number, self._job_handlers.get(number, plain))
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_below_slurm_keeper():
-            signal.signal(signal.SIGTERM, _OutlivesPreemption())
+        is_below_slurm = protocol.KEEPER in os.environ and protocol.RANK not in os.environ
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and is_below_slurm:
+            signal.signal(signal.SIGTERM, _OutlivesPreemption(self._is_leaving))
         if loader_signals := sys.modules.get("torch.utils.data._utils.signal_handling"):
             set_up = loader_signals._set_worker_signal_handlers  # a DataLoader's worker calls this first
 
@@ -142,34 +136,27 @@ class _OutlivesPreemption:
     The rank may need its pool or manager to finish the step that it is about to save.
     """
 
-    def __init__(self) -> None:
-        self._since = time.time()
+    def __init__(self, rank_is_leaving: mmap.mmap) -> None:
+        self._rank_is_leaving, self._since = rank_is_leaving, time.time()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         since = self._since
         time.sleep(KEEPER_SECONDS)
         self._since = time.time()  # each of SLURM's signals excuses one, so the rank can still end this child
-        events = _keepers_events()
-        is_from_slurm = any("SIGTERM" in event.signals and event.time > since for event in events)
-        if not is_from_slurm or any(isinstance(event, CLEAN_ENDS) for event in events):
+        if self._rank_is_leaving[0] or "SIGTERM" not in keepers_signals(since):
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
 
-def _is_below_slurm_keeper() -> bool:
-    return protocol.ATTEMPT in os.environ and protocol.RANK not in os.environ
+def keepers_signals(since: float = 0.0) -> set[str]:
+    """The names of the stop signals that this process's keeper has received."""
+    path = os.environ.get(protocol.KEEPER_EVENTS)
+    events = (event for event in read_events(path) if isinstance(event, Signalled)) if path else ()
+    return {name for event in events if event.time > since for name in event.signals}
 
 
-def _keepers_events() -> list[RankEvent]:
-    if protocol.ATTEMPT not in os.environ:
-        return []
-    keeper = os.environ.get(protocol.RANK) or task_rank()
-    path = Run(Path(os.environ[protocol.RUN])).rank_file(int(os.environ[protocol.ATTEMPT]), keeper)
-    return [event for event in read_events(path) if isinstance(event, RankEvent)]
-
-
-def _keeper_has_passed_on(number: signal.Signals) -> bool:
-    return number == signal.SIGTERM and any({"SIGTERM", "SIGINT"} & {*event.signals} for event in _keepers_events())
+def keeper_has_sent_term() -> bool:
+    return bool(keepers_signals() - {TIME_LIMIT_WARNING.name})  # it passes INT on as TERM
 
 
 @contextmanager

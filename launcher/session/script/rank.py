@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch.distributed as dist
 
+from launcher.config.schema import Command, Config, Resources
 from launcher.errors import UserError
 from launcher.runs import protocol
 from launcher.runs.directory import Run
@@ -25,7 +26,7 @@ from launcher.session.rank import RankSession
 from launcher.session.script.means import Means, Sums, means_of
 from launcher.session.script.peers import Peers, place_in_script
 from launcher.session.script.schedule import Schedule
-from launcher.session.signals import StopSignals
+from launcher.session.signals import StopSignals, keeper_has_sent_term
 
 _END_OF_EPOCH = "at the end of an epoch"
 
@@ -53,18 +54,19 @@ class ScriptRank:
             raise UserError("A run has one Session or callback, and this process has made one. Give it all the state.")
         self.run, self.kind = run, kind
         self.step = 0  # the finished steps; the loop keeps it up to date
-        self.has_begun = self.has_ended = self._has_finished = False
+        self.has_begun = self.has_ended = self._has_stopped = False
         self._means = Means()
         self._unlogged: Sums | None = None  # as saved
         self._save_is_due = self._has_announced = False
         self._pid = os.getpid()
-        self.signals = StopSignals()
-        self.signals.listen(script_handlers=True)
-        self.peers = Peers.find()
+        self.signals, self.peers = StopSignals(), Peers.find()
+        if protocol.ATTEMPT not in os.environ:
+            self.peers.from_first(lambda: _make_if_missing(run))
         self._attempt = RankAttempt(run, self.signals, self.peers.rank, self.peers.size)
         self._attempt.open(self.peers, even_if_completed=True)
         self._session = session = RankSession(self._attempt, self.peers, beat_on_log=False)
         self.config, self.progress, self.stopwatch = session.config, session.progress, session.stopwatch
+        self.signals.listen(script_handlers=True)
         self._log_handler = _show_our_log(self.peers.is_first)
         ScriptRank.current = self
         atexit.register(self.close)
@@ -124,8 +126,6 @@ class ScriptRank:
         if self.has_ended:  # the other ranks may be gone
             self._write_line(means_of([self._means.take()]))
             self.progress.report()
-            if self._has_finished:
-                self._session.write_results(self.step, self._session.latest_metrics())
 
     def after_step(self, is_accumulating: Callable[[], bool] = bool, save: bool = False) -> None:
         """Logs and saves if due. After a signal to any rank, it saves and raises `SystemExit(75)`."""
@@ -164,7 +164,6 @@ class ScriptRank:
         self._session.finish(self.step, self._session.latest_metrics())
         self.peers.barrier()
         self.peers.leave()
-        self._has_finished = True
         self._end()
 
     def leave_loop(self) -> None:
@@ -174,19 +173,22 @@ class ScriptRank:
             self._end()
 
     def close(self) -> None:
-        """As the process exits. Below a supervisor, only the exit code says that the script has done all it had to."""
+        """Records how the script has ended. Called as the process exits."""
         if os.getpid() != self._pid or ScriptRank.current is not self:
             return
         ScriptRank.current = None
         atexit.unregister(self.close)
         error = getattr(sys, "last_value", None)  # the exception that is ending the process
-        if self.has_begun and not error:
+        has_done_all = self.has_begun and not (error or self._has_stopped)
+        if has_done_all:
             self._write_line(means_of([self._means.take()]))
+            self._session.write_results(self.step, self._session.latest_metrics())
         self._session.close()
         if error:
             self._attempt.fail(error, self.step if self.has_begun else None)
         else:
-            self._attempt.end_without_supervisor(completed=self._has_finished)
+            # A script that exits after TERM, with a handler of its own, may not have done all it had to.
+            self._attempt.end_alone(completed=has_done_all and not keeper_has_sent_term())
         self.signals.release()
         _hide_our_log(self._log_handler)
 
@@ -239,7 +241,7 @@ class ScriptRank:
         self._session.finish(self.step, None)
         self._attempt.end(self.peers, completed=False)
         self.peers.leave()
-        self.has_ended, self._means = True, Means()
+        self.has_ended = self._has_stopped = True
         self.signals.run_job_handlers()
         raise SystemExit(protocol.EXIT_RESUMABLE)
 
@@ -252,6 +254,16 @@ class ScriptRank:
     def _write_line(self, values: dict[str, float]) -> None:
         if values:
             self._session.log(self.step, values, {})
+
+
+def _make_if_missing(run: Run) -> None:
+    """For a script that is started by hand, with the run's variable set."""
+    if (run.path / "config.json").exists():
+        return
+    if run.path.exists() and (not run.path.is_dir() or any(run.path.iterdir())):
+        raise UserError(f"{protocol.RUN} names {run.path}, which is not a run. Name a run, or a new folder.")
+    command = Command(words=sys.orig_argv, folder=Path.cwd())
+    Run.create(run.path, Config(command=command, resources=Resources(local=True)))
 
 
 def _show_our_log(is_first: bool) -> logging.Handler:

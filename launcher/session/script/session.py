@@ -27,7 +27,7 @@ class Session:
     def __init__(self, **objects: Any) -> None:
         self._rank = ScriptRank.join("a Session")
         checked = Objects(objects)
-        self._state = self._rank and LoopState(self._rank, checked)
+        self._state = LoopState(self._rank, checked) if self._rank else None
         self._steps_outside_a_run = 0
         self._has_loop = self._awaits_batches = False
         self._epochs: EpochLoop | None = None
@@ -45,7 +45,7 @@ class Session:
     def epochs(self, total: int | None = None) -> Iterator[int]:
         """Like `range(total)`, from the epoch that the last attempt stopped in. Each must loop over `batches`."""
         self._claim_loop()
-        self._epochs = self._state and EpochLoop(self._state, total)
+        self._epochs = EpochLoop(self._state, total) if self._state else None
         return self._with_batches(self._epochs.epochs() if self._epochs else numbers(0, total))
 
     def batches(self, loader: Iterable[Item]) -> Iterator[Item]:
