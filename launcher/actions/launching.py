@@ -138,7 +138,8 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
 
 def _adopt_checkpoint(planned: PlannedRun, checkpoint: Path) -> None:
     """Linked or copied, since the old run may prune it at any time."""
-    link_or_copy(checkpoint, planned.run.checkpoint(planned.checkpoint_step))
+    link_or_copy(checkpoint, adopted := planned.run.checkpoint(planned.checkpoint_step))
+    planned.run.adoption_mark(adopted).touch()
     if planned.earlier_metrics and planned.earlier_metrics.exists():
         shutil.copyfile(planned.earlier_metrics, planned.run.metrics)  # the trainer drops the later steps
 

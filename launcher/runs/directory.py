@@ -109,6 +109,10 @@ class Run:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09}.pt"
 
+    def adoption_mark(self, checkpoint: Path) -> Path:
+        """Exists for a checkpoint that this run was given by another, as an evaluation or a branch is."""
+        return self.path / f".adopted-{checkpoint.stem}"
+
     def checkpoint_steps(self) -> list[int]:
         """Oldest first."""
         found = (_CHECKPOINT.fullmatch(path.name) for path in self.checkpoints.glob("step-*.pt"))

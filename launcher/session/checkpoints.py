@@ -69,6 +69,8 @@ def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
 
 def _refuse_a_strangers(path: Path, run: Run) -> None:
     """Checkpoints of the first release name no run, and are taken on trust."""
+    if run.adoption_mark(path).exists():
+        return
     state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if isinstance(state, dict) and state.get("run") not in (None, run.identity()):
         raise UserError(

@@ -9,7 +9,7 @@ import launcher
 from launcher.runs.directory import Run
 from launcher.session import checkpoints
 from tests.support.extras import Line
-from tests.support.runs import LINE, last_checkpoint, make_run, train_here
+from tests.support.runs import LINE, attempts, last_checkpoint, make_run, train_here
 
 
 def test_a_checkpoint_of_another_run_is_refused_and_left_in_place(tmp_path, run):
@@ -27,6 +27,14 @@ def test_a_copy_of_a_run_and_a_checkpoint_without_identity_open(tmp_path, run):
     assert checkpoints.newest_whole(copy) == (copy.checkpoint(8), {})
     torch.save({key: value for key, value in last_checkpoint(run).items() if key != "run"}, copy.checkpoint(9))
     assert checkpoints.newest_whole(copy) == (copy.checkpoint(9), {})
+
+
+@pytest.mark.slow
+def test_a_branch_goes_on_from_its_parents_checkpoint_under_its_own_identity(tmp_path, run, cli):
+    parent = launcher.submit(LINE, {"checkpoint.every_steps": 4}, local=True, run_dir=tmp_path / "parent")
+    cli("resume", parent, "--from-step", 4, "--run-dir", run)
+    assert attempts(run) == [(4, 8, "completed")]
+    assert last_checkpoint(run)["run"] == Run(run).identity() != Run(parent).identity()
 
 
 def files_in(folder):
