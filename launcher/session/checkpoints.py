@@ -41,8 +41,9 @@ def damage_in(path: Path) -> str | None:
     return None
 
 
-def load(path: Path) -> dict[str, Any]:
-    state = torch.load(path, map_location="cpu", weights_only=True)
+def load(path: Path, mapped: bool = False) -> dict[str, Any]:
+    """`mapped` tensors are read only when they are used, so they must not outlive the file."""
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     version = state.get("format") if isinstance(state, dict) and ("loop" in state or "ranks" in state) else None
     if isinstance(version, int) and version > FORMAT:
         raise UserError(f"{path} has format {version}; this launcher reads up to {FORMAT}. Upgrade launcher.")

@@ -41,14 +41,14 @@ class RankSession:
         self._writer: CheckpointWriter | None = None
         self._last_save = time.monotonic()
 
-    def load_checkpoint(self) -> dict[str, Any] | None:
+    def load_checkpoint(self, mapped: bool = False) -> dict[str, Any] | None:
         """The newest whole one, or None for a run that has never saved."""
         path, remarks = self.world.from_first(lambda: checkpoints.checkpoint_to_resume(self.run))
         for remark in remarks:
             self.progress.remark(remark)
         if path is None:
             return None
-        state = checkpoints.load(path)
+        state = checkpoints.load(path, mapped)
         log.info("Loaded %s.", path)
         return state
 

@@ -111,8 +111,7 @@ class EpochLoop(_Loop):
         if rank.has_begun:
             rank.stopwatch.switch("data")
             batches = epoch.start(loader)
-            every = rank.config.checkpoint.every_epochs
-            rank.after_step(self.updates.is_accumulating, save=bool(every and epoch.number % every == 0))
+            rank.after_step(self.updates.is_accumulating, save=rank.is_save_due_at(epoch.number))
         else:
             batches = self._begin(epoch, loader)
         try:

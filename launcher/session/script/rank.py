@@ -34,6 +34,7 @@ _END_OF_EPOCH = "at the end of an epoch"
 class State(NamedTuple):
     shared: dict[str, Any]  # rank 0's is saved
     own: dict[str, Any]  # each rank's is saved
+    is_a_copy: bool = False  # so that training cannot change it while it is written
 
 
 class Ballot(NamedTuple):
@@ -80,9 +81,9 @@ class ScriptRank:
             print(f"launcher saves nothing: this is not `launcher run`, and {protocol.RUN} is unset.", file=sys.stderr)
         return None
 
-    def load(self) -> dict[str, Any] | None:
+    def load(self, mapped: bool = False) -> dict[str, Any] | None:
         """The newest whole checkpoint, or None for a run that has never saved."""
-        saved = self._session.load_checkpoint()
+        saved = self._session.load_checkpoint(mapped)
         if saved is None:
             return None
         self.step = saved["step"]
@@ -122,10 +123,21 @@ class ScriptRank:
         self.has_begun = True
 
     def log(self, values: Mapping[str, Any]) -> None:
+        """Adds to the means of the next line."""
         self._means.add(values)
-        if self.has_ended:  # the other ranks may be gone
-            self._write_line(means_of([self._means.take()]))
-            self.progress.report()
+        if self.has_ended and self.has_begun:  # the other ranks may be gone
+            self.write(means_of([self._means.take()]), self.step)
+
+    def write(self, values: Mapping[str, Any], step: int) -> None:
+        """Writes rank 0's values at once."""
+        if values:
+            self._session.log(step, {name: float(value) for name, value in values.items()}, {})
+            if self.has_ended:
+                self.progress.report()
+
+    def is_save_due_at(self, epoch: int) -> bool:
+        every = self.config.checkpoint.every_epochs
+        return every is not None and epoch % every == 0
 
     def after_step(self, is_accumulating: Callable[[], bool] = bool, save: bool = False) -> None:
         """Logs and saves if due. After a signal to any rank, it saves and raises `SystemExit(75)`."""
@@ -142,21 +154,21 @@ class ScriptRank:
 
     def after_epoch(self) -> None:
         self._meet_at(_END_OF_EPOCH)
-        self.write_line()
+        self._write_line()
 
-    def write_line(self) -> None:
+    def _write_line(self) -> None:
         values = means_of(self.peers.gather_on_first(self._means.take()))
         step, since = self._last_line
         if self.step > step:
             self._last_line = (self.step, time.perf_counter())
             values.setdefault("speed/step_seconds", (self._last_line[1] - since) / (self.step - step))
-        self._write_line(values)
+        self.write(values, self.step)
 
     def finish(self, save: bool = True) -> None:
         """Ends a loop that has come to its end. What the script does next is its own business."""
         self._meet_at("at the end of its loop")
         self._session.finished_step(self.step)
-        self.write_line()
+        self._write_line()
         if save:
             self._save(is_last=True)
         if any(self.peers.gather(self.signals.has_any())):
@@ -181,7 +193,7 @@ class ScriptRank:
         error = getattr(sys, "last_value", None)  # the exception that is ending the process
         has_done_all = self.has_begun and not (error or self._has_stopped)
         if has_done_all:
-            self._write_line(means_of([self._means.take()]))
+            self.write(means_of([self._means.take()]), self.step)
             self._session.write_results(self.step, self._session.latest_metrics())
         self._session.close()
         if error:
@@ -202,7 +214,7 @@ class ScriptRank:
         stop, save = any(each.stop for each in ballots), any(each.save for each in ballots)
         must_wait = (stop or save) and any(each.is_accumulating for each in ballots)
         if step >= schedule.next_line:
-            self.write_line()
+            self._write_line()
         if (stop or save) and not must_wait:
             self._save(is_last=stop)
             if stop:
@@ -233,9 +245,11 @@ class ScriptRank:
     def _save(self, is_last: bool) -> None:
         self._save_is_due = False
         with self.stopwatch.phase("saving"):
-            shared, own = self._state()
+            shared, own, is_a_copy = self._state()
             ranks = self.peers.gather_on_first(as_plain(own | {"unlogged": self._means.read()}))
-            self._session.save({"kind": self.kind, "step": self.step, **shared, "ranks": ranks}, is_last=is_last)
+            self._session.save(
+                {"kind": self.kind, "step": self.step, **shared, "ranks": ranks}, is_last=is_last or is_a_copy
+            )
 
     def _stop(self) -> None:
         self._session.finish(self.step, None)
@@ -250,10 +264,6 @@ class ScriptRank:
         if self.has_begun:
             self.stopwatch.switch("validation")
         self.signals.release()
-
-    def _write_line(self, values: dict[str, float]) -> None:
-        if values:
-            self._session.log(self.step, values, {})
 
 
 def _make_if_missing(run: Run) -> None:
