@@ -132,6 +132,9 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
 def _adopt_checkpoint(planned: PlannedRun, checkpoint: Path) -> None:
     """Linked or copied, since the old run may prune it at any time."""
     link_or_copy(checkpoint, planned.run.checkpoint(planned.checkpoint_step))
+    best = checkpoint.with_name("best.pt").resolve()
+    if planned.trains and best.is_file() and best.name < checkpoint.name:  # the names sort by step
+        link_or_copy(best, planned.run.checkpoints / best.name)
     if planned.earlier_metrics and planned.earlier_metrics.exists():
         shutil.copyfile(planned.earlier_metrics, planned.run.metrics)  # the trainer drops the later steps
 

@@ -29,6 +29,7 @@ def train_plainly(net, data, val_data, steps, settings):
     schedule = kind(optimizer, **arguments)
     average, logged = {}, defaultdict(dict)
     train(net)
+    start_averages(average, net)
     for step, passes in enumerate(steps, 1):
         net.before_step(step - 1)
         net.zero_grad()
@@ -65,7 +66,7 @@ def train(net):
 
 def start_averages(average, net):
     for weight in (*net.parameters(), *net.buffers()):
-        if weight.is_floating_point() and weight not in average:
+        if weight.is_floating_point() and weight not in average and not torch.nn.parameter.is_lazy(weight):
             average[weight] = weight.detach().clone()
 
 

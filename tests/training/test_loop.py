@@ -9,6 +9,7 @@ import torch
 
 import launcher
 from launcher import UserError
+from tests.support.jobs import column
 from tests.support.runs import (
     EXTRAS,
     LINE,
@@ -22,10 +23,6 @@ from tests.support.runs import (
     train_here,
     train_with_stops,
 )
-
-
-def column(run, key):
-    return [line[key] for line in metrics(run) if key in line]
 
 
 def steps_with(run, key):
@@ -304,6 +301,11 @@ MISTAKES = {
     "def forward(self, batch): return Output({})": "no loss that depends on the parameters",
     "def forward(self, batch): return Output({'a': self.weight / 0})": "'a' has not been finite for 8 steps",
     "def train_data(self): return iter([1])": "Return a Dataset with __len__",
+    "def train_data(self): return torch.utils.data.DataLoader([1])": "a DataLoader. Return its dataset",
+    "def forward(self, batch): return Output({'a': self.weight * 1}, weight=-1)": "Output.weight is -1",
+    "def get_extra_state(self): return 1": r"get_extra_state.. needs set_extra_state",
+    "def parameter_groups(self): return {'default': [torch.nn.Parameter(torch.ones(1))]}": "not among the job's own",
+    "def parameter_groups(self): return {'default': [{'params': [self.weight]}]}": "return several groups",
     "def train_data(self): return [1]": "1 samples, fewer than a batch of 4",
     "def val_data(self): return [1]": "val_data.. must map names to datasets",
     "def get_extra_state(self): return {'where': Path()}": "model._extra_state.where is a PosixPath",

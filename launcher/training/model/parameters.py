@@ -28,16 +28,17 @@ class JobParameters:
 
     def have_changed(self, step: int, place: Place | None) -> bool:
         """Since the last call. `place` names the job's code that has just run, if a resume can run it again."""
-        if not self._has_registered and self._flags == [parameter.requires_grad for parameter in self.all]:
+        has_materialised = not all(map(nn.parameter.is_lazy, self._lazy))
+        has_same_flags = self._flags == [parameter.requires_grad for parameter in self.all]
+        if has_same_flags and not has_materialised and not self._has_registered:
             return False
         self._has_registered = False
         before = list(map(id, self.all)), self._buffer_names
-        flags = self._flags
         self._list()
         has_grown = before != (list(map(id, self.all)), self._buffer_names)
         if has_grown and place:
             self.growth.append((step, place))
-        return has_grown or flags != self._flags
+        return has_grown or has_materialised or not has_same_flags
 
     def state_dict(self) -> dict[str, Any]:
         """Only the flags that have changed since the start, so that new code can choose the rest."""
@@ -59,6 +60,7 @@ class JobParameters:
         self.all = list(self._job.parameters())
         self.trainable = [parameter for parameter in self.all if parameter.requires_grad]
         self._flags = [parameter.requires_grad for parameter in self.all]
+        self._lazy = list(filter(nn.parameter.is_lazy, self.all))
         self._buffer_names = list(saved_buffers(self._job))
 
     def _note_registration(self, module: nn.Module, name: str, value: Any) -> None:

@@ -1,0 +1,182 @@
+"""A dataset gives the same samples with any number of workers, and through any stop."""
+
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+import launcher
+from launcher import Callback, UserError
+from tests.support.extras import Line
+from tests.support.jobs import column, named, notes, train
+from tests.support.runs import EXTRAS, LINE, make_run
+
+
+class Twelve(Dataset):
+    def __len__(self):
+        return 12
+
+
+class LazyFile(Twelve):
+    opener = None
+
+    def __getitem__(self, index):
+        self.opener = self.opener or os.getpid()
+        return (float(self.opener != os.getpid()),)
+
+
+class Lazy(Line):
+    data = LazyFile()
+
+    def train_data(self):
+        return self.data
+
+    def val_data(self):
+        return {"one batch": Subset(self.data, [0])}
+
+    def before_step(self):
+        """A hook makes each epoch fork anew."""
+
+
+def test_no_worker_inherits_a_file_that_another_process_opened(run):
+    train(run, Lazy, {"train.workers": 2}, stops=[4])
+    assert column(run, "train/sample") == [0] * 8 and Lazy.data.opener is None
+
+
+class Scale:
+    factor = 1
+
+
+class Levels(Twelve):
+    def __init__(self):
+        self.level, self.transforms, self.table = 0, [Scale()], np.zeros(1)
+
+    def __getitem__(self, index):
+        return (float(self.level * self.transforms[0].factor + self.table[0]),)
+
+
+class Curriculum(Line):
+    def train_data(self):
+        self.data = Levels()
+        return Subset(self.data, range(12))
+
+    def val_data(self):
+        return {}
+
+    def before_step(self):
+        self.data.table[0] = 100 * self.progress.epoch  # in place
+        if self.progress.step == 4:
+            self.data.transforms[0].factor = 10
+
+
+class NextLevel(Callback):
+    def on_epoch_start(self):
+        self.job.data.level = self.progress.epoch + 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_hooks_set_reaches_the_workers_and_outlives_a_stop(run, workers):
+    train(run, Curriculum, {"train.workers": workers, "callbacks": [{"name": named(NextLevel)}]}, stops=[1, 5])
+    assert column(run, "train/sample") == [1, 1, 1, 102, 120, 120, 230, 230]
+
+
+class Collating(Line):
+    def __init__(self, params):
+        super().__init__(params)
+        self.length = 0
+
+    def before_step(self):
+        self.length = 100 * (self.progress.step >= 4)
+
+    def collate(self, samples):
+        return [torch.tensor([float(self.length + self.progress.step)])]
+
+
+def test_collate_sees_the_job_as_it_is_at_that_step(run):
+    assert column(train(run, Collating, {"train.workers": 2}), "train/sample") == [0, 1, 2, 3, 104, 105, 106, 107]
+
+
+class Noise(Twelve):
+    def __init__(self):
+        self.modern, self.legacy = np.random.default_rng(), np.random.RandomState()
+        self.nested = {"torch": torch.Generator(), "python": random.Random()}
+
+    def __getitem__(self, index):
+        draws = [self.modern.random(), self.legacy.rand(), self.nested["python"].random()]
+        return torch.tensor([*draws, torch.rand((), generator=self.nested["torch"])])
+
+
+class Noisy(Line):
+    def __init__(self, params):
+        super().__init__(params)
+        self.masks = np.random.default_rng(0)
+
+    def train_data(self):
+        return Noise()
+
+    def collate(self, samples):
+        return torch.cat([samples[0], torch.tensor([self.masks.random()])])
+
+    def forward(self, batch):
+        return launcher.Output({"weight": self.weight * 1}, {f"draw{index}": each for index, each in enumerate(batch)})
+
+
+def test_own_generators_draw_anew_for_each_sample_and_alike_in_any_process(tmp_path):
+    alone = train(tmp_path / "alone", Noisy)
+    shared = train(tmp_path / "workers", Noisy, {"train.workers": 2}, stops=[3])
+    for key in (f"train/draw{index}" for index in range(5)):
+        assert column(alone, key) == column(shared, key) and len(set(column(alone, key))) == 8
+    assert not notes(shared)
+
+
+class Growing(Line):
+    def train_data(self):
+        self.data = Subset(super().train_data(), range(8))
+        return self.data
+
+    def val_data(self):
+        return {}
+
+    def after_step(self):
+        self.data.indices = range(12)
+
+
+def test_a_dataset_that_changes_its_length_is_refused(run):
+    with pytest.raises(UserError, match="changed its length from 8 to 12"):
+        train(run, Growing)
+
+
+class FromFile(Line):
+    class Params(Line.Params):
+        data: Path
+
+    def train_data(self):
+        file = self.params.data / "numbers" if self.params.data.is_dir() else self.params.data
+        return TensorDataset(torch.tensor([float(digit) for digit in file.read_text()]))
+
+
+@pytest.mark.parametrize(
+    ("named_path", "replacement", "note"),
+    [("numbers", "19345678", "file of params.data has changed"), ("", "92345678", "other samples"), ("", "", "")],
+)
+def test_data_that_was_replaced_in_place_is_noted(tmp_path, run, named_path, replacement, note):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "numbers").write_text("12345678")
+    stop = [{"name": f"{EXTRAS}:StopAt", "steps": [2]}]
+    settings = {"job": named(FromFile), "params.data": folder / named_path, "callbacks": stop}
+    trainer = launcher.Trainer(make_run(run, settings, LINE))
+    with pytest.raises(SystemExit):
+        trainer()
+    if replacement:
+        (folder / "numbers").write_text(replacement)
+    trainer()
+    assert note in notes(run) and bool(notes(run)) == bool(note)
+
+
+def test_a_path_for_outputs_names_the_way(tmp_path):
+    with pytest.raises(UserError, match=r"params.data: nothing is at .* type the param as str, or override check_data"):
+        FromFile.check_data(FromFile.Params(data=tmp_path / "samples"))
