@@ -92,6 +92,15 @@ class Peers(World):
             self._store.delete_key(key)
         return values
 
+    def gather_tensors_on_first(self, state: Any) -> list[Any]:
+        """Plain pickling fails on tensors of the rarer types, such as NumPy's random state."""
+        if self.is_first:
+            others = self.gather_on_first(b"")[1:]
+            return [state, *(torch.load(io.BytesIO(data), weights_only=True) for data in others)]
+        torch.save(state, data := io.BytesIO())
+        self.gather_on_first(data.getvalue())
+        return []
+
     def from_first(self, compute: Callable[[], Value]) -> Value:
         return self.gather(compute() if self.is_first else None)[0]  # type: ignore[return-value]
 

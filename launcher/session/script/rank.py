@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
+import multiprocessing.util
 import os
 import sys
 import time
@@ -59,7 +59,6 @@ class ScriptRank:
         self._means = Means()
         self._unlogged: Sums | None = None  # as saved
         self._save_is_due = self._has_announced = False
-        self._pid = os.getpid()
         self.signals, self.peers = StopSignals(), Peers.find()
         if protocol.ATTEMPT not in os.environ:
             self.peers.from_first(lambda: _make_if_missing(run))
@@ -70,7 +69,8 @@ class ScriptRank:
         self.signals.listen(script_handlers=True)
         self._log_handler = _show_our_log(self.peers.is_first)
         ScriptRank.current = self
-        atexit.register(self.close)
+        # Like atexit, but also in a process that multiprocessing has started, and never in a forked child.
+        self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=100)
 
     @classmethod
     def join(cls, kind: str) -> ScriptRank | None:
@@ -184,22 +184,19 @@ class ScriptRank:
             self._announce("outside its loop")
             self._end()
 
-    def close(self) -> None:
-        """Records how the script has ended. Called as the process exits."""
-        if os.getpid() != self._pid or ScriptRank.current is not self:
-            return
+    def _close(self) -> None:
+        """Records how the script has ended, as the process exits."""
         ScriptRank.current = None
-        atexit.unregister(self.close)
-        error = getattr(sys, "last_value", None)  # the exception that is ending the process
+        error = sys.exception() or getattr(sys, "last_value", None)  # in multiprocessing's process; in the main one
         has_done_all = self.has_begun and not (error or self._has_stopped)
         if has_done_all:
             self.write(means_of([self._means.take()]), self.step)
             self._session.write_results(self.step, self._session.latest_metrics())
         self._session.close()
-        if error:
+        if isinstance(error, Exception):
             self._attempt.fail(error, self.step if self.has_begun else None)
         else:
-            # A script that exits after TERM, with a handler of its own, may not have done all it had to.
+            # A script that exits after TERM, from a handler of its own, may have more to do.
             self._attempt.end_alone(completed=has_done_all and not keeper_has_sent_term())
         self.signals.release()
         _hide_our_log(self._log_handler)
@@ -246,7 +243,7 @@ class ScriptRank:
         self._save_is_due = False
         with self.stopwatch.phase("saving"):
             shared, own, is_a_copy = self._state()
-            ranks = self.peers.gather_on_first(as_plain(own | {"unlogged": self._means.read()}))
+            ranks = self.peers.gather_tensors_on_first(as_plain(own | {"unlogged": self._means.read()}))
             self._session.save(
                 {"kind": self.kind, "step": self.step, **shared, "ranks": ranks}, is_last=is_last or is_a_copy
             )
