@@ -1,6 +1,7 @@
 """What any training loop needs of its run: the vote, checkpoints, metrics and progress. Only rank 0 writes."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from launcher.runs.heartbeat import Heartbeat
 from launcher.session import checkpoints
 from launcher.session.attempt import RankAttempt
 from launcher.session.checkpoint_writer import CheckpointWriter
+from launcher.session.identity import check_identity
 from launcher.session.metrics import MetricsWriter, finite_or_none
 from launcher.session.progress import BeatOnLog, ProgressReporter
 from launcher.session.stopwatch import Stopwatch
@@ -25,36 +27,39 @@ log = logging.getLogger(__name__)
 class RankSession:
     """Every rank calls `load_checkpoint`, `begin`, then `vote`, `log` and `save` as it goes, `finish` and `close`."""
 
-    def __init__(self, attempt: RankAttempt, world: World) -> None:
+    def __init__(self, attempt: RankAttempt, world: World, beat_on_log: bool = True) -> None:
         self.run, self.attempt, self.signals, self.world = attempt.run, attempt.number, attempt.signals, world
-        self.config = self.run.config()
+        self.identity, self.config = attempt.identity, self.run.config()
         heartbeat = Heartbeat(self.run, to_seconds(self.config.recovery.hang_timeout))
         heartbeat.beat()
         self.stopwatch = Stopwatch(self._seconds_since_start() if world.is_first else 0.0)
-        self.progress = ProgressReporter(self.run, self.attempt, world.is_first, heartbeat, self.stopwatch)
+        self.progress = ProgressReporter(attempt, world.is_first, heartbeat, self.stopwatch)
         self._beat_on_log = BeatOnLog(heartbeat)
-        logging.getLogger().addHandler(self._beat_on_log)
+        if beat_on_log:  # not in a script, whose logging.basicConfig() would then do nothing
+            logging.getLogger().addHandler(self._beat_on_log)
         self._metrics: MetricsWriter | None = None
         self._writer: CheckpointWriter | None = None
         self._last_save = time.monotonic()
 
-    def load_checkpoint(self) -> dict[str, Any] | None:
+    def load_checkpoint(self, mapped: bool = False) -> dict[str, Any] | None:
         """The newest whole one, or None for a run that has never saved."""
         path, remarks = self.world.from_first(lambda: checkpoints.checkpoint_to_resume(self.run))
         for remark in remarks:
             self.progress.remark(remark)
         if path is None:
             return None
-        state = checkpoints.load(path)
+        state = checkpoints.load(path, mapped)
         log.info("Loaded %s.", path)
         return state
 
     def begin(self, step: int, total_steps: int | None, first_step_to_log: int) -> None:
         """Ends the start-up. `step` counts the finished steps."""
+        self.signals.received()  # takes back the handlers that the start-up has replaced
         if self.world.is_first:
+            check_identity(self.run, self.identity)
             self._metrics = MetricsWriter(self.run, self.attempt, first_step_to_log)
-            keep = self.config.checkpoint.keep
-            self._writer = CheckpointWriter(self.run, keep, self.world.device, self.progress.note_durable)
+            keep, device = self.config.checkpoint.keep, self.world.device
+            self._writer = CheckpointWriter(self.run, self.identity, keep, device, self.progress.note_durable)
         self._last_save = time.monotonic()
         self.stopwatch.switch("compute")
         self.progress.begin(step, total_steps, self._metrics.latest if self._metrics else {})
@@ -75,6 +80,7 @@ class RankSession:
     def log(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Any]) -> None:
         if self._metrics is None:
             return
+        check_identity(self.run, self.identity)
         self._metrics.write(step, values)
         for name, picture in pictures.items():
             self._metrics.write_picture(step, name, picture)
@@ -98,10 +104,20 @@ class RankSession:
         with self.stopwatch.phase("saving"):
             self._writer.wait()
         if results is not None:
-            write_json(self.run.results, {"step": step, **finite_or_none(results)})
+            self.write_results(step, results)
         self.progress.report()
         outcome = "Stopped" if results is None else "Completed"
         log.info("%s at step %d. Time: %s.", outcome, step, self.stopwatch.summary())
+
+    def latest_metrics(self) -> dict[str, float]:
+        """The last logged value of each of the script's or job's own names. Empty except on rank 0."""
+        latest = self._metrics.latest if self._metrics else {}
+        return {name: math.nan if value is None else value for name, value in latest.items() if "speed/" not in name}
+
+    def write_results(self, step: int, results: Mapping[str, float]) -> None:
+        if self.world.is_first:
+            check_identity(self.run, self.identity)
+            write_json(self.run.results, {"step": step, **finite_or_none(results)})
 
     def close(self) -> None:
         """After a crash too, a write in flight is worth finishing, and the last step worth reporting."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import faulthandler
+import mmap
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -10,7 +12,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -38,27 +39,45 @@ class StopSignals:
         self._handler = self._note  # one object, so that it can be told from other handlers
         self._earlier_handlers: dict[int, Any] = {}
         self._job_handlers: dict[int, Any] = {}
+        self._is_leaving = mmap.mmap(-1, 1)  # a flag that forked children see too
 
-    def listen(self) -> None:
+    def listen(self, script_handlers: bool = False) -> None:
+        """With `script_handlers`, the handlers so far are the user's own, and count as the job's."""
         self._earlier_handlers = {number: self._install(number) for number in STOP_SIGNALS}
+        if script_handlers:
+            self._job_handlers = {number: each for number, each in self._earlier_handlers.items() if callable(each)}
         signal.siginterrupt(signal.SIGCONT, False)  # submitit handles CONT, which SLURM sends along
         signal.pthread_sigmask(signal.SIG_BLOCK, {TIME_LIMIT_WARNING})
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS - {TIME_LIMIT_WARNING})  # the keeper has held them
         StopSignals.listening = self
+        # As the process exits, multiprocessing sends TERM to the workers that are left, and waits for them.
+        multiprocessing.util.Finalize(None, self.let_children_end, exitpriority=100)
         keeper = int(os.environ.get(protocol.KEEPER, 0))
         if keeper and is_ancestor(keeper):
             faulthandler.register(DUMP_STACKS, file=sys.__stderr__ or 2)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {DUMP_STACKS})
             os.kill(keeper, LISTENING)
 
-    def received(self) -> set[str]:
-        """The names of the signals so far. It also takes back any signal for which the job has set a handler."""
+    def has_any(self) -> bool:
+        """Cheap enough for every step."""
         if signal.sigtimedwait({TIME_LIMIT_WARNING}, 0):
             self._received.add(TIME_LIMIT_WARNING)
+        return bool(self._received)
+
+    def received(self) -> set[str]:
+        """The names of the signals so far. It also takes back any signal for which the job has set a handler."""
+        self.has_any()
         for number in STOP_SIGNALS:
             if signal.getsignal(number) is not self._handler:
                 self._job_handlers[number] = self._install(number)
+                if number == signal.SIGTERM and keeper_has_sent_term():  # and the job's handler has had it
+                    self._received.add(number)
+                    del self._job_handlers[number]
         return {signal.Signals(number).name for number in self._received}
+
+    def let_children_end(self) -> None:
+        """From now on, any TERM ends a forked child."""
+        self._is_leaving[0] = 1
 
     def run_job_handlers(self) -> None:
         """Call it once the work is saved, since such a handler often exits."""
@@ -69,7 +88,7 @@ class StopSignals:
 
     def release(self) -> None:
         """After a signal the handlers stay: the process is leaving, and a late TERM must not end it before it has."""
-        if self.received():
+        if StopSignals.listening is not self or self.received():
             return
         StopSignals.listening = None
         for number, handler in (self._earlier_handlers | self._job_handlers).items():
@@ -82,8 +101,23 @@ class StopSignals:
         for number, plain in _PLAIN_HANDLERS.items():
             if signal.getsignal(number) is self._handler:
                 signal.signal(number, self._job_handlers.get(number, plain))
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and (events := _slurm_keepers_events()):
-            signal.signal(signal.SIGTERM, _OutlivesPreemption(events))
+        is_below_slurm = protocol.KEEPER in os.environ and protocol.RANK not in os.environ
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and is_below_slurm:
+            signal.signal(signal.SIGTERM, _OutlivesPreemption(self._is_leaving))
+        if loader_signals := sys.modules.get("torch.utils.data._utils.signal_handling"):
+            set_up = loader_signals._set_worker_signal_handlers  # a DataLoader's worker calls this first
+
+            def set_up_deaf() -> None:
+                set_up()
+                for number in _PLAIN_HANDLERS:
+                    signal.signal(number, self._note_in_worker)
+
+            vars(loader_signals)["_set_worker_signal_handlers"] = set_up_deaf
+
+    def _note_in_worker(self, number: int, frame: FrameType | None) -> None:
+        """SLURM and torchrun send TERM to a script's loader workers too, and their death would break the step."""
+        if self._is_leaving[0]:
+            os._exit(0)
 
     def _install(self, number: int) -> Any:
         earlier = signal.signal(number, self._handler)
@@ -102,21 +136,27 @@ class _OutlivesPreemption:
     The rank may need its pool or manager to finish the step that it is about to save.
     """
 
-    def __init__(self, keepers_events: Path) -> None:
-        self._events, self._birth = keepers_events, time.time()
+    def __init__(self, rank_is_leaving: mmap.mmap) -> None:
+        self._rank_is_leaving, self._since = rank_is_leaving, time.time()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        signal.signal(number, signal.SIG_DFL)  # so that the rank can still end it
+        since = self._since
         time.sleep(KEEPER_SECONDS)
-        events = (event for event in read_events(self._events) if isinstance(event, Signalled))
-        if not any("SIGTERM" in event.signals and event.time > self._birth for event in events):
+        self._since = time.time()  # each of SLURM's signals excuses one, so the rank can still end this child
+        if self._rank_is_leaving[0] or "SIGTERM" not in keepers_signals(since):
+            signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
 
-def _slurm_keepers_events() -> Path | None:
-    if protocol.KEEPER_EVENTS not in os.environ or protocol.RANK in os.environ:
-        return None
-    return Path(os.environ[protocol.KEEPER_EVENTS])
+def keepers_signals(since: float = 0.0) -> set[str]:
+    """The names of the stop signals that this process's keeper has received."""
+    path = os.environ.get(protocol.KEEPER_EVENTS)
+    events = (event for event in read_events(path) if isinstance(event, Signalled)) if path else ()
+    return {name for event in events if event.time > since for name in event.signals}
+
+
+def keeper_has_sent_term() -> bool:
+    return bool(keepers_signals() - {TIME_LIMIT_WARNING.name})  # it passes INT on as TERM
 
 
 @contextmanager

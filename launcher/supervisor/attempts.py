@@ -126,7 +126,7 @@ class OpenAttempt:
         failure = first_failure(events) or fallback
         warned = any(TIME_LIMIT_WARNING.name in event.signals for event in events)
         at_time_limit = warned or bool(notice and notice.cause == "time_limit")
-        if self.config.command:  # a Session's end is not the script's, which may still have to export its model
+        if self.config.command and self.supervised:  # one rank's end is not the command's
             completed = sum(isinstance(event, Exited) and event.finished for event in events) == self.config.tasks
         else:
             completed = any(isinstance(event, Completed) for event in events)

@@ -64,9 +64,9 @@ class Status:
         """While it runs, the step that it is at; otherwise the step that it would go on from."""
         if self.latest is None:
             return 0 if self.history.submissions else max(self.run.checkpoint_steps(), default=0)
-        return (
-            self.latest.end_step if self.state == "running" and not self.latest.action else self.latest.saved_step
-        ) or 0
+        is_running = self.state == "running" and not self.latest.action
+        # A script that has left its loop by `break` completes without a last save.
+        return (self.latest.end_step if is_running or self.state == "completed" else self.latest.saved_step) or 0
 
     @property
     def total_steps(self) -> int | None:
