@@ -1,6 +1,5 @@
 """Describes an exception for the supervisor, which decides from that what follows."""
 
-import re
 import traceback
 
 from launcher.errors import UserError
@@ -8,9 +7,7 @@ from launcher.runs.directory import Run
 from launcher.runs.files import is_disk_full
 from launcher.runs.protocol import Failure
 from launcher.slurm.environment import node_name
-
-_LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited|Failed to recv|Connection refused")
-_HARDWARE = re.compile(r"CUDA (driver )?error(?!: (out of memory|device-side))|NCCL|cuDNN|ECC|Input/output error")
+from launcher.supervisor.faults import HARDWARE, LOST_PEER
 
 
 class RanksApart(RuntimeError):
@@ -29,12 +26,12 @@ def describe_failure(error: BaseException, run: Run, rank: int, step: int | None
     if isinstance(error, SystemExit):
         message = f"The job called sys.exit({error.code!r}) before the run had ended. A callback can call finish()."
     if isinstance(error, FileNotFoundError) and str(run.code()) in str(error):
-        message += ". The run's copy of the code has no data beside it: pass the data's path in params."
+        message += ". The run's copy of the code lacks that file: pass its path in params."
     distributed = "gloo" in message or type(error).__module__.startswith("torch.distributed")
-    kind = "peer" if isinstance(error, RanksApart) or (distributed and _LOST_PEER.search(message)) else "crashed"
+    kind = "peer" if isinstance(error, RanksApart) or (distributed and LOST_PEER.search(message)) else "crashed"
     # The frames above the job's own code are ours and torch's; the log keeps them.
     own = error.__traceback__
     while own and not own.tb_frame.f_code.co_filename.startswith(str(run.code())):
         own = own.tb_next
     text = "".join(traceback.format_exception(type(error), error, own or error.__traceback__))
-    return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], bool(_HARDWARE.search(message)))
+    return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], bool(HARDWARE.search(message)))

@@ -3,10 +3,9 @@
 import re
 
 HARDWARE = re.compile(r"CUDA (driver )?error(?!: (out of memory|device-side))|NCCL|cuDNN|ECC|Input/output error")
-
-_LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited|Failed to recv|Connection refused")
+LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited|Failed to recv|Connection refused")
 
 
 def is_lost_peer(message: str) -> bool:
     """Whether a collective has failed only because another rank is gone."""
-    return bool(re.search(r"gloo|NCCL|torch\.distributed", message) and _LOST_PEER.search(message))
+    return bool(re.search(r"gloo|NCCL|torch\.distributed", message) and LOST_PEER.search(message))

@@ -25,10 +25,11 @@ from launcher.supervisor.script_start import Place, set_variables, words_for
 
 LATE_SIGNAL_SECONDS = 0.2  # a signal to the whole job can end the command before it has reached its keeper
 PEER_SECONDS = 1.5  # for the rank that was the cause to report, before our exit makes the scheduler end it
-OUTPUT_BYTES = 8000
-OUTPUT_LINES = 60
+OUTPUT_BYTES = 12_000
+OUTPUT_LINES = 80  # torchrun's own summary takes half of them
 
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: ?)?([\w.]*(?:Error|Exception|Interrupt)\b.*)", re.MULTILINE)
+_TORCHRUN_CAUSE = re.compile(r"Root Cause .*?rank +: (?P<rank>\d+).*?exitcode +: (?P<code>-?\d+)", re.DOTALL)
 
 
 def keeper_for(program: Program, place: Place) -> Keeper:
@@ -118,21 +119,28 @@ class ScriptKeeper(Keeper):
         return 0
 
     def _fail(self, code: int) -> int:
-        output = _last_lines(self.output.read(OUTPUT_BYTES))
+        output, rank = _last_lines(self.output.read(OUTPUT_BYTES)), self.rank
+        if self.script.per_node:
+            rank *= self.script.ranks_per_node
+            if cause := _TORCHRUN_CAUSE.search(output):
+                rank, code = int(cause["rank"]), int(cause["code"])
         kind, message = describe_exit(code)
         if kind == "crashed":
-            errors = [error for error in _EXCEPTION.findall(output) if "ChildFailedError" not in error]
-            cause = errors[-1] if errors else output.rpartition("\n")[2]
-            message = f"The command exited with code {code}" + (f": {cause[:500]}" if cause else ".")
-            if not self.script.per_node and self.script.nodes * self.script.ranks_per_node > 1 and is_lost_peer(cause):
+            error = _last_error(output)
+            message = f"The command exited with code {code}" + (f": {error[:500]}" if error else ".")
+            if self.script.nodes * self.script.ranks_per_node > 1 and is_lost_peer(error):
                 kind = "peer"
         hardware = kind == "killed" or bool(HARDWARE.search(message))
-        self._record(
-            Failed(kind=kind, message=message, rank=self.rank, node=self.node, traceback=output, hardware=hardware)
-        )
+        self._record(Failed(kind=kind, message=message, rank=rank, node=self.node, traceback=output, hardware=hardware))
         if kind == "peer":
             time.sleep(PEER_SECONDS)
         return EXIT_FAILED
+
+
+def _last_error(output: str) -> str:
+    """The last exception but torchrun's own, or else the last line."""
+    errors = [error for error in _EXCEPTION.findall(output) if "ChildFailedError" not in error]
+    return errors[-1] if errors else output.rpartition("\n")[2]
 
 
 def _with_its_commands(process: psutil.Process) -> set[int]:

@@ -34,7 +34,7 @@ def words_for(command: tuple[str, ...], script: Script, run: Run, place: Place) 
         "master_port": os.environ["MASTER_PORT"],
     }
     words = [fill(word, values | script.values) for word in command]
-    if (index := script_index(words)) is not None:
+    if (index := script_index(words)) is not None and (run.code() / redirect.ORIGINS).exists():
         original = os.path.realpath(os.path.join(script.folder, words[index]))
         words[index] = redirect.Redirect(str(run.code())).copy_of(original) or words[index]
     if script.python and is_python(words[0]) and os.sep not in words[0]:

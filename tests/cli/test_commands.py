@@ -306,3 +306,13 @@ def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(tmp_path, 
     done = subprocess.run(command, cwd=home, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert ("vehicles_observed_auc" if source == "wheel" else "val/same/loss") in done.stdout
+
+
+@slow
+def test_create_takes_a_mapping(run, monkeypatch):
+    monkeypatch.chdir(LINE.parent)
+    config = {"extends": LINE, "train": {"steps": 3}, "optimizers.default.lr": 0.5}
+    stored = json.loads((launcher.create(config, {"train.seed": 4}, run_dir=run) / "config.json").read_text())
+    assert (stored["train"]["steps"], stored["train"]["seed"], stored["optimizers"]["default"]["lr"]) == (3, 4, 0.5)
+    with pytest.raises(UserError, match=r"train: .* is not a config value"):
+        launcher.create({"job": "extras.py:Line", "train": {"steps": object()}})

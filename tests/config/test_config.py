@@ -244,3 +244,28 @@ def test_harmful_changes_are_refused_by_name(load, change):
     old = load("train: {steps: 5}\nparams: {width: 1}")
     with pytest.raises(UserError, match=f"^{change.partition('=')[0]} cannot change"):
         refuse_harmful_changes(old, load("train: {steps: 5}\nparams: {width: 1}", change), lambda key: False)
+
+
+def test_a_jobs_own_schedule_keeps_its_keys_and_the_order_of_its_overrides(load):
+    text = "params: {schedule: {name: a, rate: 2}, optimizers: {x: {schedule: {name: a, rate: 3}}}}"
+    params = load(text, "params.schedule.name=b", "params.optimizers.x.schedule.name=b").params
+    assert params == {"schedule": {"name": "b", "rate": 2}, "optimizers": {"x": {"schedule": {"name": "b", "rate": 3}}}}
+    assert load(text, "params.schedule={name: c}", "params.schedule.name=b").params["schedule"]["name"] == "b"
+
+
+def test_slurm_gets_its_options_and_variables_as_typed(load):
+    site = load(
+        "slurm: {account: 007, env: {A: 1.10, B: no, C: true}, sbatch: {comment: no, wckey: 0x1F, exclusive: yes}}",
+        "slurm.sbatch.nice=010",
+        "slurm.srun.distribution=1.0",
+    ).slurm
+    assert (site.account, site.env) == ("007", {"A": "1.10", "B": "no", "C": "true"})
+    assert site.sbatch == {"comment": "no", "wckey": "0x1F", "exclusive": True, "nice": "010"}
+    assert site.srun == {"distribution": "1.0"}
+
+
+def test_a_config_needs_a_job_or_a_command_and_not_both(load):
+    with pytest.raises(UserError, match="job: this key is required"):
+        draft(load_config({"train": {"steps": 1}}), [], Flags())
+    with pytest.raises(UserError, match="a job or a command"):
+        load("command: {words: [a], folder: /}")

@@ -2,13 +2,16 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import launcher
-from tests.support.runs import attempts, metrics
+from tests.formats.examples import FOLDER, PYTHON, finding
+from tests.support.runs import attempts, make_run, metrics
+from tests.support.scripts import reasons, starts
 
 HERE = Path(__file__).parent
 
@@ -36,3 +39,30 @@ def test_a_newer_format_is_refused_by_name(stored):
     (stored / "config.json").write_text('{"format": 3}')
     with pytest.raises(launcher.UserError, match=r"config\.json has format 3.*Upgrade"):
         launcher.status(stored)
+
+
+def test_a_key_of_a_newer_launcher_leaves_a_run_readable_and_only_running_it_asks_for_an_upgrade(stored, cli):
+    path = stored / "events" / "submission-0002.config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps(config | {"train": config["train"] | {"from_the_future": 3}}))
+    with (stored / "events" / "attempt-0002.jsonl").open("a") as file:
+        file.write('{"event": "teleported", "time": 1}\n')
+    assert launcher.status(stored)["step"] == 6 and "stopped" in cli("status", stored).stdout
+    assert "from_the_future" in Path(cli("report", stored).stdout.strip()).read_text()
+    with pytest.raises(launcher.UserError, match=r"train\.from_the_future=3.*Upgrade launcher"):
+        launcher.resume(stored)
+
+
+def test_the_first_release_reads_a_new_jobs_run_and_asks_for_an_upgrade_at_a_commands(release, run, cli):
+    make_run(run)
+    assert "Dry run" in cli("resume", run, "--dry-run", env=finding(release)).stdout
+    refused = cli("status", HERE / "run-format-2", env=finding(release), check=False)
+    assert refused.returncode == 2 and "has format 2; this launcher reads up to 1. Upgrade" in refused.stderr
+
+
+def test_a_stopped_run_of_a_command_goes_on_from_its_own_copy_of_the_code(run, cli, tmp_path):
+    shutil.copytree(HERE / "run-format-2", run)
+    for path in (run / "config.json", run / "code" / ".origins.json"):
+        path.write_text(path.read_text().replace(str(FOLDER), str(tmp_path)).replace(PYTHON, sys.executable))
+    cli("resume", run)
+    assert (starts(run), reasons(run)) == ([0, 3], ["signal", "completed"]) and (run / "state").read_text() == "6"

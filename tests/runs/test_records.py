@@ -1,10 +1,13 @@
 import os
+import shutil
 
 import pytest
 
+import launcher
 from launcher import UserError
-from launcher.runs.directory import Run
-from launcher.runs.events import first_failure
+from launcher.cli.live import print_outcome
+from launcher.runs.directory import Run, runs_under
+from launcher.runs.events import failed_event, first_failure, record_event
 from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, write_json
 from launcher.runs.goodput import time_spent
 from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
@@ -13,7 +16,7 @@ from launcher.runs.protocol import Failed, Failure
 from launcher.slurm.status import status_of
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.claims import claim
-from tests.support.runs import make_run
+from tests.support.runs import EXTRAS, LINE, make_run
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -100,3 +103,40 @@ def test_the_watchdog_counts_silence_but_not_a_suspension_or_a_slow_start(run, m
     assert not trips_within(5)
     clock[0] += 3600
     assert not trips_within(2) and trips_within(5)
+
+
+def test_a_claim_holds_before_its_line_is_written(run):
+    run = Run(make_run(run))
+    run.submission_file(1).touch()
+    with pytest.raises(UserError, match="Another command is just starting"):
+        claim(status_of(run), "local")
+    os.utime(run.submission_file(1), (0, 0))  # its writer died long ago
+    assert claim(status_of(run), "local") == 2
+
+
+def test_a_run_that_has_only_its_checkpoints_resumes(run):
+    trainer = launcher.Trainer(make_run(run, {"callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": [5]}]}, LINE))
+    with pytest.raises(SystemExit):
+        trainer()
+    for folder in ("events", "logs"):
+        shutil.rmtree(run / folder)
+    assert runs_under(run.parent) == [Run(run)] and launcher.status(run)["step"] == 5
+    launcher.resume(run)
+    [attempt] = launcher.status(run)["attempts"]
+    assert (attempt["start_step"], attempt["end_step"], attempt["reason"]) == (5, 8, "completed")
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [("error", None), ("crashed", "after fixing the code"), ("killed", "once the cause is mended")],
+)
+def test_resume_is_advised_only_where_it_can_help(run, capsys, kind, advice):
+    run = Run(make_run(run, {"recovery.max_failures": 1}))
+    attempt = OpenAttempt(run, claim(status_of(run), "local"), 1, None, supervised=True)
+    record_event(run.rank_file(1, 0), failed_event(Failure(kind, "It broke.", rank=0)))
+    attempt.close()
+    assert print_outcome(run.path, [run]) == 1
+    output = capsys.readouterr().out
+    assert advice in output if advice else "resume" not in output
+    with pytest.raises(UserError, match="Continue it with `launcher resume`" if advice else "has failed. Choose"):
+        launcher.create(LINE, run_dir=run.path)

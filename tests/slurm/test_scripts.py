@@ -57,7 +57,7 @@ def test_an_example_is_preempted_loses_a_rank_and_completes(cluster, run, cli, t
     write_files(tmp_path, {".pauses/sitecustomize.py": PAUSES})
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/.pauses:{os.environ['PYTHONPATH']}")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    cli("run", *flags.split(), "--partition", "grace", "--run-dir", run, "--", *command.split(), "--out", "out")
+    cli("run", *flags.split(), "--run-dir", run, "--", *command.split(), "--out", "out")
     Path(script).write_text("raise SystemExit('edited after submission')")
 
     def rank_paused_at(step):
@@ -69,8 +69,8 @@ def test_an_example_is_preempted_loses_a_rank_and_completes(cluster, run, cli, t
     os.kill(int(wait_until(lambda: rank_paused_at(60), "step 60", pause=0.5)), signal.SIGKILL)
     _, lost, _ = wait_for_state(run, "completed")["attempts"]
     assert starts(run) == [0, 30, 50]
-    assert reasons(run) == ["preempted", "crashed" if "--per-node" in flags else "killed", "completed"]
-    assert lost["failure"]["rank"] == 0 and "SIGKILL" in lost["failure"]["message"] + lost["failure"]["traceback"]
+    assert reasons(run) == ["preempted", "killed", "completed"]
+    assert lost["failure"]["rank"] == 0 and "SIGKILL" in lost["failure"]["message"]
     last = tmp_path / "out" / "last.pt"
     assert (tmp_path / "out" / "step-100").is_dir() or torch.load(last, weights_only=True)["step"] == 100
     assert not processes_of(run)

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import launcher
-from tests.support.cluster import Cluster
-from tests.support.runs import TOY, assert_same_bits, attempts, metrics, wait_for_state
+from tests.support.cluster import cluster_with
+from tests.support.runs import TOY, assert_same_bits, attempts, make_run, metrics, wait_for_state
+from tests.support.scripts import PUPPET, log_of, submit_puppet
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slurm
@@ -52,21 +53,12 @@ def test_a_job_outside_the_checkout_keeps_its_code_through_a_requeue(cluster, cl
     assert not list(tmp_path.rglob("oops"))
 
 
-def test_a_sweep_is_one_array_whose_elements_requeue_and_resume_alone(cluster, cli, orders, tmp_path, undisturbed):
+@pytest.mark.newer_slurm
+def test_a_sweep_is_one_array_whose_elements_requeue_and_resume_alone(cluster, cli, orders, tmp_path):
     sweep = tmp_path / "sweep"
     orders.give("step-5", "await_signal")
-    cli(
-        "submit",
-        TOY,
-        "--run-dir",
-        sweep,
-        "--sweep",
-        "train.seed=0,1",
-        "--sweep",
-        "params.width=24",
-        "slurm.max_parallel=1",
-        "slurm.sbatch.signal=null",
-    )
+    settings = ("--sweep", "seed=0,1", "slurm.max_parallel=1", "slurm.sbatch.signal=null")
+    cli("run", "--run-dir", sweep, *settings, "--", sys.executable, PUPPET, "speak", "{seed}")
     orders.arrival("step-5")
     first, second = json.loads(cli("status", sweep, "--json").stdout)
     array = first["job_id"].partition("_")[0]
@@ -81,7 +73,6 @@ def test_a_sweep_is_one_array_whose_elements_requeue_and_resume_alone(cluster, c
     cluster("scancel", second["job_id"])
     wait_for_state(runs[0], "completed")
     assert attempts(runs[0]) == [(0, 6, "time_limit"), (6, 12, "completed")]
-    assert_same_bits(runs[0], undisturbed(1))
 
     assert "is done" in cli("resume", sweep, "slurm.sbatch.begin=now+1hour").stdout
     assert [each["state"] for each in launcher.status(sweep)] == ["completed", "pending"]
@@ -114,7 +105,8 @@ def test_status_makes_one_scheduler_call_for_many_runs(cluster, tmp_path, monkey
         ("gpus-per-task", "--gpus-per-task=standin:1"),
     ],
 )
-def test_each_way_to_ask_for_gpus_gives_every_rank_its_own(cluster, cli, run, tmp_path, form, asked):
+@pytest.mark.newer_slurm
+def test_each_way_to_ask_for_gpus_gives_every_rank_its_own(cluster, run, tmp_path, form, asked):
     """The container command stands in for the rank, and notes which GPU the trainer would take."""
     probe = tmp_path / "probe.py"
     probe.write_text(
@@ -123,13 +115,13 @@ def test_each_way_to_ask_for_gpus_gives_every_rank_its_own(cluster, cli, run, tm
         "print('takes', visible[find_placement().gpu_index(len(visible))], os.environ['SITE'], os.environ['TEXT'])"
     )
     profile = {"gpu_request": form, "gpu_type": "standin", "setup": ["export SITE=set-up"], "env": {"TEXT": "$(a) 'b'"}}
-    profile |= {"python": shlex.join([sys.executable, str(probe)]), "mem": "1.5G", "srun": {"label": True}}
+    profile |= {"mem": "1.5G", "srun": {"label": True}}
     (tmp_path / "site.yaml").write_text(json.dumps({"slurm": profile}))
-    cli("submit", TOY, "--cluster", "site.yaml", "--gpus", 2, "--run-dir", run, "recovery.max_failures=1")
+    python = f"slurm.python={json.dumps(shlex.join([sys.executable, str(probe)]))}"
+    submit_puppet(run, "recovery.max_failures=1", python, cluster=tmp_path / "site.yaml", gpus=2)
     job = wait_for_state(run, "failed")["job_id"]
     assert f"#SBATCH {asked}\n" in (run / "slurm" / f"{job}_submission.sh").read_text()
-    logs = [(run / "logs" / f"rank-{rank}.log").read_text() for rank in (0, 1)]
-    assert logs == ["0: takes 0 set-up $(a) 'b'\n", "1: takes 1 set-up $(a) 'b'\n"]
+    assert [log_of(run, rank) for rank in (0, 1)] == ["0: takes 0 set-up $(a) 'b'\n", "1: takes 1 set-up $(a) 'b'\n"]
 
 
 def test_gpus_that_cannot_be_used_are_an_error(cluster, run):
@@ -143,11 +135,11 @@ def test_gpus_that_cannot_be_used_are_an_error(cluster, run):
 
 
 def test_a_refusal_gives_slurms_words_and_leaves_nothing(cluster, cli, tmp_path, monkeypatch):
-    done = cli("submit", TOY, "--partition", "nope", check=False)
+    done = cli("run", "--partition", "nope", "--", "true", check=False)
     assert done.returncode == 2 and done.stderr.count("invalid partition specified: nope") == 1
     assert not (tmp_path / "runs").exists()
 
-    run = launcher.create(TOY, run_dir=tmp_path / "run")
+    run = make_run(tmp_path / "run")
     assert cli("resume", run, "--partition", "nope", check=False).returncode == 2
     assert launcher.status(run)["detail"] == "never started"
 
@@ -159,27 +151,24 @@ def test_a_refusal_gives_slurms_words_and_leaves_nothing(cluster, cli, tmp_path,
         )
     )
     monkeypatch.setenv("SLURM_CONF", str(down))
-    done = cli("submit", TOY, check=False)
+    done = cli("run", "--", "true", check=False)
     assert done.returncode == 2 and "Unable to contact slurm controller" in done.stderr
     assert not (tmp_path / "runs").exists()
 
 
-def test_status_after_the_controller_has_forgotten_the_jobs(tmp_path, cli, monkeypatch):
-    with Cluster("MinJobAge=2") as cluster:
-        for name, value in cluster.environment.items():
-            monkeypatch.setenv(name, value)
-        changes = {
-            "done": {},
-            "broken": {"slurm.setup": ["echo no such module; exit 3"]},
-            "held": {"slurm.sbatch.hold": True},
-        }
-        runs = [launcher.submit(TOY, change, run_dir=tmp_path / name) for name, change in changes.items()]
+def test_status_after_the_controller_has_forgotten_the_jobs(tmp_path, cli):
+    with cluster_with("MinJobAge=2") as cluster:
+        runs = [tmp_path / name for name in ("done", "broken", "held")]
+        submit_puppet(runs[0])
+        submit_puppet(runs[1], "slurm.setup=[echo no such module; exit 3]")
+        submit_puppet(runs[2], "slurm.sbatch.hold=true")
         cluster("scancel", launcher.status(runs[2])["job_id"])
         wait_until(lambda: not cluster("squeue", "--noheader", "--states=all"), "the controller to forget", pause=1)
         assert [launcher.status(run)["state"] for run in runs] == ["completed", "failed", "cancelled"]
         assert "no such module" in cli("logs", runs[1]).stdout
 
 
+@pytest.mark.newer_slurm
 def test_submitting_and_evaluating_from_inside_another_job(cluster, run, tmp_path, undisturbed):
     launch = shlex.join([sys.executable, "-m", "launcher"])
     script = f"{launch} submit {TOY} --nodes 2 slurm.mem=1G --run-dir {run} --follow && {launch} eval {run} --nodes 1"
@@ -196,7 +185,7 @@ def test_the_plain_sbatch_example_survives_a_warning(cluster, run, orders, undis
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     orders.give("step-5", "await_signal")
-    launcher.create(TOY, {"train.device": "cpu"}, run_dir=run)
+    make_run(run, {"train.device": "cpu"})
     script = shutil.copy(ROOT / "slurm" / "worker.sbatch", tmp_path)
     job = cluster("sbatch", "--parsable", "--ntasks-per-node=1", script, run)
     orders.arrival("step-5")
@@ -206,6 +195,7 @@ def test_the_plain_sbatch_example_survives_a_warning(cluster, run, orders, undis
     assert_same_bits(run, undisturbed(2))
 
 
+@pytest.mark.newer_slurm
 def test_doctor_explains_the_site_and_tests_an_all_reduce(cluster, cli, tmp_path):
     output = cli("doctor", "--nodes", 2, "--gpus", 1).stdout
     lines = {line.split("  ")[0]: line for line in output.splitlines()}
