@@ -43,6 +43,6 @@ class Checkpointer:
             "progress": list(training.job.progress),
             "data": training.data,
             "config": self._session.config.model_dump(mode="json"),
-            "ranks": self._session.world.size,
+            "world_size": self._session.world.size,
             "rank_differences": self._rank_differences,
         }

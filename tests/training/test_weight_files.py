@@ -1,0 +1,141 @@
+"""Weights from elsewhere, and to elsewhere."""
+
+import argparse
+import collections
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import launcher
+from launcher import UserError
+from launcher.training.weights.export import export_weights
+from launcher.training.weights.init_from import initialise
+from tests.support.runs import TOY, last_checkpoint, train_here
+
+
+def network(classes=2):
+    encoder = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    return nn.ModuleDict({"encoder": encoder, "head": nn.Linear(4, classes)})
+
+
+def holding(**parts):
+    return nn.ModuleDict(parts)
+
+
+def renamed(weights, old, new):
+    return {key.replace(old, new, 1) if old else new + key: value for key, value in weights.items()}
+
+
+class AttributeDict(dict):
+    pass
+
+
+class Trap:
+    def __reduce__(self):
+        return shutil.copyfile, (__file__, "sprung")
+
+
+FILES = {
+    "plain.pt": lambda weights: weights,
+    "ddp.pth": lambda weights: {"epoch": 1, "model_state_dict": renamed(weights, "", "module._orig_mod.")},
+    "deep.pt": lambda weights: renamed(weights, "encoder.", "encoder._checkpoint_wrapped_module._orig_mod."),
+    "lightning.ckpt": lambda weights: {
+        "state_dict": renamed(weights, "", "model.backbone.") | {"loss.weight": torch.ones(7)},
+        "hyper_parameters": AttributeDict(root=Path("data")),
+    },
+    "args.pt": lambda weights: {
+        "model": weights,
+        "args": argparse.Namespace(lr=1),
+        "best": np.float64(1),
+        "rng": np.random.get_state(),
+        "seen": collections.defaultdict(list, a=[1]),
+        "trap": Trap(),
+    },
+    "own key.pt": lambda weights: {"generator": weights, "iteration": 5},
+    "weights.safetensors": lambda weights: weights,
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_have_them_load_and_run_no_code(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    source, job = network(), holding(net=network())
+    (save_file if name.endswith("tensors") else torch.save)(FILES[name](source.state_dict()), tmp_path / name)
+    assert "Missing keys: none" in initialise(job, tmp_path / name)
+    torch.testing.assert_close(job.net.state_dict(), source.state_dict(), rtol=0, atol=0)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_real_lightning_checkpoint_loads(tmp_path):
+    import lightning
+
+    class Lit(lightning.LightningModule):
+        def __init__(self, root):
+            super().__init__()
+            self.save_hyperparameters()
+            self.model = network()
+
+    trainer, source, job = lightning.Trainer(logger=False, accelerator="cpu"), Lit(tmp_path), holding(net=network())
+    trainer.strategy.connect(source)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    initialise(job, tmp_path / "last.ckpt")
+    torch.testing.assert_close(job.net.state_dict(), source.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("weights", "job", "message", "skip"),
+    [
+        (network(9).state_dict(), network(), r"head.weight is \[9, 4\].*init_skip", "head"),
+        (renamed(network().state_dict(), "head", "fc"), network(), r"head.weight.*stay random.*fc.weight", "head.*"),
+        (network().state_dict(), holding(student=network(), teacher=network()), "in two ways", "teacher"),
+    ],
+)
+def test_weights_that_were_meant_to_load_are_an_error_until_the_part_is_skipped(tmp_path, weights, job, message, skip):
+    torch.save(weights, path := tmp_path / "weights.pt")
+    with pytest.raises(UserError, match=message):
+        initialise(job, path)
+    with pytest.raises(UserError, match="'hed' matches none"):
+        initialise(job, path, ["hed"])
+    initialise(job, path, [skip])
+    assert torch.equal(next(job.parameters()), weights["encoder.0.weight"])
+
+
+def test_a_whole_pickled_model_or_a_torn_file_is_named(tmp_path):
+    torch.save(network(), tmp_path / "model.pt")
+    with pytest.raises(UserError, match=r"model.pt holds no state dict.*Save model.state_dict"):
+        initialise(network(), tmp_path / "model.pt")
+    save_file(network().state_dict(), path := tmp_path / "model.safetensors")
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(UserError, match=r"model.safetensors is cut short"):
+        initialise(network(), tmp_path)
+
+
+@pytest.mark.slow
+def test_weights_that_do_not_fit_are_refused_before_the_queue(tmp_path, run):
+    torch.save({"head.weight": torch.zeros(9)}, tmp_path / "weights.pt")
+    with pytest.raises(UserError, match=r"head.weight is \[9\]"):
+        launcher.create(TOY, {"train.init_from": tmp_path / "weights.pt"}, run_dir=run)
+    assert not run.exists()
+
+
+def test_export_writes_real_safetensors_of_the_job_or_one_module(run, tmp_path):
+    job = launcher.load_job(train_here(run))
+    for module, expected in ((None, job), ("body", job.body), ("body.0", job.body[0])):
+        export_weights(run, tmp_path / "out.safetensors", module)
+        torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), expected.state_dict(), rtol=0, atol=0)
+    with pytest.raises(UserError, match="no weights under 'bod'. Did you mean 'body'"):
+        export_weights(run, tmp_path / "out.safetensors", "bod")
+
+
+def test_a_checkpoint_outside_a_run_imports_no_code_from_beside_it(run, tmp_path):
+    (home := tmp_path / "home" / "ckpts").mkdir(parents=True)
+    (home.parent / "code").mkdir()
+    (home.parent / "code" / "toy.py").write_text("raise ImportError('not the job')")
+    torch.save(last_checkpoint(train_here(run)), home / "m.pt")
+    assert launcher.load_job(home / "m.pt").progress.step == 12 and str(home.parent / "code") not in sys.path
