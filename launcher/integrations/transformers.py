@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import Trainer, TrainerCallback, TrainerState
+from transformers import TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from launcher.integrations.wrapping import call_after
@@ -23,12 +23,12 @@ class LauncherCallback(TrainerCallback):
     It takes the trainer because that looks for a checkpoint before it calls any callback.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer: Any = trainer
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
         self._rank: ScriptRank | None = None
         self._output: TrainOutput | None = None
         self._epoch_has_ended = False
-        self._plain_train, self._trainer.train = trainer.train, self._train
+        self._plain_train, self._trainer.train = self._trainer.train, self._train
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self._rank:

@@ -1,0 +1,124 @@
+"""Wherever a Session's loop is stopped, it ends with the bits of a loop that has no Session."""
+
+import signal
+
+import pytest
+import torch
+
+import launcher
+from launcher.runs.directory import Run
+from tests.session.loops import LOADERS, assert_same, in_epochs, in_steps, with_endless_loader
+from tests.support.attempts import STOPPED, attempt, new_run
+from tests.support.runs import attempts, last_checkpoint, metrics
+
+
+def notes(run):
+    return " ".join(note for each in launcher.status(run)["attempts"] for note in each["notes"])
+
+
+def curves(run):
+    return [{key: value for key, value in line.items() if "speed" not in key} for line in metrics(run)]
+
+
+def assert_resumes_at(stops, run, loop, *arguments, **options):
+    for stop in stops:
+        assert attempt(run, loop, *arguments, stop_at=stop, **options) == STOPPED
+    assert_same(attempt(run, loop, *arguments, **options), loop(*arguments, plain=True, **options))
+
+
+def test_steps_stopped_anywhere(tmp_path, run):
+    assert_resumes_at([1, 2, 5, 9], new_run(run, log={"every_steps": 4}), in_steps)
+    ends = [(0, 1, "signal"), (1, 2, "signal"), (2, 5, "signal"), (5, 9, "signal"), (9, 9, "completed")]
+    assert attempts(run) == ends and not notes(run)
+    attempt(undisturbed := new_run(tmp_path / "undisturbed", log={"every_steps": 4}), in_steps)
+    assert curves(run) == curves(undisturbed) and [line["step"] for line in curves(run)] == [4, 8, 9]
+    status = launcher.status(run)
+    assert (status["step"], status["total_steps"], status["seconds"]["repeated work"]) == (9, 9, 0)
+    assert status["goodput"] > 0 and status["metrics"]["loss"] == curves(run)[-1]["loss"]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind not in ("sharded", "hidden generator")])
+def test_epochs_stopped_in_the_middle_and_at_the_edges(tmp_path, run, kind):
+    assert_resumes_at([1, 3, 4, 5, 9], run, in_epochs, kind)
+    assert [end for _, end, _ in attempts(run)] == [1, 3, 4, 5, 9, 9] and not notes(run)
+    attempt(tmp_path / "undisturbed", in_epochs, kind)
+    assert curves(run) == curves(tmp_path / "undisturbed")
+    assert [line["step"] for line in curves(run) if "validation" in line] == [3, 6, 9]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "own generator", "persistent", "stateful", "stateful workers"])
+def test_a_checkpoint_between_epochs(run, kind):
+    attempt(new_run(run, checkpoint={"every_epochs": 2}), in_epochs, kind)
+    assert Run(run).checkpoint_steps() == [6, 9]
+    Run(run).checkpoint(9).unlink()
+    assert_resumes_at([], run, in_epochs, kind)
+    assert attempts(run)[-1] == (6, 9, "completed") and launcher.status(run)["total_steps"] == 9
+
+
+def test_a_completed_loop_is_skipped_or_extended(run):
+    for epochs in (2, 2, 3):
+        assert_resumes_at([], run, in_epochs, "shuffled", epochs=epochs)
+    assert [(start, end) for start, end, _ in attempts(run)] == [(0, 6), (6, 6), (6, 9)]
+
+
+def test_a_loader_that_cannot_be_repeated_is_named(run):
+    assert attempt(run, in_epochs, "hidden generator", stop_at=5) == STOPPED
+    attempt(run, in_epochs, "hidden generator")
+    assert "began epoch 1 with another batch" in notes(run)
+
+
+def test_a_stateful_loader_keeps_its_place_in_steps(run):
+    assert_resumes_at([1, 3, 4, 8], run, with_endless_loader)
+
+
+def test_a_save_waits_for_the_end_of_a_gradient_accumulation(run):
+    assert_resumes_at([1, 5], new_run(run, checkpoint={"every_steps": 7, "keep": 9}), in_steps, accumulate=2)
+    assert Run(run).checkpoint_steps() == [2, 6, 8, 9]
+
+
+def test_a_compiled_model_has_plain_keys_and_resumes_without_its_wrapper(run):
+    assert attempt(run, in_steps, stop_at=2, wrap=lambda model: torch.compile(model, backend="eager")) == STOPPED
+    assert "first.weight" in last_checkpoint(run)["objects"]["model"]
+    assert_resumes_at([], run, in_steps)
+
+
+def test_a_flipped_bit_falls_back_to_the_checkpoint_before(run):
+    assert attempt(new_run(run, checkpoint={"every_steps": 2}), in_steps, stop_at=5) == STOPPED
+    newest = Run(run).checkpoint(5)
+    data = bytearray(newest.read_bytes())
+    data[data.index(last_checkpoint(run)["objects"]["model"]["first.weight"].numpy().tobytes()) + 2] ^= 1
+    newest.write_bytes(data)
+    assert_resumes_at([], run, in_steps)
+    assert attempts(run)[-1] == (4, 9, "completed") and "fell back to step 4" in notes(run)
+
+
+def test_saves_by_the_clock_and_keeps_the_newest(run):
+    attempt(new_run(run, checkpoint={"every_minutes": 1e-9, "keep": 2}, log={"every_steps": 1}), in_steps)
+    assert Run(run).checkpoint_steps() == [8, 9]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR2])
+def test_each_signal_saves_and_then_reaches_the_scripts_own_handler(run, number):
+    found = []
+
+    def script():
+        signal.signal(number, lambda *_: found.append(Run(run).checkpoint_steps()))
+        for step in launcher.Session().steps():
+            if step == 40:
+                signal.raise_signal(number)
+
+    assert attempt(run, script) == STOPPED
+    assert found == [[41]]
+
+
+def test_what_the_script_does_between_the_session_and_the_loop_is_undone_on_resume(run):
+    def script():
+        weight = torch.nn.Parameter(torch.zeros(()))
+        session = launcher.Session(weight=weight)
+        restored = weight.item()
+        weight.data.fill_(100)  # as by loading pretrained weights
+        for _ in session.steps(2):
+            weight.data += 1
+        return restored, weight.item()
+
+    assert [attempt(run, script) for _ in range(2)] == [(0, 102), (102, 102)]
