@@ -18,7 +18,7 @@ from tests.support.runs import EXTRAS, LINE, assert_same_bits, last_checkpoint, 
 
 
 class Thawing(Line):
-    """Its `train()` keeps one part in eval mode for the first epoch. Another arrives in eval mode, and one is frozen."""
+    """Its `train()` keeps one part in eval mode for the first epoch. Another arrives in eval mode; one is frozen."""
 
     def __init__(self, params):
         super().__init__(params)

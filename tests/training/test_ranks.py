@@ -115,8 +115,7 @@ def test_accumulation_syncs_once_a_step(tmp_path):
         "from torch.nn.parallel import DistributedDataParallel as Ddp\n"
         "from tests.support.extras import Line\n"
         "forward = Ddp.forward\n"
-        "Ddp.forward = lambda self, batch, **more: (\n"
-        "    more or print('sync', self.require_backward_grad_sync), forward(self, batch, **more))[1]\n"
+        "Ddp.forward = lambda self, work: (print('sync', self.require_backward_grad_sync), forward(self, work))[1]\n"
     )
     settings = {"job": f"{tmp_path}/counting.py:Line", "train": {"batch_size": 5, "micro_batch_size": 1, "steps": 2}}
     run = launcher.submit(LINE, settings, local=True, procs=2, run_dir=tmp_path / "run")
@@ -124,4 +123,5 @@ def test_accumulation_syncs_once_a_step(tmp_path):
         [line[5:] for line in (run / "logs" / f"rank-{rank}.log").read_text().splitlines() if line.startswith("sync ")]
         for rank in (0, 1)
     ]
-    assert syncs == [["False", "False", "True"] * 2, ["False", "True"] * 2]
+    rehearsal = ["True"]
+    assert syncs == [rehearsal + ["False", "False", "True"] * 2, rehearsal + ["False", "True"] * 2]

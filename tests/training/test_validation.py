@@ -219,5 +219,6 @@ def test_another_result_chooses_another_best_checkpoint(run):
 @pytest.mark.slow
 def test_a_branch_keeps_the_best_checkpoint_from_before_it(tmp_path, run, cli):
     train(run, Line, {"checkpoint": {"best": "val/same/loss", "best_mode": "max", "every_steps": 1, "keep": 3}})
+    (run / "code").mkdir()
     cli("resume", run, "--from-step", 7, "--run-dir", tmp_path / "branch")
     assert best_step(tmp_path / "branch") == 3

@@ -129,7 +129,7 @@ def test_export_writes_real_safetensors_of_the_job_or_one_module(run, tmp_path):
     for module, expected in ((None, job), ("body", job.body), ("body.0", job.body[0])):
         export_weights(run, tmp_path / "out.safetensors", module)
         torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), expected.state_dict(), rtol=0, atol=0)
-    with pytest.raises(UserError, match="no weights under 'bod'. Did you mean 'body'"):
+    with pytest.raises(UserError, match=r"no weights under 'bod'. Did you mean 'body'"):
         export_weights(run, tmp_path / "out.safetensors", "bod")
 
 

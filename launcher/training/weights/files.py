@@ -69,7 +69,11 @@ def read_weights(name: str | Path) -> dict[str, Any]:
     while key := _key_of_weights(state):
         state = state[key]
     if not _holds_tensors(state):
-        has = f"It has {listed(list(map(str, state)))}." if isinstance(state, Mapping) else "Save model.state_dict()."
+        has = (
+            f"It has {listed(list(map(str, state)))}."
+            if isinstance(state, dict) and state
+            else "Save model.state_dict()."
+        )
         raise UserError(f"{path} holds no state dict, neither plain nor under {', '.join(_USUAL_KEYS)}. {has}")
     return {str(key): value for key, value in state.items() if not isinstance(value, _Skipped)}
 
