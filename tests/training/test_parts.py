@@ -173,7 +173,7 @@ def test_load_job_warns_when_the_imported_code_is_not_the_runs(trained, tmp_path
 
 def test_an_update_waits_until_the_optimizers_state_has_been_copied(run):
     run = Run(make_run(run))
-    writer = CheckpointWriter(run, 1, torch.device("cpu"), lambda step: None)
+    writer = CheckpointWriter(run, run.identity(), 1, torch.device("cpu"), lambda step: None)
     weights, moments = torch.zeros(3), [torch.zeros(1000) for _ in range(2000)]
     writer.save({"step": 1, "model": weights, "optimizers": moments})
     weights += 1

@@ -36,7 +36,7 @@ class Training:
                 session.progress.remark(remark)
             model.restore(saved, lambda: dataset, self.feed.settings)
         self.optimizers = Optimizers(job, config, session.run.code(), saved and saved.get("group_members"))
-        self.has_new_shards = not saved or saved.get("ranks") != world.size
+        self.has_new_shards = not saved or saved.get("world_size") != world.size
         self.stepper = Stepper(session, model, self.optimizers, self.has_new_shards)
         cleanup.callback(self.stepper.close)
         if saved:
