@@ -140,15 +140,13 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
 
 def _adopt_checkpoint(planned: PlannedRun, checkpoint: Path) -> None:
     """Linked or copied, since the old run may prune it at any time."""
-<<<<<<< HEAD
-    link_or_copy(checkpoint, adopted := planned.run.checkpoint(planned.checkpoint_step))
-    planned.run.adoption_mark(adopted).touch()
-=======
-    link_or_copy(checkpoint, planned.run.checkpoint(planned.checkpoint_step))
+    copies = {planned.run.checkpoint(planned.checkpoint_step): checkpoint}
     best = checkpoint.with_name("best.pt").resolve()
     if planned.trains and best.is_file() and best.name < checkpoint.name:  # the names sort by step
-        link_or_copy(best, planned.run.checkpoints / best.name)
->>>>>>> main
+        copies[planned.run.checkpoints / best.name] = best
+    for copy, original in copies.items():
+        link_or_copy(original, copy)
+        planned.run.adoption_mark(copy).touch()
     if planned.earlier_metrics and planned.earlier_metrics.exists():
         shutil.copyfile(planned.earlier_metrics, planned.run.metrics)  # the trainer drops the later steps
 

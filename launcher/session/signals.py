@@ -21,6 +21,7 @@ from launcher.runs.protocol import DUMP_STACKS, EXIT_CTRL_C, LISTENING, STOP_SIG
 from launcher.supervisor.processes import is_ancestor
 
 KEEPER_SECONDS = 0.2  # for a keeper to record a signal that has reached all processes of the job
+WORKER_SECONDS = 60  # for a rank to return to Python, and so note a signal that its loader workers have had too
 
 _PLAIN_HANDLERS: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
@@ -39,7 +40,7 @@ class StopSignals:
         self._handler = self._note  # one object, so that it can be told from other handlers
         self._earlier_handlers: dict[int, Any] = {}
         self._job_handlers: dict[int, Any] = {}
-        self._is_leaving = mmap.mmap(-1, 1)  # a flag that forked children see too
+        self._has_signal, self._is_leaving = mmap.mmap(-1, 1), mmap.mmap(-1, 1)  # flags that forked children see too
 
     def listen(self, script_handlers: bool = False) -> None:
         """With `script_handlers`, the handlers so far are the user's own, and count as the job's."""
@@ -118,6 +119,10 @@ class StopSignals:
         """SLURM and torchrun send TERM to a script's loader workers too, and their death would break the step."""
         if self._is_leaving[0]:
             os._exit(0)
+        # It may be torch itself, giving up on this worker. By then the rank will know.
+        timer = threading.Timer(WORKER_SECONDS, lambda: self._has_signal[0] or os._exit(0))
+        timer.daemon = True
+        timer.start()
 
     def _install(self, number: int) -> Any:
         earlier = signal.signal(number, self._handler)
@@ -128,6 +133,7 @@ class StopSignals:
         if number == signal.SIGINT and number in self._received:
             os._exit(EXIT_CTRL_C)
         self._received.add(number)
+        self._has_signal[0] = 1
 
 
 class _OutlivesPreemption:

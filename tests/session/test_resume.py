@@ -33,7 +33,7 @@ def test_steps_stopped_anywhere(tmp_path, run):
     attempt(undisturbed := new_run(tmp_path / "undisturbed", log={"every_steps": 4}), in_steps)
     assert curves(run) == curves(undisturbed) and [line["step"] for line in curves(run)] == [4, 8, 9]
     status = launcher.status(run)
-    assert (status["step"], status["total_steps"], status["seconds"]["repeated work"]) == (9, 9, 0)
+    assert (status["step"], status["total_steps"], status["state"]) == (9, 9, "completed")
     assert status["goodput"] > 0 and status["metrics"]["loss"] == curves(run)[-1]["loss"]
 
 

@@ -24,7 +24,9 @@ STOPPED = "stopped"
 
 # The ranks are forked from one process that has imported torch.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "launcher.session.script.session", __name__])
+_FORKS.set_forkserver_preload(
+    ["torch._dynamo", "torch.utils.tensorboard", "launcher.training.loop.loop", "torchmetrics"]
+)
 
 
 def new_run(path, **sections):

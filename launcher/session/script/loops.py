@@ -77,6 +77,7 @@ class EpochLoop(_Loop):
         super().__init__(state, "epochs")
         self._total = total
         self._number = state.saved_loop["epoch"] if state.saved_loop else 0
+        self._was_saved_at_its_end = bool(state.saved_loop and state.saved_loop["batches_done"] is None)
         self._epoch: Epoch | None = None
         self._batches: Generator[Any, None, None] | None = None
 
@@ -85,14 +86,14 @@ class EpochLoop(_Loop):
         with self._running():
             if state.saved_epoch:
                 set_random_state(state.saved_epoch["random_at_top"], self.objects.generators)
-            else:
+            if self._was_saved_at_its_end:
+                state.restore_again()
                 self._restore_random_state(self.objects.generators)
             for number in numbers(first, self._total):
                 self._epoch = Epoch(number, self.objects.generators)
                 yield number
                 self._end_epoch()
             if not rank.has_begun:  # no epoch was left
-                state.restore_again()
                 rank.begin(rank.step, self._collect)
             rank.finish(save=self._number > first)
 
@@ -126,7 +127,8 @@ class EpochLoop(_Loop):
 
     def _begin(self, epoch: Epoch, loader: Iterable[Any]) -> Iterator[Any]:
         rank, state = self.rank, self.state
-        state.restore_again()  # the lines above the inner loop have just run a second time
+        if not self._was_saved_at_its_end:
+            state.restore_again()  # the lines above the inner loop have just run a second time
         if state.saved_epoch:
             batches = epoch.take_up(loader, state.saved_epoch, rank.progress.tick)
             self._restore_random_state(epoch.generators)
@@ -161,7 +163,7 @@ class EpochLoop(_Loop):
 
     def _collect(self) -> State:
         epoch = self._epoch
-        loop = {"shape": "epochs", "epoch": self._number, "batches_done": epoch.batches_done if epoch else 0}
+        loop = {"shape": "epochs", "epoch": self._number, "batches_done": epoch.batches_done if epoch else None}
         if epoch is None:
             return self.state.collect(loop, self.objects.generators)
         return self.state.collect(loop, epoch.generators, epoch.state())

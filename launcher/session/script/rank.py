@@ -253,12 +253,14 @@ class ScriptRank:
         self._attempt.end(self.peers, completed=False)
         self.peers.leave()
         self.has_ended = self._has_stopped = True
+        del self._state
         self.signals.run_job_handlers()
         raise SystemExit(protocol.EXIT_RESUMABLE)
 
     def _end(self) -> None:
         self.has_ended = True
         if self.has_begun:
+            del self._state  # it holds the script's loader, whose workers end when that is freed
             self.stopwatch.switch("validation")
         self.signals.release()
 

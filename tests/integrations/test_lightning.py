@@ -1,0 +1,168 @@
+"""What a resumed Lightning fit has seen, beside an undisturbed one."""
+
+import argparse
+import os
+import signal
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import launcher
+from launcher.integrations.lightning import LauncherCallback
+from launcher.runs.directory import Run
+from tests.support.attempts import STOPPED, attempt, new_run, term
+from tests.support.runs import attempts, metrics
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+QUIET |= {"enable_progress_bar": False, "enable_model_summary": False}
+
+
+class Numbers(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.tensor([float(index)])
+
+
+class Module(L.LightningModule):
+    """Keeps a diary of its batches and hooks in its checkpoints."""
+
+    def __init__(self, settings, stop_at):
+        super().__init__()
+        self.save_hyperparameters("settings")
+        self.network = nn.Sequential(nn.Linear(1, 8), nn.Dropout(0.3), nn.Linear(8, 1))
+        self.stop_at, self.diary = stop_at, {"batches": [], "hooks": []}
+
+    def training_step(self, batch, batch_idx):
+        self.diary["batches"].append(batch.flatten().int().tolist())
+        if len(self.diary["batches"]) == self.stop_at and self.global_rank == self.trainer.world_size - 1:
+            term()
+        self.log("train/loss", loss := (self.network(batch) - 1).square().mean())
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", 1.0)
+
+    def on_validation_end(self):
+        if not self.trainer.sanity_checking:
+            self.diary["hooks"].append(f"validation at {self.global_step}")
+
+    def on_train_epoch_end(self):
+        self.diary["hooks"].append(f"epoch {self.current_epoch} ended at {self.global_step}")
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val/loss"}}
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["diary"] = self.diary
+
+    def on_load_checkpoint(self, checkpoint):
+        self.diary = checkpoint["diary"]
+
+
+def fit(kind=DataLoader, stop_at=None, shuffle=False, batch_size=2, callbacks=(), **options):
+    torch.manual_seed(0)
+    module = Module(argparse.Namespace(unsafe=object), stop_at)
+    options = {"max_epochs": 3, "devices": int(os.environ.get("WORLD_SIZE", 1))} | QUIET | options
+    trainer = L.Trainer(callbacks=[LauncherCallback(), *callbacks], **options)
+    loader = kind(Numbers(), batch_size, shuffle=shuffle, generator=torch.Generator().manual_seed(1))
+    trainer.fit(module, loader, DataLoader(Numbers(), 8, generator=torch.Generator()))
+    weights = torch.cat([parameter.flatten() for parameter in module.parameters()]).tolist()
+    return module.diary | {"weights": weights, "lr": trainer.optimizers[0].param_groups[0]["lr"]}
+
+
+def resumed(run, stops, *arguments, **options):
+    for stop in stops:
+        assert attempt(run, fit, *arguments, stop_at=stop, **options) == STOPPED
+    return attempt(run, fit, *arguments, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_epochs": -1, "max_steps": 12}, {"val_check_interval": 2}])
+def test_a_stateful_loader_gives_the_same_bits_wherever_it_stops(run, options):
+    stops = [1, 2, 4, 5, 7, 12]
+    assert resumed(run, stops, StatefulDataLoader, **options) == fit(StatefulDataLoader, **options)
+    assert [end for _, end, _ in attempts(run)] == [*stops, 12]
+    assert not any(each["notes"] for each in launcher.status(run)["attempts"])
+
+
+def test_a_shuffled_stateful_loader_keeps_its_order_only_when_stopped_inside_an_epoch(tmp_path):
+    straight = fit(StatefulDataLoader, shuffle=True)
+    assert resumed(tmp_path / "inside", [2, 7], StatefulDataLoader, shuffle=True) == straight
+    assert resumed(tmp_path / "between", [4], StatefulDataLoader, shuffle=True) == straight
+
+
+def test_a_plain_loader_starts_again_for_the_rest_of_the_epoch(run):
+    result, epoch = resumed(run, [7]), [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert result["batches"] == [*epoch, *epoch[:3], epoch[0], *epoch]
+    assert result["hooks"] == fit()["hooks"] and attempts(run) == [(0, 7, "signal"), (7, 12, "completed")]
+    assert "rest of epoch 1 from the start of its loader" in launcher.status(run)["attempts"][1]["notes"][0]
+    assert [line["step"] for line in metrics(run) if {"train/loss", "val/loss"} <= line.keys()] == [4, 8, 12]
+    assert launcher.status(run)["total_steps"] == 12
+
+
+def test_a_plain_loader_stopped_between_epochs_gives_the_same_bits(run):
+    assert resumed(new_run(run, checkpoint={"every_epochs": 2}), [4]) == fit()
+    assert Run(run).checkpoint_steps() == [4, 8, 12]
+
+
+def test_a_save_waits_for_the_accumulated_update(run):
+    options = {"accumulate_grad_batches": 2}
+    assert resumed(run, [1], StatefulDataLoader, **options) == fit(StatefulDataLoader, **options)
+    assert attempts(run) == [(0, 1, "signal"), (1, 6, "completed")]
+
+
+def test_a_fit_that_has_stopped_early_stays_stopped(run):
+    for _ in range(2):
+        assert len(attempt(run, fit, callbacks=[EarlyStopping("val/loss", patience=1)])["batches"]) == 8
+
+
+def test_ours_is_later_than_the_checkpoint_that_the_script_starts_from(tmp_path, run):
+    def warm_start(stop_at=None):
+        trainer = L.Trainer(max_epochs=3, callbacks=[LauncherCallback()], **QUIET)
+        loaders = DataLoader(Numbers(), 2), DataLoader(Numbers(), 8)
+        trainer.fit(Module(None, stop_at), *loaders, ckpt_path=tmp_path / "first.ckpt")
+
+    first = L.Trainer(max_epochs=1, **QUIET)
+    first.fit(Module(None, None), DataLoader(Numbers(), 2), DataLoader(Numbers(), 8))
+    first.save_checkpoint(tmp_path / "first.ckpt")
+    assert (attempt(run, warm_start, 6), attempt(run, warm_start)) == (STOPPED, None)
+    assert attempts(run) == [(4, 6, "signal"), (6, 12, "completed")]
+
+
+def test_lightnings_own_handlers_stay_out(run, monkeypatch):
+    class Look(L.Callback):
+        def on_train_batch_start(self, *arguments):
+            assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL  # Lightning's would call `scontrol requeue`
+
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    assert attempt(run, fit, stop_at=1, callbacks=[Look()], plugins=[SLURMEnvironment()]) == STOPPED
+    assert Run(run).checkpoint_steps() == [1]
+
+
+def test_it_is_a_callback_under_lightnings_other_name_too(run):
+    import pytorch_lightning as pl
+
+    class Small(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return self.weight
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    attempt(run, pl.Trainer(max_epochs=1, callbacks=[LauncherCallback()], **QUIET).fit, Small(), DataLoader(Numbers()))
+    assert attempts(run) == [(0, 8, "completed")]

@@ -1,0 +1,100 @@
+"""What a resumed Hugging Face Trainer has seen, beside an undisturbed one."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset
+from transformers import Trainer, TrainingArguments
+
+import launcher
+from launcher.integrations.transformers import LauncherCallback
+from launcher.runs.directory import Run
+from tests.support.attempts import STOPPED, attempt, new_run, term
+from tests.support.runs import attempts, metrics
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+class Numbers(Dataset):
+    def __init__(self, noise=0.0):
+        self.noise = noise
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return {"x": torch.tensor([index + (self.noise and self.noise * torch.rand(()).item())]), "labels": 1.0}
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Numbers()[index] for index in range(100))
+
+
+class Model(nn.Module):
+    def __init__(self, seen, stop_at):
+        super().__init__()
+        self.network = nn.Sequential(nn.Linear(1, 8), nn.Dropout(0.3), nn.Linear(8, 1))
+        self.seen, self.stop_at = seen, stop_at
+
+    def forward(self, x, labels):
+        if self.training:
+            self.seen.append(x.flatten().int().tolist())
+            if len(self.seen) == self.stop_at:
+                term()
+        return {"loss": (self.network(x).flatten() - labels).square().mean()}
+
+
+def train(folder, seen, data, stop_at=None, **options):
+    torch.manual_seed(0)
+    settings = {"per_device_train_batch_size": 2, "learning_rate": 0.05, "eval_strategy": "epoch", "logging_steps": 1}
+    arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **settings | options)
+    trainer = Trainer(Model(seen, stop_at), arguments, train_dataset=data, eval_dataset=Numbers())
+    trainer.add_callback(LauncherCallback(trainer))
+    output = trainer.train()
+    weights = torch.cat([parameter.flatten() for parameter in trainer.model.parameters()]).tolist()
+    evaluations = [line["step"] for line in trainer.state.log_history if "eval_loss" in line]
+    return {"batches": seen, "steps": output.global_step, "evaluations": evaluations, "weights": weights}
+
+
+def both(run, stops, data, **options):
+    """The results with and without the stops."""
+    seen, folder = [], run.with_name("output")
+    for stop in stops:
+        assert attempt(run, train, folder, seen, data, stop, **options) == STOPPED
+    return attempt(run, train, folder, seen, data, **options), train(run.with_name("straight"), [], data, **options)
+
+
+def test_it_gives_the_same_bits_wherever_it_stops(run):
+    stops = [1, 4, 5, 7, 12]
+    resumed, straight = both(run, stops, Numbers())
+    assert resumed == straight and straight["evaluations"] == [4, 8, 12]
+    assert [end for _, end, _ in attempts(run)] == [*stops, 12] and launcher.status(run)["total_steps"] == 12
+    assert [line["step"] for line in metrics(run) if "loss" in line] == list(range(1, 13))
+    assert [line["step"] for line in metrics(run) if "eval_loss" in line] == [4, 8, 12]
+    assert sorted(path.name for path in Run(run).checkpoints.iterdir()) == [f"step-{step:09}.pt" for step in (5, 7, 12)]
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (Numbers(), {"gradient_accumulation_steps": 2}),
+        (Numbers(), {"max_steps": 6, "enable_jit_checkpoint": True}),
+        (Stream(), {"max_steps": 6}),
+    ],
+)
+def test_accumulation_a_limit_of_steps_and_a_stream(run, data, options):
+    resumed, straight = both(run, [1, 6], data, **options)
+    assert resumed == straight and resumed["steps"] == 6
+
+
+def test_augmentation_in_the_main_process_draws_other_numbers_after_a_stop_inside_an_epoch(run):
+    resumed, straight = both(run, [6], Numbers(noise=0.5))
+    assert resumed["batches"] == straight["batches"] and resumed["weights"] != straight["weights"]
+
+
+def test_the_users_own_checkpoints_are_left_alone(run):
+    options = {"save_steps": 5, "save_total_limit": 2, "save_only_model": True}
+    resumed, straight = both(new_run(run, checkpoint={"every_steps": 3}), [7], Numbers(), **options)
+    names = [sorted(path.name for path in run.with_name(name).iterdir()) for name in ("output", "straight")]
+    assert resumed == straight and names == [["checkpoint-10", "checkpoint-12"]] * 2
