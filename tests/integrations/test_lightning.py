@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
@@ -96,10 +96,24 @@ def test_a_stateful_loader_gives_the_same_bits_wherever_it_stops(run, options):
     assert not any(each["notes"] for each in launcher.status(run)["attempts"])
 
 
-def test_a_shuffled_stateful_loader_keeps_its_order_only_when_stopped_inside_an_epoch(tmp_path):
-    straight = fit(StatefulDataLoader, shuffle=True)
-    assert resumed(tmp_path / "inside", [2, 7], StatefulDataLoader, shuffle=True) == straight
-    assert resumed(tmp_path / "between", [4], StatefulDataLoader, shuffle=True) == straight
+def sharded(data, batch_size, shuffle, generator):
+    """As Lightning makes it under DDP."""
+    return StatefulDataLoader(data, batch_size, sampler=DistributedSampler(data, 1, 0), generator=generator)
+
+
+@pytest.mark.parametrize("kind", [StatefulDataLoader, sharded])
+def test_a_shuffled_stateful_loader_keeps_its_order(run, kind):
+    assert resumed(run, [2, 4, 7], kind, shuffle=True) == fit(kind, shuffle=True)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Numbers()[index] for index in range(8))
+
+
+def test_a_stateful_stream_loses_the_batch_that_lightning_has_read_ahead(run):
+    result = resumed(run, [1], lambda *_, **__: StatefulDataLoader(Stream(), 2), max_epochs=1)
+    assert result["batches"] == [[0, 1], [4, 5], [6, 7]]
 
 
 def test_a_plain_loader_starts_again_for_the_rest_of_the_epoch(run):
@@ -112,7 +126,7 @@ def test_a_plain_loader_starts_again_for_the_rest_of_the_epoch(run):
 
 
 def test_a_plain_loader_stopped_between_epochs_gives_the_same_bits(run):
-    assert resumed(new_run(run, checkpoint={"every_epochs": 2}), [4]) == fit()
+    assert resumed(new_run(run, checkpoint={"every_epochs": 2}), [4], shuffle=True) == fit(shuffle=True)
     assert Run(run).checkpoint_steps() == [4, 8, 12]
 
 

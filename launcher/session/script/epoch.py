@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
-
 from launcher.errors import UserError
 from launcher.session.script.digest import digest
 from launcher.session.script.objects import is_stateful
-from launcher.session.script.random_state import get_random_state, set_random_state
+from launcher.session.script.random_state import generators_of, get_random_state, set_random_state
 
 
 class Epoch:
@@ -25,7 +23,7 @@ class Epoch:
 
     def start(self, loader: Iterable[Any]) -> Iterator[Any]:
         self.loader = loader
-        self.generators |= _generators_of(loader)
+        self.generators |= generators_of(loader)
         self._random_at_start = get_random_state(self.generators)
         return iter(loader)
 
@@ -37,7 +35,7 @@ class Epoch:
             return self.start(loader)
         if self.number > 0 and getattr(loader, "persistent_workers", False):
             iter(loader)  # draws the workers' seed, which only the first epoch does
-        set_random_state(saved["random_at_start"], self.generators | _generators_of(loader))
+        set_random_state(saved["random_at_start"], self.generators | generators_of(loader))
         batches = self.start(loader)
         for done in range(saved["batches_done"]):
             try:
@@ -64,14 +62,3 @@ class Epoch:
             "random_at_top": self._random_at_top,
             "random_at_start": self._random_at_start,
         }
-
-
-def _generators_of(loader: Any) -> dict[str, torch.Generator]:
-    found = {}
-    for path in ("generator", "sampler.generator", "batch_sampler.generator", "batch_sampler.sampler.generator"):
-        each = loader
-        for name in path.split("."):
-            each = getattr(each, name, None)
-        if isinstance(each, torch.Generator):
-            found[f"loader.{path}"] = each
-    return found

@@ -1,8 +1,7 @@
 """The state of a rank's random generators."""
 
 import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -34,11 +33,15 @@ def set_random_state(state: Mapping[str, Any], generators: Mapping[str, Any] | N
             _restore(generator, state["own"][name])
 
 
-@contextmanager
-def keeping_random_state(generators: Mapping[str, Any] | None = None) -> Iterator[None]:
-    state = get_random_state(generators)
-    yield
-    set_random_state(state, generators)
+def generators_of(loader: Any) -> dict[str, torch.Generator]:
+    found = {}
+    for path in ("generator", "sampler.generator", "batch_sampler.generator", "batch_sampler.sampler.generator"):
+        each = loader
+        for name in path.split("."):
+            each = getattr(each, name, None)
+        if isinstance(each, torch.Generator):
+            found[f"loader.{path}"] = each
+    return found
 
 
 def _state_of(generator: Any) -> Any:

@@ -1,0 +1,149 @@
+"""Saves and resumes Lightning's fit loop. All that reaches into Lightning's private parts is here."""
+
+import math
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from launcher.errors import UserError
+from launcher.integrations.wrapping import call_after
+from launcher.session.script.objects import is_stateful
+from launcher.session.script.random_state import generators_of, get_random_state, set_random_state
+from launcher.session.script.rank import ScriptRank, State
+
+# A resume does not read these, and they may hold any object.
+_SETTINGS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
+
+
+class Fit:
+    """One call of `Trainer.fit` as a rank of a run."""
+
+    def __init__(self, rank: ScriptRank, trainer: Any) -> None:
+        if not trainer.strategy.lightning_restore_optimizer:
+            raise UserError(
+                f"LauncherCallback cannot save the sharded state of {type(trainer.strategy).__name__}. "
+                "Drop it, and let Lightning's ModelCheckpoint and `ckpt_path` resume the run."
+            )
+        self.rank, self.trainer = rank, trainer
+        self._seen_metrics: dict[str, Any] = {}
+        self._own: dict[str, Any] | None = None  # this rank's part of the checkpoint
+        self._first_step, self._is_between_epochs = 0, False
+        self._patches = ExitStack()
+        # Lightning's own handlers would leave without saving on TERM, and requeue the job behind our back on USR1.
+        self._replace(trainer._signal_connector, "register_signal_handlers", lambda: None)
+        if saved := rank.load():
+            self._resume(saved)
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        checkpoint, connector = saved["lightning"], self.trainer._checkpoint_connector
+        self._own = self.rank.own_part(saved)
+        if self._own is None and any(part["loaders"] for part in saved["ranks"]) and not saved["is_between_epochs"]:
+            count = len(saved["ranks"])
+            raise UserError(
+                f"{self.rank.checkpoint} has a loader's place for each of {count} ranks. Resume on {count}."
+            )
+        checkpoint["loops"]["fit_loop"]["state_dict"] = {}  # Lightning would give all ranks rank 0's place in the data
+        self._first_step, self._is_between_epochs = saved["step"], saved["is_between_epochs"]
+        self.trainer.should_stop = saved["should_stop"]
+
+        def start_from_ours(*arguments: Any, **keywords: Any) -> None:
+            connector._loaded_checkpoint = dict(checkpoint)
+            checkpoint.clear()  # Lightning frees its copy once it has restored it
+
+        self._replace(connector, "resume_start", start_from_ours)  # ours is later than any `ckpt_path`
+
+    def begin(self) -> None:
+        rank, trainer = self.rank, self.trainer
+        rank.step = trainer.global_step
+        total = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else -1
+        rank.begin(int(total) if 0 <= total < math.inf else None, self._state)
+        self._new_metrics()  # of the sanity check
+        if self._first_step and not trainer.fit_loop.done:
+            self._take_up_the_data()
+        if self._own:
+            set_random_state(self._own["random"], self._generators())
+        self._patches.callback(call_after(trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch))
+        self._patches.callback(call_after(trainer.fit_loop, "on_advance_end", self._after_epoch))
+
+    def start_validation(self) -> None:
+        if self.rank.has_begun and not self.rank.has_ended:
+            self.rank.stopwatch.switch("validation")
+
+    def write_new_metrics(self) -> None:
+        if self.rank.has_begun:
+            self.rank.write(self._new_metrics(), self.trainer.global_step)
+
+    def finish(self) -> None:
+        self._patches.close()
+        self.rank.step = self.trainer.global_step
+        self.rank.finish(save=self.rank.step > self._first_step)
+
+    def leave(self) -> None:
+        if self.rank.has_begun:
+            self._patches.close()
+            self.rank.leave_loop()
+
+    def _after_batch(self) -> None:
+        """After the batch's validation too. A batch that has only accumulated gradients is no step."""
+        rank, trainer = self.rank, self.trainer
+        trainer.fit_loop._restarting = self._is_between_epochs = False  # the first would skip ReduceLROnPlateau
+        rank.stopwatch.switch("compute")
+        rank.log(self._new_metrics())
+        if trainer.global_step > rank.step:
+            rank.step = trainer.global_step
+            if not trainer.is_last_batch:  # or a resume would skip the hooks at the epoch's end
+                rank.after_step()
+
+    def _after_epoch(self) -> None:
+        self._is_between_epochs = True
+        self.write_new_metrics()
+        self.rank.after_epoch()
+        self.rank.after_step(save=self.rank.is_save_due_at(self.trainer.current_epoch))
+
+    def _new_metrics(self) -> dict[str, Any]:
+        """Lightning keeps each metric until it is logged again."""
+        metrics = self.trainer.callback_metrics
+        new = {name: value for name, value in metrics.items() if value is not self._seen_metrics.get(name)}
+        self._seen_metrics = dict(metrics)
+        return {name: value for name, value in new.items() if name != "step"}
+
+    def _state(self) -> State:
+        checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        shared = {
+            "lightning": {key: value for key, value in checkpoint.items() if key not in _SETTINGS},
+            "should_stop": self.trainer.should_stop,
+            "is_between_epochs": self._is_between_epochs,
+        }
+        loaders = self.trainer.fit_loop._combined_loader._state_dicts()
+        return State(shared, {"random": get_random_state(self._generators()), "loaders": loaders})
+
+    def _take_up_the_data(self) -> None:
+        """Lightning has started the loaders before it told their samplers the epoch, so they start again."""
+        loop = self.trainer.fit_loop
+        if self._is_between_epochs:  # then the next epoch is like any other
+            loop._resuming_from_checkpoint = False
+            loop._restarting = loop.epoch_loop._restarting = loop.epoch_loop.val_loop._restarting = False
+            return
+        loaders = loop._combined_loader.flattened
+        for loader in loaders:
+            sys.modules[type(loop).__module__]._set_sampler_epoch(loader, self.trainer.current_epoch)
+        if self._own:
+            loop._combined_loader._load_state_dicts(self._own["loaders"])
+        iter(loop._data_fetcher)
+        if not all(map(is_stateful, loaders)):
+            self.rank.progress.remark(
+                f"Lightning reads the rest of epoch {self.trainer.current_epoch} from the start of its loader. "
+                "A StatefulDataLoader would go on from its place."
+            )
+
+    def _generators(self) -> dict[str, Any]:
+        loaders = self.trainer.fit_loop._combined_loader.flattened
+        return {
+            f"{index}.{name}": each
+            for index, loader in enumerate(loaders)
+            for name, each in generators_of(loader).items()
+        }
+
+    def _replace(self, owner: Any, method: str, replacement: Any) -> None:
+        setattr(owner, method, replacement)
+        self._patches.callback(delattr, owner, method)
