@@ -30,6 +30,7 @@ from launcher.training.settings import SettingError
 from launcher.training.step.group import Group
 from launcher.training.step.optimizers import check_group_names
 from launcher.training.weights.files import read_weights
+from launcher.training.weights.init_from import weights_for
 
 _known: dict[str, Any] = {}  # the runs of a sweep mostly share their answers
 
@@ -54,7 +55,10 @@ def answer(request: PreflightRequest) -> PreflightReply:
             build_callback(entry, code)
     if config.train.init_from and request.is_new:
         with _blaming(tree, ("train", "init_from")):
-            _once(["weights", str(config.train.init_from)], lambda: len(read_weights(str(config.train.init_from))))
+            source, skip = config.train.init_from, config.train.init_skip
+            _once(
+                ["weights", str(source), skip, config.job, values], lambda: _check_weights(kind, params, source, skip)
+            )
     paths = paths_in(params)
     if request.resumes and any(str(path) != Tree(request.old_params).get(key) for key, path in paths.items()):
         _check_same_data(kind(params), Run(request.resumes))
@@ -93,9 +97,27 @@ def _check_data(kind: type[Job], params: Any, config: Config) -> int | None:
 def _group_names(kind: type[Job], params: Any) -> list[str] | None:
     if kind.parameter_groups is Job.parameter_groups:
         return ["default"]
-    # The meta device takes no memory. A job that cannot be built on it is checked when it starts.
+    job = _without_weights(kind, params)
+    with suppress(Exception):
+        return None if job is None else list(job.parameter_groups())
+    return None
+
+
+def _check_weights(kind: type[Job], params: Any, source: Path, skip: list[str]) -> None:
+    job = _without_weights(kind, params)
+    try:
+        if job is None:
+            read_weights(source)
+        else:
+            weights_for(job, source, skip)
+    except UserError as error:
+        raise UserError(str(error).removeprefix("train.init_from: ")) from None
+
+
+def _without_weights(kind: type[Job], params: Any) -> Job | None:
+    """The meta device takes no memory. A job that cannot be built on it is checked when it starts."""
     with suppress(Exception), torch.device("meta"):
-        return list(kind(params).parameter_groups())
+        return kind(params)
     return None
 
 

@@ -1,5 +1,6 @@
 """Tries a save and a little validation after the first step, so that neither fails for the first time hours in."""
 
+import copy
 import tempfile
 from collections.abc import Mapping
 from typing import Any
@@ -37,7 +38,7 @@ def try_validating_and_loading(session: RankSession, training: Training, expecte
         snapshot = Snapshot(job)
         if validator.datasets and session.config.validation.trial_batches:
             try:
-                with training.model.modes.evaluating():
+                with copy.copy(training.model.modes).evaluating():  # it would remember what train() does now
                     results = validator.try_out(lambda: bool(session.signals.received()), expected)
             except Exception as error:
                 error.add_note("This was a trial validation after the first step. validation.trial_batches=0 skips it.")
