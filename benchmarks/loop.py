@@ -6,12 +6,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from importlib.util import find_spec
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 STEPS = 800
 ROUNDS = 5
+TURNS, TURN_STEPS = 60, 200  # for the Session
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -47,6 +49,39 @@ def ours(folder):
 
     launcher.Trainer(folder)()
     sys.modules["benchmarks.mlp"].MlpJob.model.report()
+
+
+def session(folder):
+    """Takes turns with the bare loop in one process, since a few per cent would drown in the noise between two."""
+    import torch
+
+    import launcher
+    from benchmarks import mlp
+
+    wrapped = model = mlp.Mlp()
+    if RANKS > 1:
+        torch.distributed.init_process_group("gloo")
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer, batches = mlp.optimizer(model), loader()
+    os.environ["LAUNCHER_RUN"] = f"{folder}-of-session"
+    own = launcher.Session(model=wrapped, optimizer=optimizer)
+    plain = (batch for _ in count() for batch in batches)
+    through_session = (batch for _ in own.epochs() for batch in own.batches(batches))
+
+    def seconds_of_a_turn(batches, log=None):
+        start = time.perf_counter()
+        for batch in islice(batches, TURN_STEPS):
+            optimizer.zero_grad()
+            (loss := wrapped(batch)).backward()
+            optimizer.step()
+            if log:
+                log(loss=loss)
+        return time.perf_counter() - start
+
+    turns = [(seconds_of_a_turn(plain), seconds_of_a_turn(through_session, own.log)) for _ in range(TURNS)]
+    low, middle, high = statistics.quantiles(with_it / without for without, with_it in turns)
+    microseconds = 1e6 * statistics.median(without for without, _ in turns) / TURN_STEPS
+    print(f"\nresult: {microseconds:.0f}|{middle:.3f}|{low:.2f} to {high:.2f}\n", flush=True)
 
 
 def lightning(folder):
@@ -93,7 +128,7 @@ CONTENDERS = {
 }
 
 
-def seconds_per_step(name, ranks):
+def result_of(name, ranks):
     from benchmarks.mlp import BATCH
     from benchmarks.runs import make_run
 
@@ -119,15 +154,22 @@ def seconds_per_step(name, ranks):
             env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
         )
     assert done.returncode == 0, done.stderr
-    return float(re.search(r"seconds per step: (\S+)", done.stdout)[1])
+    return re.search(r"(?:seconds per step|result): (.+)", done.stdout)[1]
 
 
-def main():
+def session_cost():
+    from benchmarks.measure import print_table
+
+    rows = [(ranks, *result_of("session", ranks).split("|")) for ranks in (1, 2)]
+    print_table("Session's cost (target: 1.05)", ("ranks", "us a bare step", "ratio", "quartiles"), rows)
+
+
+def loop_cost():
     from benchmarks.measure import print_table
 
     rows = []
     for ranks in (1, 2):
-        rounds = [{name: seconds_per_step(name, ranks) for name in CONTENDERS} for _ in range(ROUNDS)]
+        rounds = [{name: float(result_of(name, ranks)) for name in CONTENDERS} for _ in range(ROUNDS)]
         for name in CONTENDERS:
             ratios = sorted(each[name] / each["bare loop"] for each in rounds)
             microseconds = 1e6 * statistics.median(each[name] for each in rounds)
@@ -146,4 +188,11 @@ def main():
 
 
 if __name__ == "__main__":
-    CONTENDERS[sys.argv[1]](sys.argv[2]) if len(sys.argv) > 1 else main()
+    match sys.argv[1:]:
+        case [name, folder]:
+            (CONTENDERS | {"session": session})[name](folder)
+        case ["session"]:
+            session_cost()
+        case _:
+            loop_cost()
+            session_cost()

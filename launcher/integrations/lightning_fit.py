@@ -135,6 +135,10 @@ class Fit:
                 f"Lightning reads the rest of epoch {self.trainer.current_epoch} from the start of its loader. "
                 "A StatefulDataLoader would go on from its place."
             )
+        elif loop._data_fetcher.length is None:
+            self.rank.progress.remark(
+                "Lightning reads a batch ahead in a loader with no length, and has lost that one."
+            )
 
     def _generators(self) -> dict[str, Any]:
         loaders = self.trainer.fit_loop._combined_loader.flattened

@@ -114,6 +114,7 @@ class Stream(IterableDataset):
 def test_a_stateful_stream_loses_the_batch_that_lightning_has_read_ahead(run):
     result = resumed(run, [1], lambda *_, **__: StatefulDataLoader(Stream(), 2), max_epochs=1)
     assert result["batches"] == [[0, 1], [4, 5], [6, 7]]
+    assert "reads a batch ahead" in launcher.status(run)["attempts"][1]["notes"][0]
 
 
 def test_a_plain_loader_starts_again_for_the_rest_of_the_epoch(run):
