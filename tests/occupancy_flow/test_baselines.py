@@ -8,11 +8,14 @@ from torch.utils.data import default_collate
 from jobs.occupancy_flow import ground_truth
 from jobs.occupancy_flow.baselines import constant_velocity
 from jobs.occupancy_flow.batch import expand_truth
+from jobs.occupancy_flow.data.dataset import SceneDataset
+from jobs.occupancy_flow.data.detect import open_source
+from jobs.occupancy_flow.data.prepare import prepare
 from jobs.occupancy_flow.evaluator import Evaluator
 from jobs.occupancy_flow.job import VALIDATION_INPUTS
 from jobs.occupancy_flow.raster.sample import make_sample
 from launcher import Output
-from tests.occupancy_flow.helpers import SMALL, straight_scene
+from tests.occupancy_flow.helpers import FIXTURES, SMALL, straight_scene, write_numbered
 
 ALWAYS = range(91)
 # One crosses, one leaves the grid and one enters it. No point falls on the edge of a cell.
@@ -62,3 +65,16 @@ def test_validation_scores_each_waypoint_for_the_model_and_for_constant_velocity
     assert first == pytest.approx(1) and max(later) < 0.95  # It cannot know that a vehicle drops out of sight.
     assert result["constant_velocity"]["vehicles_flow_epe"] == pytest.approx(0, abs=1e-5)
     assert result["baseline"]["vehicles_flow_epe"] > 2
+
+
+def test_prepared_scenes_keep_their_boxes_and_those_of_the_first_release_get_typical_ones(tmp_path, caplog):
+    raw, released = write_numbered(tmp_path / "raw", [0]), FIXTURES / "prepared-1"
+    prepare(open_source(raw), tmp_path / "prepared", SMALL, workers=1)
+    np.testing.assert_equal(
+        *(SceneDataset(path, SMALL, optional=["boxes"])[0] for path in (raw, tmp_path / "prepared"))
+    )
+    assert "no box sizes" not in caplog.text
+
+    sample = SceneDataset(released, open_source(released).config, optional=["boxes"])[0]
+    assert sample["boxes"][0, [0, 1, 5, 6]].tolist() == pytest.approx([0, 0, 4.7, 2.1])
+    assert "no box sizes" in caplog.text

@@ -110,6 +110,14 @@ def test_the_settings_of_a_model_at_a_relative_path_are_read_like_any_others(tmp
         from_config_file(tmp_path, "", loss="{flow: [1, -2]}")
 
 
+def test_a_sweep_over_two_files_of_one_name_is_refused(tmp_path):
+    """A run's copy of the code could hold only one of them."""
+    (tmp_path / "other").mkdir()
+    _, second = (make_params(model=example(folder)) for folder in (tmp_path, tmp_path / "other"))
+    with pytest.raises(UserError, match="have the same name"):
+        OccupancyFlow.check_data(second)
+
+
 def test_an_error_in_the_models_file_keeps_its_line(tmp_path):
     with pytest.raises(ImportError, match="ValueError: invalid literal") as caught:
         make_params(model=example(tmp_path, "# mine.py", "int('x')"))
