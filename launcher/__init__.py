@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from launcher.session.script.session import Session
     from launcher.training.callbacks import Callback
     from launcher.training.dynamic_batch import DynamicBatchSize
-    from launcher.training.job import Job, Output, Progress
+    from launcher.training.job import Job, Output, Progress, Step
     from launcher.training.trainer import Trainer
     from launcher.training.weights.loading import load_job
 
@@ -22,6 +22,7 @@ __all__ = [
     "Output",
     "Progress",
     "Session",
+    "Step",
     "Trainer",
     "UserError",
     "cancel",
@@ -41,6 +42,7 @@ _HOMES = {
     "Output": "training.job",
     "Progress": "training.job",
     "Session": "session.script.session",
+    "Step": "training.job",
     "Trainer": "training.trainer",
     "UserError": "errors",
     "cancel": "actions.control",

@@ -14,6 +14,8 @@ _FIXED = (
     "scaling",
     "train.batch_size",
     "train.seed",
+    "train.order",
+    "train.drop_last",
     "train.init_from",
     "validation.only",
 )

@@ -113,6 +113,11 @@ class Train(Section):
     init_from: Path | None = None
     init_skip: list[str] = added([])
     even_shards: bool = added(False)
+    order: Literal["shuffled", "fixed", "weighted", "balanced", "by_length"] = added("shuffled")
+    drop_last: bool = added(True)
+
+    def steps_per_epoch(self, samples: int) -> int:
+        return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def total_steps(self, samples: int | None) -> int | None:
         """None if the run has no limit, or if the limit depends on a number of samples that is not known."""
@@ -120,7 +125,7 @@ class Train(Section):
             return self.steps
         if samples is None:
             return None
-        by_epochs = self.epochs * (samples // self.batch_size)
+        by_epochs = self.epochs * self.steps_per_epoch(samples)
         return min(by_epochs, self.steps or by_epochs)
 
     def check_sizes(self, samples: int | None, ranks: int) -> None:
@@ -134,7 +139,9 @@ class Train(Section):
                 f"train.even_shards: {ranks} ranks cannot share a batch of {batch} evenly. "
                 f"Set train.batch_size to a multiple of {ranks}, or use another number of ranks."
             )
-        if samples is not None and samples < batch:
+        if self.even_shards and not self.drop_last:
+            raise UserError("train.even_shards: an epoch's last batch may not divide evenly. Set train.drop_last=true.")
+        if samples is not None and self.steps_per_epoch(samples) == 0:
             raise UserError(
                 f"train.batch_size: the training data has {samples} samples, fewer than a batch of {batch}. Lower it."
             )
@@ -144,10 +151,11 @@ class Cadence(Section):
     every_steps: PositiveInt | None = None
     every_epochs: PositiveInt | None = None
 
-    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+    def is_due(self, step: int, epoch: int | None) -> bool:
+        """After `step` steps. `epoch` counts the finished ones if that step has ended one, and is None otherwise."""
         if self.every_steps and step % self.every_steps == 0:
             return True
-        return self.every_epochs is not None and step % (self.every_epochs * steps_per_epoch) == 0
+        return self.every_epochs is not None and epoch is not None and epoch % self.every_epochs == 0
 
 
 class Validation(Cadence):
@@ -155,10 +163,10 @@ class Validation(Cadence):
     only: bool = False
     trial_batches: NonNegativeInt = added(2)
 
-    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+    def is_due(self, step: int, epoch: int | None) -> bool:
         if self.every_steps is None and self.every_epochs is None:
-            return step % steps_per_epoch == 0
-        return super().is_due(step, steps_per_epoch)
+            return epoch is not None
+        return super().is_due(step, epoch)
 
 
 class Checkpoint(Cadence):
@@ -171,10 +179,10 @@ class Checkpoint(Cadence):
 class Log(Cadence):
     trace_steps: tuple[PositiveInt, PositiveInt] | None = None
 
-    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+    def is_due(self, step: int, epoch: int | None) -> bool:
         if self.every_steps is None and self.every_epochs is None:
             return step % 20 == 0
-        return super().is_due(step, steps_per_epoch)
+        return super().is_due(step, epoch)
 
     @model_validator(mode="after")
     def _trace_in_order(self) -> Self:

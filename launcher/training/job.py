@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
@@ -36,12 +36,27 @@ class Output:
 
 
 class Progress(NamedTuple):
-    """Where a run stands. `step` and `epoch` count the finished ones; `total_steps` is None without a limit."""
+    """Where a run stands. `step` and `epoch` count the finished ones; `total_steps` is None without a limit.
+
+    For a stream of unknown length, `steps_per_epoch` is that of the last epoch, and 0 in the first.
+    """
 
     step: int = 0
     epoch: int = 0
     total_steps: int | None = None
     steps_per_epoch: int = 1
+
+
+class Step(Protocol):
+    """What `Job.training_step` is given."""
+
+    def optimize(
+        self, group: str, loss: Tensor, weight: Tensor | float | None = None, retain_graph: bool = False
+    ) -> None:
+        """Updates one parameter group from `loss`, a mean over `weight` things, or else over the batch's samples.
+
+        All ranks must make the same calls. With `retain_graph`, a later loss may share this one's forward pass.
+        """
 
 
 class Job(nn.Module):
@@ -76,7 +91,7 @@ class Job(nn.Module):
         return None
 
     def train_data(self) -> Dataset:
-        """A dataset with a length and random access.
+        """A dataset with a length and random access, or an `IterableDataset`.
 
         torch, NumPy and `random` are seeded for each sample, unless the dataset sets `deterministic = True` to say
         that it draws nothing. Rank 0 calls this before the others do, so it may fill a cache. Slow work should report
@@ -87,6 +102,17 @@ class Job(nn.Module):
     def forward(self, batch: Any) -> Output:
         """The losses of a batch that is already on the device, in training and in validation."""
         raise UserError(f"{type(self).__name__} has no forward(batch). Add one that returns an Output.")
+
+    def training_step(self, batch: Any, step: Step) -> Output:
+        """Override it to run the updates yourself, as a GAN must. What it returns is only logged."""
+        raise NotImplementedError
+
+    def order_by(self, dataset: Dataset) -> Sequence[Any]:
+        """For `train.order`: each training sample's weight, class or length."""
+        raise UserError(
+            f"train.order needs {type(self).__name__}.order_by(dataset). "
+            "Add one that returns each sample's weight, class or length."
+        )
 
     def val_data(self) -> Mapping[str, Dataset]:
         """The validation sets, by the names that the logs use."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.schema import Config
@@ -29,6 +30,7 @@ from launcher.training.job import Job
 from launcher.training.settings import SettingError
 from launcher.training.step.group import Group
 from launcher.training.step.optimizers import check_group_names
+from launcher.training.step.own import check_own_step, has_own_step
 from launcher.training.weights.files import read_weights
 from launcher.training.weights.init_from import weights_for
 
@@ -46,6 +48,8 @@ def answer(request: PreflightRequest) -> PreflightReply:
     )
     with _blaming(tree, ("optimizers",)):
         check_group_names(config, config.optimizers if groups is None else groups)
+    if has_own_step(kind):
+        check_own_step(config)
     length = config.train.steps or (config.train.epochs and 1000)
     for name, settings in config.optimizers.items():
         with _blaming(tree, ("optimizers", name)):
@@ -122,8 +126,9 @@ def _without_weights(kind: type[Job], params: Any) -> Job | None:
 
 
 def _check_same_data(job: Job, run: Run) -> None:
-    if path := checkpoints.newest_whole(run)[0]:
-        compare_data(describe_data(job, job.train_data(), 0), torch.load(path, weights_only=True, mmap=True)["data"])
+    path, dataset = checkpoints.newest_whole(run)[0], job.train_data()
+    if path and not isinstance(dataset, IterableDataset):  # a stream is compared by the ranks that read it
+        compare_data(describe_data(job, dataset, 0), torch.load(path, weights_only=True, mmap=True)["data"])
 
 
 def _sources(config: Config) -> list[Path]:

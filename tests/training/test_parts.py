@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import launcher
 from launcher import UserError
-from launcher.config.schema import Config, Resources
+from launcher.config.schema import Config, Resources, Train
 from launcher.config.section import leaves
 from launcher.runs.directory import Run
 from launcher.session import checkpoints
@@ -40,7 +40,7 @@ def trained(tmp_path_factory):
 def samples_by_position(batch, ranks, micro, start):
     found = {}
     for rank in range(ranks):
-        sampler = StepSampler(range(37), batch, micro, 5, rank, ranks)
+        sampler = StepSampler(range(37), Train(batch_size=batch, micro_batch_size=micro, seed=5), rank, ranks)
         sampler.start_step, sampler.stop_step = start, 20
         for position, indices in sampler:
             assert not found.keys() & range(position, position + len(indices))

@@ -31,7 +31,10 @@ class Batches:
         else:
             dataset = self._dataset
             samples = [dataset[index] for index in request.indices]
-        return self._seeded_collate(samples, request.position) if self._collate_may_draw else self._job.collate(samples)
+        return self.collate(samples, request.position)
+
+    def collate(self, samples: list[Any], position: int) -> Any:
+        return self._seeded_collate(samples, position) if self._collate_may_draw else self._job.collate(samples)
 
     def _seeded(self, index: int, position: int) -> Any:
         seed = mix(self._seed, Use.SAMPLE, position)

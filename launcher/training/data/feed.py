@@ -1,79 +1,39 @@
-"""This rank's micro-batches for each step, from a dataset with random access."""
+"""What the loop needs of its training data. indexed.py and stream.py each provide it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from torch.utils.data import Dataset
-
-from launcher.config.schema import Train
-from launcher.errors import UserError
-from launcher.session.world import World
-from launcher.training.data.batches import Batches
-from launcher.training.data.loading import loading
-from launcher.training.data.sampler import Request, StepSampler, size_of
-from launcher.training.data.settings import DatasetSettings
-from launcher.training.job import Job
+from launcher.training.job import Progress
 
 
 class MicroBatch(NamedTuple):
     batch: Any
     samples: range  # its place in the step's global batch
+    is_filler: bool  # it has no weight, and only keeps this rank in step with the others
     is_last: bool  # of this rank in this step
 
 
-class Feed:
-    """One set of workers loads ahead for as long as their copies of the dataset are up to date."""
+class Feed(Protocol):
+    """A `step` counts the finished ones."""
 
-    def __init__(self, job: Job, dataset: Dataset, train: Train, world: World, has_own_hooks: bool) -> None:
-        self._job, self._dataset, self._train, self._device = job, dataset, train, world.device
-        self._sampler = StepSampler(
-            dataset, train.batch_size, train.micro_batch_size, train.seed, world.rank, world.size
-        )
-        self.steps_per_epoch = self._sampler.steps_per_epoch
-        self.total_steps = self._sampler.stop_step = train.total_steps(self._sampler.samples)
-        self.settings = DatasetSettings(dataset, job)
-        self._has_own_hooks = has_own_hooks
-        self._is_watching = has_own_hooks or train.workers > 0
-        self._loader = ExitStack()
-        self._batches: Iterator[Any] | None = None
+    total_steps: int | None
 
     def micro_batches(self, step: int) -> Iterator[MicroBatch]:
-        """Call it for one step after another, from any step on."""
-        has_changed = self._is_watching and self.settings.have_changed()
-        if has_changed:
-            self._check_size()
-        if self._batches is None or (self._train.workers and (has_changed or self._may_have_changed_unseen(step))):
-            self._batches = self._start(step)
-        pieces = self._sampler.micro_batches
-        for samples in pieces:
-            yield MicroBatch(next(self._batches), samples, samples is pieces[-1])
-        if self._is_watching and not self._train.workers:
-            self.settings.ignore_latest()
+        """This rank's. All ranks ask for one step after another."""
 
-    def close(self) -> None:
-        self._loader.close()
+    def progress(self, step: int) -> Progress: ...
 
-    def _may_have_changed_unseen(self, step: int) -> bool:
-        """A hook may have changed an array in place. A plain DataLoader starts new workers for each epoch too."""
-        return self._has_own_hooks and step % self.steps_per_epoch == 0
+    def is_between_epochs(self, step: int) -> bool: ...
 
-    def _start(self, step: int) -> Iterator[Any]:
-        self._loader.close()
-        self._sampler.start_step = step
-        batches = Batches(self._dataset, self._job, self._train.seed)
+    def describe(self) -> dict[str, Any]:
+        """What tells this data from other data at a resume."""
 
-        def load_in_worker(request: Request) -> Any:
-            step = request.position // self._train.batch_size  # a worker is ahead of the rank
-            self._job.progress = self._job.progress._replace(step=step, epoch=step // self.steps_per_epoch)
-            return batches(request)
+    def state(self) -> Any:
+        """What does not follow from the step. It may differ between ranks."""
 
-        load = load_in_worker if self._train.workers else batches
-        return self._loader.enter_context(loading(load, self._sampler, self._train.workers, self._device))
+    def unsaved(self) -> list[str]:
+        """The dataset's attributes that have changed and are not in `state`."""
 
-    def _check_size(self) -> None:
-        if (size := size_of(self._dataset, "train_data()")) != self._sampler.samples:
-            raise UserError(
-                f"The training data has changed its length from {self._sampler.samples} to {size}, but the order of "
-                "samples is fixed. Keep the length, and map each index to a sample in __getitem__."
-            )
+    def restore(self, state: Any) -> None: ...
+
+    def close(self) -> None: ...

@@ -21,7 +21,6 @@ Description = dict[str, Any]
 def describe_data(job: Job, dataset: Dataset, workers: int) -> Description:
     """What a checkpoint notes of the training data."""
     size = size_of(dataset, "train_data()")
-    paths = {dotted(key): path for key, path in paths_in(job.params).items()}
 
     def digest_of(indices: list[int]) -> str:
         samples = []
@@ -30,12 +29,16 @@ def describe_data(job: Job, dataset: Dataset, workers: int) -> Description:
             samples.append(dataset[index])
         return digest(samples, numbers_only=True)  # text often holds the path itself
 
+    sample_digest = load_one(digest_of, sorted({0, size // 2, size - 1}), workers, torch.device("cpu"))
+    repeats = not generators_in(holders_in(dataset, skip=Job))
+    return {"samples": size, "digest": sample_digest, "repeats": repeats, **describe_paths(job)}
+
+
+def describe_paths(job: Job) -> Description:
+    paths = {dotted(key): path for key, path in paths_in(job.params).items()}
     return {
-        "samples": size,
-        "digest": load_one(digest_of, sorted({0, size // 2, size - 1}), workers, torch.device("cpu")),
         "paths": {key: str(path) for key, path in paths.items()},
         "files": {key: [path.stat().st_size, path.stat().st_mtime] for key, path in paths.items() if path.is_file()},
-        "repeats": not generators_in(holders_in(dataset, skip=Job)),
     }
 
 

@@ -5,9 +5,11 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from launcher.config.schema import Train
 from launcher.errors import UserError
+from launcher.training.data.orders import Order
 from launcher.training.seeding import Use, mix
 
 
@@ -28,31 +30,44 @@ def pieces(whole: range, size: int | None) -> list[range]:
     return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
+class Piece(NamedTuple):
+    """A micro-batch's place in its step's global batch."""
+
+    samples: range
+    is_filler: bool = False  # it has no weight, and only keeps a rank in step with the others
+
+
+def pieces_of_step(samples: int, train: Train, rank: int, ranks: int) -> list[Piece]:
+    own = [Piece(each) for each in pieces(share(samples, rank, ranks), train.micro_batch_size)]
+    return own or [Piece(range(min(samples, 2)), is_filler=True)]  # BatchNorm refuses a single sample
+
+
 class StepSampler(DistributedSampler[Request]):
     """This rank's micro-batches from any step on. A step sees the same samples on any number of ranks."""
 
-    def __init__(
-        self, dataset: Dataset, batch_size: int, micro_batch_size: int | None, seed: int, rank: int, ranks: int
-    ) -> None:
-        super().__init__(dataset, ranks, rank, seed=seed, drop_last=True)
-        self.samples, self.batch_size = size_of(dataset, "train_data()"), batch_size
-        self.steps_per_epoch = self.samples // batch_size
-        self.micro_batches = pieces(share(batch_size, rank, ranks), micro_batch_size)
+    def __init__(self, dataset: Dataset, train: Train, rank: int, ranks: int, order: Order | None = None) -> None:
+        super().__init__(dataset, ranks, rank, seed=train.seed, drop_last=train.drop_last)
+        self.samples, self.batch_size = size_of(dataset, "train_data()"), train.batch_size
+        self.steps_per_epoch = train.steps_per_epoch(self.samples)
+        self._order = order or (lambda random: random.permutation(self.samples))
+        last = min(self.batch_size, self.samples - (self.steps_per_epoch - 1) * self.batch_size)
+        self._pieces, self._last_pieces = (pieces_of_step(size, train, rank, ranks) for size in (self.batch_size, last))
         self.start_step = 0
         self.stop_step: int | None = None
+
+    def pieces_of(self, step: int) -> list[Piece]:
+        return self._pieces if (step + 1) % self.steps_per_epoch else self._last_pieces
 
     def __iter__(self) -> Iterator[Request]:
         order = None
         for step in count(self.start_step) if self.stop_step is None else range(self.start_step, self.stop_step):
             epoch, batch = divmod(step, self.steps_per_epoch)
             if order is None or batch == 0:
-                # RandomState's stream is frozen, so a newer NumPy resumes with the same order.
-                order = np.random.RandomState(mix(self.seed, Use.ORDER, epoch)).permutation(self.samples)
+                order = self._order(np.random.RandomState(mix(self.seed, Use.ORDER, epoch)))
             first = batch * self.batch_size
-            for piece in self.micro_batches:
-                yield Request(
-                    step * self.batch_size + piece.start, order[first + piece.start : first + piece.stop].tolist()
-                )
+            for samples, _ in self.pieces_of(step):
+                indices = order[first + samples.start : first + samples.stop].tolist()
+                yield Request(step * self.batch_size + samples.start, indices)
 
 
 def size_of(dataset: Any, source: str) -> int:
@@ -61,9 +76,9 @@ def size_of(dataset: Any, source: str) -> int:
             f"{source} returned a DataLoader. Return its dataset: train.batch_size, train.workers and the job's "
             "collate(samples) take the place of the loader's arguments."
         )
-    if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+    if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
         raise UserError(
-            f"{source} returned a {type(dataset).__name__}. Return a Dataset with __len__ and __getitem__: "
-            "exact resume needs random access."
+            f"{source} returned a {type(dataset).__name__}. "
+            "Return a Dataset with __len__ and __getitem__, or an IterableDataset."
         )
     return len(dataset)

@@ -23,7 +23,7 @@ class Checkpointer:
     def gather(self) -> None:
         """Brings to rank 0 what only the other ranks hold."""
         self._log.gather()
-        self._rank_differences = self._training.model.gather_rank_states(self._training.feed.settings)
+        self._rank_differences = self._training.model.gather_rank_states(self._training.feed)
 
     def save_gathered(self, is_last: bool) -> None:
         """It needs no other rank."""
@@ -31,14 +31,14 @@ class Checkpointer:
             self._session.save(self.state_dict(), self._training.state.best_step, is_last)
 
     def state_dict(self) -> dict[str, Any]:
-        training, scaler = self._training, self._training.stepper.scaler
+        training = self._training
         return {
             "step": training.state.step,
             "evaluated": training.optimizers.weights_for_evaluation(),
-            **training.model.state_dict(training.feed.settings),
+            **training.model.state_dict(training.feed),
             "optimizers": training.optimizers.state_dict(),
             "group_members": training.optimizers.members(),
-            "scaler": scaler and scaler.state_dict(),
+            "scaler": training.stepper.scalers.state_dict(),
             "loop": asdict(training.state),
             "progress": list(training.job.progress),
             "data": training.data,

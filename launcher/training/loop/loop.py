@@ -1,5 +1,6 @@
 """The one loop that trains every job."""
 
+import math
 from contextlib import ExitStack, suppress
 
 from launcher.session.rank import RankSession
@@ -10,7 +11,7 @@ from launcher.training.loop.log import TrainingLog
 from launcher.training.loop.tracing import Tracer
 from launcher.training.loop.training import Training
 from launcher.training.loop.validating import ALL_SIGNALS, STOP_REQUESTS, expected_results, validate
-from launcher.training.model.building import set_step
+from launcher.training.model.building import set_progress
 from launcher.training.validation.validator import Results
 
 
@@ -44,21 +45,22 @@ class Loop:
     def _run_step(self) -> bool:
         """Returns whether to stop."""
         state, config, training, stepper = self._state, self._config, self._training, self._training.stepper
-        per_epoch = training.feed.steps_per_epoch
+        feed = training.feed
 
         self._tracer.before_step(state.step + 1)
-        self._hooks.before_step()
+        self._hooks.before_step(starts_epoch=feed.is_between_epochs(state.step))
         stepper.follow_job("before_step")
-        micro_batches = self._session.stopwatch.timing(training.feed.micro_batches(state.step))
+        micro_batches = self._session.stopwatch.timing(feed.micro_batches(state.step))
         vote = stepper.train(state.step, micro_batches)
         state.step += 1
-        set_step(training.job, state.step)
-        self._hooks.after_step()
+        set_progress(training.job, feed.progress(state.step))
+        epoch = training.job.progress.epoch if feed.is_between_epochs(state.step) else None
+        self._hooks.after_step(ends_epoch=epoch is not None)
         stepper.follow_job("after_step")
         self._session.finished_step(state.step)
 
         state.ended_early |= self._hooks.want_to_finish
-        is_time_to_validate = bool(training.validator.datasets) and config.validation.is_due(state.step, per_epoch)
+        is_time_to_validate = bool(training.validator.datasets) and config.validation.is_due(state.step, epoch)
         state.validation_due = is_time_to_validate or self._is_at_the_end()
         if vote.stop or state.validation_due:
             vote = _either(vote, stepper.catch_up())
@@ -66,7 +68,7 @@ class Loop:
         if self._needs_trial and not stop:
             self._run_trial()
 
-        is_time_to_log = state.validation_due or config.log.is_due(state.step, per_epoch)
+        is_time_to_log = state.validation_due or config.log.is_due(state.step, epoch)
         if is_time_to_log:
             self._log.add_training_values()
         if state.validation_due and not stop:
@@ -75,7 +77,7 @@ class Loop:
             self._log.write_line()
 
         is_last = stop or self._is_at_the_end()
-        if is_last or vote.save or state.best_step == state.step or config.checkpoint.is_due(state.step, per_epoch):
+        if is_last or vote.save or state.best_step == state.step or config.checkpoint.is_due(state.step, epoch):
             self._checkpointer.save(is_last)
         return stop
 
@@ -108,8 +110,9 @@ class Loop:
         return completed
 
     def _is_at_the_end(self) -> bool:
-        total_steps = self._training.feed.total_steps
-        return self._state.ended_early or (total_steps is not None and self.step >= total_steps)
+        step, epoch, total_steps, _ = self._training.job.progress
+        has_all_epochs = epoch >= (self._config.train.epochs or math.inf)  # a stream's length may not be known
+        return self._state.ended_early or has_all_epochs or step >= (total_steps or math.inf)
 
     def _run_trial(self) -> None:
         self._needs_trial = False

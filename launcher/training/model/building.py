@@ -25,7 +25,5 @@ def load_weights(job: Job, weights: Mapping[str, Any], source: Path) -> None:
         raise UserError(f"The job's code no longer fits {source}. Undo the change to the model.\n{error}") from None
 
 
-def set_step(job: Job, step: int) -> None:
-    *_, total_steps, steps_per_epoch = job.progress
-    # Past nn.Module's __setattr__, which is slow.
-    vars(job)["progress"] = Progress(step, step // steps_per_epoch, total_steps, steps_per_epoch)
+def set_progress(job: Job, progress: Progress) -> None:
+    vars(job)["progress"] = progress  # past nn.Module's __setattr__, which is slow

@@ -31,29 +31,29 @@ class Hooks:
         for callback in self.callbacks:
             callback.on_train_start()
 
-    def before_step(self) -> None:
+    def before_step(self, starts_epoch: bool) -> None:
         if self._has_any:
             self._seed_for(Moment.BEFORE_STEP)
-            self.start_step_for_callbacks()
+            self.start_step_for_callbacks(starts_epoch)
             self._job.before_step()
 
-    def after_step(self) -> None:
+    def after_step(self, ends_epoch: bool) -> None:
         if self._has_any:
             self._seed_for(Moment.AFTER_STEP)
             self._job.after_step()
-            self.end_step_for_callbacks()
+            self.end_step_for_callbacks(ends_epoch)
 
-    def start_step_for_callbacks(self) -> None:
-        if self._is_between_epochs():
+    def start_step_for_callbacks(self, starts_epoch: bool) -> None:
+        if starts_epoch:
             for callback in self.callbacks:
                 callback.on_epoch_start()
         for callback in self.callbacks:
             callback.on_step_start()
 
-    def end_step_for_callbacks(self) -> None:
+    def end_step_for_callbacks(self, ends_epoch: bool) -> None:
         for callback in self.callbacks:
             callback.on_step_end()
-        if self._is_between_epochs():
+        if ends_epoch:
             for callback in self.callbacks:
                 callback.on_epoch_end()
 
@@ -75,9 +75,6 @@ class Hooks:
     def parameters_changed(self) -> None:
         for callback in self.callbacks:
             callback._on_parameters_changed()
-
-    def _is_between_epochs(self) -> bool:
-        return self._job.progress.step % self._job.progress.steps_per_epoch == 0
 
     def _seed_for(self, moment: Moment) -> None:
         seed_all(mix(self._seed, Use.HOOK, self._job.progress.step, moment), self._device)

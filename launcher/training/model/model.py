@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from launcher.session.rank import RankSession
 from launcher.slurm.environment import node_name
 from launcher.training.callbacks import Ema
-from launcher.training.data.settings import DatasetSettings
+from launcher.training.data.feed import Feed
 from launcher.training.model import rank_state
 from launcher.training.model.building import build_job, load_weights
 from launcher.training.model.growth import regrow
@@ -51,20 +51,20 @@ class Model:
         cleanup.callback(self.parameters.close)
         self._loose_numbers = LooseNumbers(self.job)
 
-    def gather_rank_states(self, settings: DatasetSettings) -> list[rank_state.Differences]:
+    def gather_rank_states(self, feed: Feed) -> list[rank_state.Differences]:
         """On rank 0, what each rank holds that differs from its own. All ranks call it."""
         world = self._session.world
         if world.size == 1:
             return [[]]
         extra_states = {key: value for key, value in self.job.state_dict().items() if key.endswith("_extra_state")}
-        own = {"model": extra_states, "callbacks": {}, **self._own_state(settings)}
+        own = {"model": extra_states, "callbacks": {}, **self._own_state(feed)}
         for index, callback in enumerate(self.hooks.callbacks):
             if not isinstance(callback, Ema):  # it is large, and follows the weights
                 with suppress(Exception):  # a callback may keep its state on rank 0 alone
                     own["callbacks"][index] = callback.state_dict()
         return rank_state.gather_differences(own, world)
 
-    def state_dict(self, settings: DatasetSettings) -> dict[str, Any]:
+    def state_dict(self, feed: Feed) -> dict[str, Any]:
         callbacks = self.hooks.callbacks
         return {
             "model": self.job.state_dict(),
@@ -72,12 +72,12 @@ class Model:
             "averages": [index for index, callback in enumerate(callbacks) if isinstance(callback, Ema)],
             "parameters": self.parameters.state_dict(),
             "modes": self.modes.state_dict(),
-            "unsaved": {"job": self._loose_numbers.changed(), "dataset": settings.unsaved()},
+            "unsaved": {"job": self._loose_numbers.changed(), "dataset": feed.unsaved()},
             "torch": str(torch.__version__),
-            **self._own_state(settings),
+            **self._own_state(feed),
         }
 
-    def restore(self, saved: dict[str, Any], train_data: Callable[[], Dataset], settings: DatasetSettings) -> None:
+    def restore(self, saved: dict[str, Any], train_data: Callable[[], Dataset], feed: Feed) -> None:
         """Checkpoints of the first release have only `model` and `callbacks`."""
         session = self._session
         self._take_own_part(saved)
@@ -89,16 +89,16 @@ class Model:
             return
         self.parameters.load_state_dict(saved["parameters"])
         self.modes.load_state_dict(saved["modes"])
-        settings.restore(saved["dataset"])
+        feed.restore(saved["dataset"])
         for path, generator in self._generators().items():
             if path in saved["generators"]:
                 set_state(generator, saved["generators"][path])
         if session.world.is_first:
             self._remark_on_what_differs(saved)
 
-    def _own_state(self, settings: DatasetSettings) -> dict[str, Any]:
+    def _own_state(self, feed: Feed) -> dict[str, Any]:
         generators = {path: state_of(generator) for path, generator in self._generators().items()}
-        return {"generators": generators, "dataset": settings.state()}
+        return {"generators": generators, "dataset": feed.state()}
 
     def _generators(self) -> dict[str, Generator]:
         return generators_in(holders_in(self.job, skip=Dataset))

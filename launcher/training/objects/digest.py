@@ -33,5 +33,15 @@ def _parts(value: Any, numbers_only: bool) -> Iterator[bytes]:
             yield b"" if numbers_only else b","
     elif dataclasses.is_dataclass(value):
         yield from _parts([getattr(value, field.name) for field in dataclasses.fields(value)], numbers_only)
-    elif not numbers_only:
-        yield repr(value).encode()
+    elif numbers_only:
+        return
+    elif isinstance(value, str | bytes | set | frozenset) or value is None:
+        yield repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value).encode()
+    elif hasattr(value, "tobytes"):  # a picture
+        yield value.tobytes()
+    elif hasattr(value, "__dict__") and not callable(value):  # its repr may hold its address
+        yield from _parts({name: item for name, item in vars(value).items() if _is_data(item)}, numbers_only)
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray | int | float | str | bytes | list | tuple | Mapping)

@@ -66,7 +66,9 @@ class DataParallel:
         results = []
 
         def compute_loss() -> Tensor | None:
-            results.append(read_output(self._forward(micro_batch.batch), len(micro_batch.samples)))
+            results.append(
+                read_output(self._forward(micro_batch.batch), len(micro_batch.samples), micro_batch.is_filler)
+            )
             return results[0].loss
 
         loss, self._numbers = self._ddp(compute_loss)

@@ -31,6 +31,10 @@ class Gradients(NamedTuple):
     outputs: list[Output]  # this rank's, without their predictions
 
 
+def vote_as_number(vote: Vote) -> float:
+    return vote.stop * _STOP + vote.save * _SAVE
+
+
 def vote_in(summed: float) -> Vote:
     return Vote(stop=summed > _STOP - _SAVE, save=summed > _SAVE / 2)
 
@@ -87,5 +91,5 @@ class Accumulator:
 
 @lru_cache(16)
 def _on_device(vote: Vote, weight: float, device: torch.device) -> Tensor:
-    numbers = torch.tensor([vote.stop * _STOP + vote.save * _SAVE, weight], dtype=torch.float32, device="cpu")
+    numbers = torch.tensor([vote_as_number(vote), weight], dtype=torch.float32, device="cpu")
     return numbers.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else numbers

@@ -32,6 +32,8 @@ class Group:
     ) -> None:
         self.settings, self.parameters = settings.schedule, parameters
         self.period = steps_per_epoch if self.settings.interval == "epoch" else 1
+        if not self.period:
+            raise SettingError(("schedule", "interval"), "train_data() has no length that gives an epoch's. Use step.")
         kind = _optimizer_class(settings.name, code)
         arguments = {"lr": settings.lr, **settings.arguments}
         if kind in _FUSABLE and "foreach" not in arguments:
@@ -44,7 +46,7 @@ class Group:
         self.has_modes = all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
         length = total_steps and math.ceil(total_steps / self.period)
         self.schedule = build_schedule(settings, self.optimizer, length, self.period, code)
-        self.lr = settings.lr  # of the latest update
+        self.lr = settings.lr  # of the latest step
 
     def add(self, parameter: nn.Parameter) -> None:
         """It joins the schedule where that stands."""
@@ -57,18 +59,21 @@ class Group:
         for members in (self.parameters, *(group["params"] for group in self.optimizer.param_groups)):
             members[:] = [parameter for parameter in members if parameter in present]
 
-    def update(self, step: int, skip: bool) -> None:
-        """Applies the gradients of `step`, counted from 0, and moves the schedule on."""
+    def update(self, step: int) -> None:
+        """Applies the gradients of `step`, counted from 0."""
         groups, warmup = self.optimizer.param_groups, self.settings.warmup_steps
         # Scaled for this update only, so that the schedule keeps its own count and values.
         rates = [group["lr"] for group in groups] if step < warmup else []
         for group, rate in zip(groups, rates, strict=False):
             group["lr"] = rate * (step + 1) / warmup
-        self.lr = groups[0]["lr"]
-        if not skip:
-            self.optimizer.step()
+        self.optimizer.step()
         for group, rate in zip(groups, rates, strict=False):
             group["lr"] = rate
+
+    def end_step(self, step: int) -> None:
+        """Moves the schedule on, however many updates the step has had."""
+        rate, warmup = self.optimizer.param_groups[0]["lr"], self.settings.warmup_steps
+        self.lr = rate * (step + 1) / warmup if step < warmup else rate
         waiting = step < warmup and self.settings.name == "cosine"
         if self.schedule and (step + 1) % self.period == 0 and self.settings.monitor is None and not waiting:
             self.schedule.step()

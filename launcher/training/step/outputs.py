@@ -24,15 +24,22 @@ class Result(NamedTuple):
         return {**self.output.losses, **self.output.metrics, **({} if self.loss is None else {"loss": self.loss})}
 
 
-def read_output(output: Any, samples: int) -> Result:
+def read_output(output: Any, samples: int, is_filler: bool = False) -> Result:
     if not isinstance(output, Output):
         raise UserError(f"forward returned a {type(output).__name__}. Return Output(losses={{'name': loss}}).")
     if not isinstance(output.losses, Mapping):
         raise UserError("Output.losses must map names to losses. Write Output(losses={'name': loss}).")
-    weight = samples if output.weight is None else as_number("Output.weight", output.weight)
-    if not 0 <= weight < math.inf:
-        raise UserError(f"Output.weight is {weight}. Give the number of things that the losses are means over, or 0.")
+    if is_filler:
+        return Result(Output(output.losses), None, 0)
+    weight = read_weight("Output.weight", output.weight, samples)
     return Result(output, _total(output.losses) if weight else None, weight)
+
+
+def read_weight(name: str, given: Any, samples: int) -> float:
+    weight = samples if given is None else as_number(name, given)
+    if not 0 <= weight < math.inf:
+        raise UserError(f"{name} is {weight}. Give the number of things that the losses are means over, or 0.")
+    return weight
 
 
 def _total(losses: Mapping[str, Any]) -> Tensor | None:

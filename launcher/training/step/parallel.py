@@ -41,7 +41,7 @@ class OneRank:
         return nullcontext()
 
     def forward(self, micro_batch: MicroBatch) -> Result:
-        return read_output(self._forward(micro_batch.batch), len(micro_batch.samples))
+        return read_output(self._forward(micro_batch.batch), len(micro_batch.samples), micro_batch.is_filler)
 
     def backward(self, loss: Tensor | None) -> None:
         if loss is not None:

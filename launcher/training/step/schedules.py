@@ -28,7 +28,7 @@ def build_schedule(
     if schedule.spans_the_run and length is None:
         raise SettingError(
             ("schedule",),
-            f"{schedule.name} needs the run's length. Set train.epochs or train.steps, "
+            f"{schedule.name} needs the run's length. Set train.steps, or train.epochs for data with a length, "
             "or choose a schedule that needs none, such as constant.",
         )
     if schedule.name == "one_cycle" and length:

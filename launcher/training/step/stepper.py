@@ -2,25 +2,23 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Any
-
-import torch
 
 from launcher.session.rank import RankSession
 from launcher.session.vote import Vote
 from launcher.training.data.feed import MicroBatch
 from launcher.training.data.sampler import pieces, share
+from launcher.training.job import Output
 from launcher.training.model.model import Model
 from launcher.training.model.parameters import Place
 from launcher.training.step.collectives import UnevenShardsGuard
 from launcher.training.step.counts import Counts
-from launcher.training.step.ddp import UNUSED_PARAMETERS_FIX, DataParallel, unused_names
-from launcher.training.step.gradients import Accumulator
+from launcher.training.step.ddp import UNUSED_PARAMETERS_FIX, unused_names
 from launcher.training.step.optimizers import Optimizers
-from launcher.training.step.parallel import OneRank, Parallel
+from launcher.training.step.own import OwnStep, has_own_step
 from launcher.training.step.skipped import SkippedSteps
 from launcher.training.step.statistics import RunningStatistics
-from launcher.training.step.update import StepReport, Updater
+from launcher.training.step.summed import SummedStep
+from launcher.training.step.update import StepReport
 from launcher.training.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -29,20 +27,13 @@ log = logging.getLogger(__name__)
 class Stepper:
     def __init__(self, session: RankSession, model: Model, optimizers: Optimizers, has_new_shards: bool) -> None:
         """With `has_new_shards`, the job has not yet trained on this number of ranks."""
-        job, train, world = model.job, session.config.train, session.world
+        job, world = model.job, session.world
         self._session, self._model, self._optimizers = session, model, optimizers
-        self.scaler = torch.amp.GradScaler(world.device.type) if train.precision == "fp16" else None
-        if self.scaler:  # it sets itself up at the first loss, which a rank without weight does not have
-            self.scaler.scale(torch.ones((), device=world.device))
         self.values, self.counts = Tally(finite_only=True), Counts(job, world)
+        self._work = (OwnStep if has_own_step(type(job)) else SummedStep)(session, model, optimizers, self.values)
+        self.scalers = self._work.scalers
         patience = session.config.recovery.max_nonfinite_steps
-        self.skipped = SkippedSteps(world, self.scaler, min(patience, job.progress.total_steps or patience))
-        forward: Any = torch.compile(job) if train.compile else job
-        self._parallel: Parallel = (
-            DataParallel(job, forward, model.parameters, train, world) if world.size > 1 else OneRank(forward)
-        )
-        self._accumulator = Accumulator(self._parallel, train, world, self.scaler, self.values)
-        self._updater = Updater(optimizers, train, world.device, self.scaler, self.values)
+        self.skipped = SkippedSteps(world, self.scalers, min(patience, job.progress.total_steps or patience))
         self._statistics = RunningStatistics(job)
         self._guard = _guard_for(session) if has_new_shards else None
 
@@ -52,22 +43,17 @@ class Stepper:
             parameter.grad = None
         self._statistics.remember()
         guard, self._guard = self._guard, None
-        gradients = self._accumulator.run(step, micro_batches, self._session.vote, guard)
-        self.follow_job("forward")
-        if step == 0:
-            self._warn_of_unused_parameters()
-        self.counts.add_step(gradients.outputs)
-        self._session.before_update()
-        was_skipped, report = self._updater.update(step, gradients)
+        was_skipped, report = self._work.run(step, micro_batches, guard, self._after_forward)
         self._statistics.restore_if(was_skipped)
         vote = self._take(report)
-        if self._updater.reports_late and self._session.world.size == 1 and self._session.signals.received():
+        is_late = report is None or report.step <= step
+        if is_late and self._session.world.size == 1 and self._session.signals.received():
             return vote._replace(stop=True)  # a rank that is alone need not wait for its own vote
         return vote
 
     def catch_up(self) -> Vote:
         """Waits for the latest step's report, if that is still on its way."""
-        return self._take(self._updater.catch_up())
+        return self._take(self._work.catch_up())
 
     def follow_job(self, place: Place | None) -> None:
         """Adapts to the parameters that the job's code at `place` has made, frozen or unfrozen."""
@@ -75,7 +61,7 @@ class Stepper:
         if not model.parameters.have_changed(model.job.progress.step, place):
             return
         self._optimizers.follow_job()
-        self._parallel.follow_job(has_gradients=place == "forward")
+        self._work.follow_job(has_gradients=place == "forward")
         model.hooks.parameters_changed()
         if place != "forward":
             self._statistics = RunningStatistics(model.job)
@@ -87,7 +73,13 @@ class Stepper:
                 self._session.progress.remark(remark)
 
     def close(self) -> None:
-        self._parallel.close()
+        self._work.close()
+
+    def _after_forward(self, outputs: list[Output]) -> None:
+        self.follow_job("forward")
+        self.counts.add_step(outputs)
+        if self._model.job.progress.step == 0 and isinstance(self._work, SummedStep):
+            self._warn_of_unused_parameters()
 
     def _take(self, report: StepReport | None) -> Vote:
         if report is None:

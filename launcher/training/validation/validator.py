@@ -3,25 +3,22 @@
 import math
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import IterableDataset
 
 from launcher.errors import UserError
 from launcher.session.metrics import as_pixels
 from launcher.session.rank import RankSession
-from launcher.training.data.batches import Batches
-from launcher.training.data.loading import loading
-from launcher.training.data.sampler import size_of
 from launcher.training.job import Job
 from launcher.training.seeding import Use, mix, seed_all
-from launcher.training.step.collectives import UnevenShardsGuard
 from launcher.training.step.outputs import read_output
 from launcher.training.step.precision import autocast
 from launcher.training.tally import Sums, Tally, combine, means
 from launcher.training.validation.evaluator import Evaluator, States, flatten
-from launcher.training.validation.shards import Shard, sample_of, shard_of
+from launcher.training.validation.sources import IndexedSource, Setting, StreamSource
 
 STOP_CHECK_SECONDS = 0.2
 
@@ -43,11 +40,17 @@ class Validator:
         self.datasets = job.val_data()
         if not isinstance(self.datasets, Mapping):
             raise UserError("val_data() must map names to datasets. Return {'name': dataset}.")
-        for name in self.datasets:
-            if self._size(name) == 0:
-                raise UserError(f"The validation set {name!r} is empty. Give it samples, or leave it out.")
+        train = self._config.train
+        self._seed = mix(train.seed, Use.VALIDATION)
+        share = math.ceil(train.batch_size / self._world.size)
+        setting = Setting(
+            job, train, self._world, self._config.validation.batch_size or train.micro_batch_size or share, self._seed
+        )
+        self._sources = {
+            name: (StreamSource if isinstance(dataset, IterableDataset) else IndexedSource)(dataset, name, setting)
+            for name, dataset in self.datasets.items()
+        }
         self.previews: dict[str, Any] = {}
-        self._seed = mix(self._config.train.seed, Use.VALIDATION)
         self._next_stop_check = 0.0
 
     def validate(self, should_stop: Callable[[], bool]) -> Results | None:
@@ -77,44 +80,35 @@ class Validator:
         world = self._world
         metric = self._job.evaluator(name)
         evaluator = None if metric is None else Evaluator(metric, name, world.device)
-        shard = self._shard(name, world.rank)
-        guard: AbstractContextManager[Any] = nullcontext()
-        if batches:
-            shard = sample_of(shard, batches)
-            guard = self._guard(name)
-        parts = world.gather_on_first(self._own_part(name, shard, evaluator, should_stop, guard))
+        parts = world.gather_on_first(self._own_part(name, evaluator, should_stop, batches))
         return world.from_first(lambda: _summary(name, evaluator, parts, is_partial=bool(batches)))
 
     def _own_part(
-        self,
-        name: str,
-        shard: Shard,
-        evaluator: Evaluator | None,
-        should_stop: Callable[[], bool],
-        guard: AbstractContextManager[Any],
+        self, name: str, evaluator: Evaluator | None, should_stop: Callable[[], bool], limit: int | None
     ) -> _Part | None:
         """None if it was cut short."""
-        job, train, device = self._job, self._config.train, self._world.device
-        tally = Tally()
-        source = Batches(self.datasets[name], job, self._seed)
+        job, device, source = self._job, self._world.device, self._sources[name]
+        guard = source.guard() if limit else None
+        tally, has_counted = Tally(), False
         self._next_stop_check = 0.0
-        with loading(source, shard.requests, min(train.workers, len(shard.requests)), device) as batches:
-            for index, (request, batch) in enumerate(zip(shard.requests, batches, strict=False)):
+        with source.batches(limit) as batches:
+            for batch, position, size, counts in batches:
                 if self._is_told_to_stop(should_stop()):
                     return None
-                seed_all(mix(self._seed, Use.FORWARD, request.position), device)
-                with autocast(train, device), guard:
-                    result = read_output(job(batch), len(request.indices))
-                if index < shard.counted:
+                seed_all(mix(self._seed, Use.FORWARD, position), device)
+                with autocast(self._config.train, device), guard or nullcontext():
+                    result = read_output(job(batch), size)
+                if counts and not has_counted and self._world.is_first:
+                    pictures = {f"val/{name}/{key}": each for key, each in job.preview(batch, result.output).items()}
+                    self.previews |= {key: as_pixels(key, picture) for key, picture in pictures.items()}
+                if counts:
+                    has_counted = True
                     tally.add(result.values, result.weight)
                     if evaluator:
                         evaluator.update(batch, result.output)
-                if request.position == 0 and self._world.is_first:
-                    pictures = {f"val/{name}/{key}": each for key, each in job.preview(batch, result.output).items()}
-                    self.previews |= {key: as_pixels(key, picture) for key, picture in pictures.items()}
                 self._tick()
-        has_states = evaluator and shard.counted and not self._world.is_first
-        return _Part(tally.take(), evaluator.states() if evaluator and has_states else None)
+        is_needed = has_counted and not self._world.is_first
+        return _Part(tally.take(), evaluator.states() if evaluator and is_needed else None)
 
     def _is_told_to_stop(self, is_signalled: bool) -> bool:
         if self._config.train.even_shards:  # the job's own collectives need all ranks to leave at the same batch
@@ -123,21 +117,6 @@ class Validator:
             return False
         self._next_stop_check = time.monotonic() + STOP_CHECK_SECONDS
         return self._world.any_has_raised("stop", is_signalled)  # no collective: ranks differ in their batches
-
-    def _size(self, name: str) -> int:
-        return size_of(self.datasets[name], f"val_data()[{name!r}]")
-
-    def _shard(self, name: str, rank: int) -> Shard:
-        train, ranks = self._config.train, self._world.size
-        size = self._config.validation.batch_size or train.micro_batch_size or math.ceil(train.batch_size / ranks)
-        return shard_of(self._size(name), size, rank, ranks, train.even_shards)
-
-    def _guard(self, name: str) -> AbstractContextManager[Any]:
-        world = self._world
-        if self._config.train.even_shards or self._size(name) % world.size == 0:
-            return nullcontext()
-        first, last = self._shard(name, 0), self._shard(name, world.size - 1)
-        return UnevenShardsGuard(world, passes_differ=len(first.requests) != len(last.requests))
 
 
 def _summary(name: str, evaluator: Evaluator | None, parts: list[_Part | None], is_partial: bool) -> Results | None:

@@ -1,0 +1,56 @@
+"""Makes gradients ready for an update: unscaled, corrected for the real weight, checked and clipped."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.training import torch_internals
+from launcher.training.step.gradients import Gradients
+from launcher.training.step.group import Group
+from launcher.training.tally import Tally
+
+_ROUNDING = 1e-5  # of a sum that has been through an all-reduce
+
+
+class GradientCheck:
+    def __init__(
+        self, groups: list[Group], clip: float | None, device: torch.device, scaler: Any, values: Tally, norm_name: str
+    ) -> None:
+        self._groups, self._clip, self._scaler, self._values, self._norm_name = groups, clip, scaler, values, norm_name
+        self._one, self._is_bad = torch.ones((), device=device), torch.zeros((), device=device)
+
+    def prepare(self, gradients: Gradients, weight: float | None) -> Tensor:
+        """Returns 1, on the device, unless the loss and all gradients are finite. The host may know the `weight`."""
+        is_as_assumed = weight is not None and math.isclose(weight, gradients.assumed_weight, rel_tol=_ROUNDING)
+        correction = self._one if is_as_assumed else self._correction(gradients)
+        parameters = [parameter for group in self._groups for parameter in group.parameters]
+        present = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+        if self._scaler and present:
+            for group in self._groups:
+                self._scaler.unscale_(group.optimizer)
+            self._scaler.update()
+        checked = [gradients.sums[2:].clone()]
+        for gradient in present:
+            if gradient.dtype is torch.float32 and not gradient.is_sparse:
+                checked.append(gradient)
+            else:
+                checked.append(_magnitude(gradient if correction is self._one else gradient.mul_(correction)))
+        torch_internals.scale_and_check(checked, correction, self._is_bad.zero_())
+        if self._clip and present:
+            norm = nn.utils.clip_grad_norm_(parameters, self._clip)
+            self._values.add({self._norm_name: norm.where(gradients.sums[1] > 0, math.nan)}, 1)
+        return self._is_bad
+
+    def _correction(self, gradients: Gradients) -> Tensor:
+        """Turns the gradients into the mean over the step's real weight."""
+        weight = gradients.sums[1]
+        is_needed = (weight > 0) & ((weight - gradients.assumed_weight).abs() > _ROUNDING * weight)
+        return torch.where(is_needed, gradients.assumed_weight / weight, self._one)
+
+
+def _magnitude(gradient: Tensor) -> Tensor:
+    """Stands in for a gradient that the check does not take, and is finite if that is."""
+    values = torch_internals.stored_values(gradient) if gradient.is_sparse else gradient
+    return values.abs().sum(dtype=torch.float64).float()

@@ -1,0 +1,155 @@
+"""A job's own step: `training_step` updates one group after another, each from a loss of its own."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from launcher.config.schema import Config
+from launcher.errors import UserError, suggestion
+from launcher.session.rank import RankSession
+from launcher.training.data.feed import MicroBatch
+from launcher.training.job import Job, Output
+from launcher.training.model.model import Model
+from launcher.training.seeding import Use, mix, seed_all
+from launcher.training.step.checking import GradientCheck
+from launcher.training.step.gradients import Gradients, vote_as_number, vote_in
+from launcher.training.step.optimizers import Optimizers
+from launcher.training.step.outputs import read_output, read_weight
+from launcher.training.step.precision import autocast
+from launcher.training.step.scalers import Scalers
+from launcher.training.step.update import StepReport
+from launcher.training.tally import Tally
+
+
+def has_own_step(job: type[Job]) -> bool:
+    return job.training_step is not Job.training_step
+
+
+def check_own_step(config: Config) -> None:
+    train = config.train
+    if (train.micro_batch_size or math.inf) < math.ceil(train.batch_size / config.resources.ranks):
+        raise UserError(
+            "train.micro_batch_size: training_step cannot accumulate, as each of its losses must see the update "
+            "before it. Unset this key, and use more ranks or a smaller train.batch_size."
+        )
+
+
+class OwnStep:
+    """DDP allows one backward pass for each forward pass, so each update has an all-reduce of its own instead."""
+
+    def __init__(self, session: RankSession, model: Model, optimizers: Optimizers, values: Tally) -> None:
+        self._session, self._job, self._groups, self._values = session, model.job, optimizers.groups, values
+        self._train, self._world = train, world = session.config.train, session.world
+        self.scalers = Scalers(self._groups, train, world.device)
+        self._checks = {
+            name: GradientCheck(
+                [group], train.clip_grad_norm, world.device, self.scalers.of(name), values, f"grad_norm/{name}"
+            )
+            for name, group in self._groups.items()
+        }
+        if train.compile:
+            for module in self._job.children():
+                module.compile()
+        self.follow_job(has_gradients=False)
+
+    def run(
+        self,
+        step: int,
+        micro_batches: Iterable[MicroBatch],
+        guard: AbstractContextManager[Any] | None,
+        after_forward: Callable[[list[Output]], None],
+    ) -> tuple[bool, StepReport]:
+        """Returns whether an update was skipped, and the step's report."""
+        self._batch, *others = micro_batches
+        if others:
+            raise UserError("train.micro_batch_size: training_step cannot accumulate. Unset this key.")
+        self._step, self._is_finite, self._loss_is_finite = step, True, True
+        self._world.copy_from_first(self._job.buffers())  # as DDP does
+        self._session.before_update()
+        seed_all(mix(self._train.seed, Use.FORWARD, step, self._batch.samples.start), self._world.device)
+        with autocast(self._train, self._world.device), guard or nullcontext():
+            output = self._job.training_step(self._batch.batch, self)
+        result = read_output(Output() if output is None else output, len(self._batch.samples), self._batch.is_filler)
+        self._values.add(result.values, result.weight)
+        after_forward([result.output])
+        for group in self._groups.values():
+            group.end_step(step)
+        vote = vote_in(self._sum_over_ranks([vote_as_number(self._session.vote())]).item())
+        return not self._is_finite, StepReport(step + 1, vote, self._is_finite, self._loss_is_finite, [result.output])
+
+    def optimize(
+        self, group: str, loss: Tensor, weight: Tensor | float | None = None, retain_graph: bool = False
+    ) -> None:
+        if group not in self._groups:
+            raise UserError(f"step.optimize: there is no group {group!r}. {suggestion(group, self._groups)}")
+        own_weight = 0 if self._batch.is_filler else read_weight("The weight", weight, len(self._batch.samples))
+        parameters = [parameter for parameter in self._groups[group].parameters if parameter.requires_grad]
+        with torch.autocast(self._world.device.type, enabled=False):
+            sums = self._agree_on(group, own_weight, loss.item() if own_weight else 0)
+            _, total_weight, total_loss = sums.tolist()
+            if not total_weight:
+                return
+            for parameter in parameters:
+                parameter.grad = None
+            if own_weight:
+                self._backward(group, loss * (own_weight / total_weight), parameters, retain_graph)
+            self._sum_gradients(parameters)
+            is_bad = self._checks[group].prepare(Gradients(sums, total_weight, []), total_weight).item()
+            if not is_bad:
+                self._groups[group].update(self._step)
+        torch.clear_autocast_cache()  # it holds casts of the weights from before the update
+        self._is_finite &= not is_bad
+        self._loss_is_finite &= math.isfinite(total_loss)
+
+    def catch_up(self) -> None:
+        return None
+
+    def follow_job(self, has_gradients: bool) -> None:
+        self._world.copy_from_first(each.detach() for each in self._job.parameters() if not nn.parameter.is_lazy(each))
+
+    def close(self) -> None:
+        pass
+
+    def _agree_on(self, group: str, weight: float, loss: float) -> Tensor:
+        """The ranks' sums, as `Gradients` holds them, once it is certain that all are updating this group."""
+        index = list(self._groups).index(group)
+        chosen = [float(each == index) for each in range(len(self._groups))]
+        sums = self._sum_over_ranks([0, weight, loss, *chosen])
+        if sums[3 + index] != self._world.size:
+            raise UserError(
+                f"Only some ranks called step.optimize({group!r}) at this point of step {self._step + 1}. "
+                "Decide from self.progress, and not from the batch or a loss."
+            )
+        return sums[:3]
+
+    def _backward(self, group: str, loss: Tensor, parameters: list[nn.Parameter], retain_graph: bool) -> None:
+        scaler = self.scalers.of(group)
+        if parameters and loss.requires_grad:
+            (scaler.scale(loss) if scaler else loss).backward(inputs=parameters, retain_graph=retain_graph)
+        if all(parameter.grad is None for parameter in parameters):
+            raise UserError(f"step.optimize: this loss depends on no trainable parameter of {group!r}. Detach less.")
+
+    def _sum_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """One all-reduce for each dtype. A parameter that no rank has used keeps having no gradient."""
+        if self._world.size == 1:
+            return
+        users = self._sum_over_ranks([parameter.grad is not None for parameter in parameters]).tolist()
+        used = [parameter for parameter, count in zip(parameters, users, strict=True) if count]
+        for dtype in dict.fromkeys(parameter.dtype for parameter in used):
+            members = [parameter for parameter in used if parameter.dtype is dtype]
+            gradients = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in members]
+            flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+            dist.all_reduce(flat)
+            for parameter, part in zip(members, flat.split([each.numel() for each in members]), strict=True):
+                parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))  # in its own layout
+
+    def _sum_over_ranks(self, numbers: list[Any]) -> Tensor:
+        sums = torch.tensor(numbers, dtype=torch.float32, device=self._world.device)
+        if self._world.size > 1:
+            dist.all_reduce(sums)
+        return sums

@@ -1,0 +1,58 @@
+"""The usual step: one backward pass of the summed losses for each micro-batch, and then one update of all groups."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.session.rank import RankSession
+from launcher.training.data.feed import MicroBatch
+from launcher.training.job import Output
+from launcher.training.model.model import Model
+from launcher.training.step.checking import GradientCheck
+from launcher.training.step.ddp import DataParallel
+from launcher.training.step.gradients import Accumulator
+from launcher.training.step.optimizers import Optimizers
+from launcher.training.step.parallel import OneRank, Parallel
+from launcher.training.step.scalers import WHOLE, Scalers
+from launcher.training.step.update import StepReport, Updater
+from launcher.training.tally import Tally
+
+
+class SummedStep:
+    def __init__(self, session: RankSession, model: Model, optimizers: Optimizers, values: Tally) -> None:
+        job, train, world = model.job, session.config.train, session.world
+        self._session = session
+        self.scalers = Scalers([WHOLE], train, world.device)
+        forward: Any = torch.compile(job) if train.compile else job
+        self._parallel: Parallel = (
+            DataParallel(job, forward, model.parameters, train, world) if world.size > 1 else OneRank(forward)
+        )
+        groups, scaler = list(optimizers.groups.values()), self.scalers.of(WHOLE)
+        self._accumulator = Accumulator(self._parallel, train, world, scaler, values)
+        check = GradientCheck(groups, train.clip_grad_norm, world.device, scaler, values, "grad_norm")
+        self._updater = Updater(groups, check, world.device)
+
+    def run(
+        self,
+        step: int,
+        micro_batches: Iterable[MicroBatch],
+        guard: AbstractContextManager[Any] | None,
+        after_forward: Callable[[list[Output]], None],
+    ) -> tuple[Tensor | bool, StepReport | None]:
+        """Returns whether it was skipped, and a report: on a GPU, that of the step before."""
+        gradients = self._accumulator.run(step, micro_batches, self._session.vote, guard)
+        after_forward(gradients.outputs)
+        self._session.before_update()
+        return self._updater.update(step, gradients)
+
+    def catch_up(self) -> StepReport | None:
+        return self._updater.catch_up()
+
+    def follow_job(self, has_gradients: bool) -> None:
+        self._parallel.follow_job(has_gradients)
+
+    def close(self) -> None:
+        self._parallel.close()
