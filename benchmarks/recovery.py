@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from benchmarks.measure import print_table
 from benchmarks.runs import CONSTANT, make_run
 from launcher import Job, Output
+from launcher.config.schema import Train
 from launcher.runs.directory import Run
 from launcher.session.checkpoint_writer import CheckpointWriter
 from launcher.training.data.sampler import StepSampler
@@ -195,7 +196,7 @@ def restart(folder, depth):
 
 def sampler_start(samples, ranks):
     def start():
-        sampler = StepSampler(range(samples), 1024, None, 0, ranks - 1, ranks)
+        sampler = StepSampler(range(samples), Train(batch_size=1024), ranks - 1, ranks)
         sampler.start_step = 5 * sampler.steps_per_epoch - 1
         next(iter(sampler))
 
