@@ -108,6 +108,8 @@ class Ema(Callback):
         self.decay = decay
         self.average: dict[str, Tensor] = {}
         self._homes: dict[str, tuple[nn.Module, str]] = {}  # a job may rebind a buffer, so each is looked up anew
+        self._parameters: dict[str, nn.Parameter] = {}  # whose averages these are
+        self._left_out: set[str] = set()
 
     def on_train_start(self) -> None:
         self._on_parameters_changed()
@@ -115,6 +117,8 @@ class Ema(Callback):
     def on_step_end(self) -> None:
         step = self.progress.step
         decay = min(self.decay, step / (step + 9))  # early on, the random start should fade quickly
+        if any(live.shape != mean.shape for live, mean in zip(self._live(), self.average.values(), strict=True)):
+            self._on_parameters_changed()  # quantisation resizes its buffers
         averages = list(self.average.values())
         lerp_all(averages, [live.to(mean.dtype) for live, mean in zip(self._live(), averages, strict=True)], 1 - decay)
 
@@ -130,23 +134,40 @@ class Ema(Callback):
         # Under every name of a tied tensor, so that the average can stand in for the weights.
         averages = {id(getattr(*self._homes[name])): mean for name, mean in self.average.items() if name in self._homes}
         tensors = {name: id(getattr(*home)) for name, home in _weights_of(self.job).items()}
-        return {"average": {name: averages[tensor] for name, tensor in tensors.items() if tensor in averages}}
+        state: dict[str, Any] = {
+            "average": {name: averages[tensor] for name, tensor in tensors.items() if tensor in averages}
+        }
+        return state | ({"left_out": sorted(self._left_out)} if self._left_out else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.average = state["average"]
+        self.average, self._left_out = state["average"], set(state.get("left_out", ()))
 
     def _on_parameters_changed(self) -> None:
         """Starts an average for each weight that has none yet. One that is frozen later keeps its own."""
-        before, self.average, self._homes, seen = self.average, {}, {}, set()
+        by_parameter = {parameter: self.average[name] for name, parameter in self._parameters.items()}
+        by_name = {name: mean for name, mean in self.average.items() if name not in self._parameters}
+        self.average, self._homes, self._parameters, seen = {}, {}, {}, set()
         for name, home in _weights_of(self.job).items():
             value = getattr(*home)
-            if id(value) in seen or nn.parameter.is_lazy(value) or not (name in before or _can_be_averaged(value)):
+            before = by_parameter.get(value, by_name.get(name))
+            if id(value) in seen or nn.parameter.is_lazy(value) or (before is None and not self._takes(name, value)):
                 continue
             seen.add(id(value))
-            start = before[name] if name in before and before[name].shape == value.shape else value.detach()
+            start = value.detach() if before is None or before.shape != value.shape else before
             # In half precision, a step of 1 - decay would be rounded away.
             self.average[name] = start.to(value.device, torch.promote_types(value.dtype, torch.float32), copy=True)
             self._homes[name] = home
+            if isinstance(value, nn.Parameter):
+                self._parameters[name] = value
+
+    def _takes(self, name: str, value: Tensor) -> bool:
+        if isinstance(value, nn.Parameter):
+            return value.requires_grad
+        if not value.is_floating_point() or value.layout is not torch.strided or name.endswith("mask"):
+            return False  # counters and masks stay as they are
+        if not value.isfinite().all():
+            self._left_out.add(name)  # its average would be NaN, so it stays out even once it is finite
+        return name not in self._left_out
 
     def _live(self) -> list[Tensor]:
         return [getattr(*home).detach() for home in self._homes.values()]
@@ -160,13 +181,6 @@ def _weights_of(job: Job) -> dict[str, tuple[nn.Module, str]]:
         for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)
     }
     return parameters | saved_buffers(job)
-
-
-def _can_be_averaged(value: Tensor) -> bool:
-    if isinstance(value, nn.Parameter):
-        return value.requires_grad
-    # Counters stay as they are. So do masks of -inf, whose average would be NaN.
-    return value.is_floating_point() and value.layout is torch.strided and bool(value.isfinite().all())
 
 
 SHIPPED = {"early_stopping": EarlyStopping, "ema": Ema}

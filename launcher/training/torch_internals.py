@@ -46,6 +46,11 @@ def saved_buffers(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
+def registries(root: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which modules keep their children and parameters, if any. Counting these is far faster than a walk."""
+    return [each for module in root.modules() for each in (module._modules, module._parameters) if each]
+
+
 def has_reduced_all(ddp: DistributedDataParallel) -> bool:
     """Whether the backward pass has reached every parameter. DDP itself objects only after the update."""
     try:

@@ -186,7 +186,7 @@ def test_a_stream_with_a_position_is_not_read_again(tmp_path):
     run = stream(tmp_path, "Seeking", {"train.steps": 12}, stops=[8, 10])
     assert [step[0] for step in seen(run)] == [*range(0, 40, 4), 100, 104]
     reads = (tmp_path / "files" / "reads").read_text().split()
-    assert reads.count("30") == 1 and not notes(run)
+    assert reads.count("26") == 1 and not notes(run)
 
 
 def test_a_stream_that_does_not_repeat_says_so(tmp_path):

@@ -1,5 +1,6 @@
 """Turns a request into a batch that does not depend on which process loads it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -7,7 +8,7 @@ from torch.utils.data import Dataset
 from launcher.training.data.sampler import Request
 from launcher.training.job import Job
 from launcher.training.objects.attributes import holders_in
-from launcher.training.objects.generators import generators_in, reseed, set_state, state_of
+from launcher.training.objects.generators import Generator, borrowed, generators_in, reseed
 from launcher.training.seeding import Use, mix, seed_all
 
 
@@ -17,15 +18,13 @@ class Batches:
     def __init__(self, dataset: Dataset, job: Job, seed: int) -> None:
         self._dataset, self._job, self._seed = dataset, job, seed
         self._draws = not getattr(dataset, "deterministic", False)
-        self._own_generators = generators_in(holders_in(dataset, skip=Job)).values()
         self._collate_may_draw = type(job).collate is not Job.collate
-        self._jobs_generators = generators_in(holders_in(job, skip=Dataset) if self._collate_may_draw else {}).values()
+        self._dataset_generators = _OwnGenerators(dataset if self._draws else None, skip=Job)
+        self._job_generators = _OwnGenerators(job if self._collate_may_draw else None, skip=Dataset)
 
     def __call__(self, request: Request) -> Any:
         if self._draws:
-            samples = [
-                self._seeded(index, position) for position, index in enumerate(request.indices, request.position)
-            ]
+            samples = self._dataset_generators.lend_to(self._seeded_samples, request)
         elif fetch_all := getattr(self._dataset, "__getitems__", None):
             samples = fetch_all(request.indices)
         else:
@@ -34,20 +33,43 @@ class Batches:
         return self.collate(samples, request.position)
 
     def collate(self, samples: list[Any], position: int) -> Any:
-        return self._seeded_collate(samples, position) if self._collate_may_draw else self._job.collate(samples)
+        if not self._collate_may_draw:
+            return self._job.collate(samples)
+        return self._job_generators.lend_to(self._seeded_collate, samples, position)
 
-    def _seeded(self, index: int, position: int) -> Any:
-        seed = mix(self._seed, Use.SAMPLE, position)
-        seed_all(seed)
-        reseed(self._own_generators, seed)
-        return self._dataset[index]
+    def _seeded_samples(self, generators: list[Generator], request: Request) -> list[Any]:
+        samples = []
+        for position, index in enumerate(request.indices, request.position):
+            seed = mix(self._seed, Use.SAMPLE, position)
+            seed_all(seed)
+            reseed(generators, seed)
+            samples.append(self._dataset[index])
+        return samples
 
-    def _seeded_collate(self, samples: list[Any], position: int) -> Any:
+    def _seeded_collate(self, generators: list[Generator], samples: list[Any], position: int) -> Any:
         seed = mix(self._seed, Use.COLLATE, position)
-        states = [state_of(generator) for generator in self._jobs_generators]
         seed_all(seed)
-        reseed(self._jobs_generators, seed)
-        batch = self._job.collate(samples)
-        for generator, state in zip(self._jobs_generators, states, strict=True):
-            set_state(generator, state)  # `forward` may draw from it too, and sees no worker's draws
-        return batch
+        reseed(generators, seed)
+        return self._job.collate(samples)
+
+
+class _OwnGenerators:
+    """Those in an object. Some make theirs at the first use, as Hugging Face's collators do."""
+
+    def __init__(self, owner: Any, skip: type) -> None:
+        self._owner, self._skip, self._is_first_use = owner, skip, True
+        self._generators = self._find()
+
+    def lend_to(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        with borrowed(self._generators):
+            result = work(self._generators, *arguments)
+        if self._is_first_use:
+            self._is_first_use = False
+            known, self._generators = self._generators, self._find()
+            if len(self._generators) > len(known):
+                return self.lend_to(work, *arguments)
+        return result
+
+    def _find(self) -> list[Generator]:
+        found = generators_in(holders_in(self._owner, self._skip)).values()
+        return [each for each in found if str(getattr(each, "device", "cpu")) == "cpu"]  # a worker cannot use CUDA

@@ -28,12 +28,9 @@ class Feed(Protocol):
     def describe(self) -> dict[str, Any]:
         """What tells this data from other data at a resume."""
 
-    def state(self) -> Any:
+    def state_dict(self) -> dict[str, Any]:
         """What does not follow from the step. It may differ between ranks."""
 
-    def unsaved(self) -> list[str]:
-        """The dataset's attributes that have changed and are not in `state`."""
-
-    def restore(self, state: Any) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def close(self) -> None: ...

@@ -10,6 +10,7 @@ from launcher.config.schema import Train
 from launcher.errors import UserError
 from launcher.session.world import World
 from launcher.training.data.batches import Batches
+from launcher.training.data.collating import CollateInputs
 from launcher.training.data.feed import MicroBatch
 from launcher.training.data.fingerprint import Description, describe_data
 from launcher.training.data.loading import loading
@@ -22,31 +23,31 @@ from launcher.training.job import Job, Progress
 class IndexedFeed:
     """One set of workers loads ahead for as long as their copies of the dataset are up to date."""
 
-    def __init__(self, job: Job, dataset: Dataset, train: Train, world: World, has_own_hooks: bool) -> None:
+    def __init__(
+        self, job: Job, dataset: Dataset, train: Train, world: World, settings: DatasetSettings, has_own_hooks: bool
+    ) -> None:
         self._job, self._dataset, self._train, self._device = job, dataset, train, world.device
         samples = size_of(dataset, "train_data()")
         train.check_sizes(samples, world.size)
         self._sampler = StepSampler(dataset, train, world.rank, world.size, order_of(job, dataset, samples, train))
         self.steps_per_epoch = self._sampler.steps_per_epoch
         self.total_steps = self._sampler.stop_step = train.total_steps(self._sampler.samples)
-        self._settings = DatasetSettings(dataset, job)
+        self._settings = settings
+        self._collate_inputs = CollateInputs(job)
         self._has_own_hooks = has_own_hooks
-        self._is_watching = has_own_hooks or train.workers > 0
         self._loader = ExitStack()
         self._batches: Iterator[Any] | None = None
 
     def micro_batches(self, step: int) -> Iterator[MicroBatch]:
         """Call it for one step after another, from any step on."""
-        has_changed = self._is_watching and self._settings.have_changed()
-        if has_changed:
+        if self._has_own_hooks:
             self._check_size()
-        if self._batches is None or (self._train.workers and (has_changed or self._may_have_changed_unseen(step))):
+        are_outdated = self._train.workers > 0 and self._workers_are_outdated(step)
+        if self._batches is None or are_outdated:
             self._batches = self._start(step)
         pieces = self._sampler.pieces_of(step)
         for number, piece in enumerate(pieces, 1):
             yield MicroBatch(next(self._batches), *piece, is_last=number == len(pieces))
-        if self._is_watching and not self._train.workers:
-            self._settings.ignore_latest()
 
     def progress(self, step: int) -> Progress:
         return Progress(step, step // self.steps_per_epoch, self.total_steps, self.steps_per_epoch)
@@ -57,21 +58,19 @@ class IndexedFeed:
     def describe(self) -> Description:
         return describe_data(self._job, self._dataset, self._train.workers)
 
-    def state(self) -> Any:
-        return self._settings.state()
+    def state_dict(self) -> dict[str, Any]:
+        return {}
 
-    def unsaved(self) -> list[str]:
-        return self._settings.unsaved()
-
-    def restore(self, state: Any) -> None:
-        self._settings.restore(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
     def close(self) -> None:
         self._loader.close()
 
-    def _may_have_changed_unseen(self, step: int) -> bool:
-        """A hook may have changed an array in place. A plain DataLoader starts new workers for each epoch too."""
-        return self._has_own_hooks and self.is_between_epochs(step)
+    def _workers_are_outdated(self, step: int) -> bool:
+        # A hook may have changed an array in place, unseen. A plain DataLoader starts new workers each epoch too.
+        may_be = self._has_own_hooks and self.is_between_epochs(step)
+        return may_be | self._settings.have_changed() | self._collate_inputs.have_changed()
 
     def _start(self, step: int) -> Iterator[Any]:
         self._loader.close()

@@ -1,61 +1,89 @@
-"""What a job changes in its dataset while it trains: an epoch, a curriculum's level, an image size."""
+"""What a job's hooks change in its datasets: an epoch, a curriculum's level, an image size, a list of negatives."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from launcher.training.job import Job
-from launcher.training.objects.attributes import PLAIN, Watch, holders_in, is_same, path_of
+from launcher.training.objects.attributes import PLAIN, Watch, holders_in, path_of
+from launcher.training.objects.generators import generators_in, set_state, state_of
 
-Saved = list[tuple[str, Any, Any]]  # the holder's path, the name, and the value
+_MAX_VALUES = 2**22  # of an array or list that each checkpoint is to hold
 
 
 class DatasetSettings:
-    """Notices such changes, since workers hold older copies of the dataset, and keeps them for a resume."""
+    """Notices such changes, since workers hold older copies of a dataset, and keeps them for a resume.
 
-    def __init__(self, dataset: Dataset, job: Job) -> None:
-        self._dataset, self._job = dataset, job
+    What a dataset changes while it loads, such as an open file or a cache, is its own business.
+    """
+
+    def __init__(self, datasets: Mapping[str, Dataset]) -> None:
+        self._datasets = datasets
         self._watch = Watch(self._holders())
-        self._changed: dict[tuple[str, Any], Any] = {}
+        self._set: dict[str, dict[Any, Any]] = {}  # by holder and name
         self._is_news = False
-        names = type(job).collate.__code__.co_names if hasattr(type(job).collate, "__code__") else ()
-        self._read_by_collate = {name: vars(job)[name] for name in names if name in vars(job) and name != "progress"}
+
+    @contextmanager
+    def around_hooks(self) -> Iterator[None]:
+        self._is_news |= bool(self._watch.changes())
+        yield
+        if changes := self._watch.changes():
+            for (path, name), value in changes.items():
+                self._set.setdefault(path, {})[name] = value
+            self._watch, self._is_news = Watch(self._holders()), True
 
     def have_changed(self) -> bool:
         """Since the last call."""
-        self._look()
-        is_news, self._is_news = self._is_news, False
-        for name, before in self._read_by_collate.items():
-            self._read_by_collate[name] = now = getattr(self._job, name, None)
-            is_news |= not is_same(now, before)
+        is_news, self._is_news = self._is_news | bool(self._watch.changes()), False
         return is_news
 
-    def ignore_latest(self) -> None:
-        """What a dataset changes while it loads, such as an open file or a cache, is its own business."""
-        self._watch.changes()
-
-    def state(self) -> Saved:
-        self._look()
-        return [(*key, value) for key, value in self._changed.items() if isinstance(value, PLAIN)]
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "set": {path: values for path, values in self._set.items() if _can_be_saved(values)},
+            "generators": {path: state_of(each) for path, each in generators_in(self._holders()).items()},
+        }
 
     def unsaved(self) -> list[str]:
-        """The changed attributes that hold more than a number or text."""
-        return [path_of(*key) for key, value in self._changed.items() if not isinstance(value, PLAIN)]
+        """An object is restored whole or not at all: an index must not come back without what it refers to."""
+        return [
+            path_of(path, name) for path, values in self._set.items() if not _can_be_saved(values) for name in values
+        ]
 
-    def restore(self, saved: Saved) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         holders = self._holders()
-        for path, name, value in saved:
-            holder = holders.get(path)
-            if isinstance(holder, dict) or (isinstance(holder, list) and name < len(holder)):
-                holder[name] = value
-            elif holder is not None and isinstance(name, str):
-                setattr(holder, name, value)
-
-    def _look(self) -> None:
-        if changes := self._watch.changes():
-            self._changed |= {key: value for key, value in changes.items() if isinstance(key[1], str | int)}
-            self._is_news = True
-            self._watch = Watch(self._holders())
+        with self.around_hooks():
+            for path in state["set"].keys() & holders.keys():
+                for name, value in state["set"][path].items():
+                    _put(holders[path], name, value)
+        for path, generator in generators_in(holders).items():
+            if path in state["generators"]:
+                set_state(generator, state["generators"][path])
 
     def _holders(self) -> dict[str, Any]:
-        return holders_in(self._dataset, skip=Job) | {"__class__": type(self._dataset)}
+        classes = {f"{name}.__class__": type(dataset) for name, dataset in self._datasets.items()}
+        return holders_in(dict(self._datasets), skip=Job) | classes
+
+
+def _can_be_saved(values: Mapping[Any, Any]) -> bool:
+    return all(type(name) in (str, int) and _is_plain(value) for name, value in values.items())
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) <= _MAX_VALUES and all(type(item) in PLAIN for item in value)
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf" and value.size <= _MAX_VALUES
+    return (type(value) is Tensor and value.is_cpu and value.numel() <= _MAX_VALUES) or type(value) in PLAIN
+
+
+def _put(holder: Any, name: Any, value: Any) -> None:
+    if isinstance(holder, list):
+        holder.extend([None] * (name + 1 - len(holder)))
+    if isinstance(holder, dict | list):
+        holder[name] = value
+    else:
+        setattr(holder, name, value)

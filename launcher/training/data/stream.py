@@ -69,7 +69,7 @@ class StreamFeed:
         """Its items are compared where a resume skips over them."""
         return {"samples": 0, "digest": "", "repeats": False, **describe_paths(self._job)}
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         position = self._position
         return {
             "layout": self._layout(),
@@ -80,10 +80,7 @@ class StreamFeed:
             "next_reader": position.next_reader,
         }
 
-    def unsaved(self) -> list[str]:
-        return []
-
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._first_step, self._steps_per_epoch = state["first_step"], state["steps_per_epoch"]
         self._position = Position(state["epoch"], [Mark(**mark) for mark in state["marks"]], state["next_reader"])
         if tuple(state["layout"]) != self._layout() and self._position.marks:

@@ -23,7 +23,7 @@ class Checkpointer:
     def gather(self) -> None:
         """Brings to rank 0 what only the other ranks hold."""
         self._log.gather()
-        self._rank_differences = self._training.model.gather_rank_states(self._training.feed)
+        self._rank_differences = self._training.model.gather_rank_states(self._training.feed.state_dict())
 
     def save_gathered(self, is_last: bool) -> None:
         """It needs no other rank."""
@@ -35,10 +35,11 @@ class Checkpointer:
         return {
             "step": training.state.step,
             "evaluated": training.optimizers.weights_for_evaluation(),
-            **training.model.state_dict(training.feed),
+            **training.model.state_dict(),
+            "feed": training.feed.state_dict(),
             "optimizers": training.optimizers.state_dict(),
             "group_members": training.optimizers.members(),
-            "scaler": training.stepper.scalers.state_dict(),
+            **training.stepper.state_dict(),
             "loop": asdict(training.state),
             "progress": list(training.job.progress),
             "data": training.data,

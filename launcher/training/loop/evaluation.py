@@ -24,7 +24,11 @@ class Evaluation:
             self._validator = Validator(model.job, session)
         if not self._validator.datasets:
             raise UserError(f"{session.config.job} has no val_data(), so there is nothing to evaluate. Add one.")
-        model.start(cleanup, is_new=saved is None)
+        model.start(
+            {f"val_data()[{name!r}]": each for name, each in self._validator.datasets.items()},
+            cleanup,
+            is_new=saved is None,
+        )
         if saved:
             self._restore(saved)
         # It has no training to end, and the result that it watches may be of another dataset.
@@ -48,6 +52,8 @@ class Evaluation:
         session, job, hooks = self._session, self._model.job, self._model.hooks
         regrow(job, hooks, saved, job.train_data, session.config.train, session.world.device)
         load_weights(job, trained_weights(saved), session.run.checkpoint(saved["step"]))
+        if "dataset" in saved:
+            self._model.settings.load_state_dict(saved["dataset"])
         job.progress = Progress(*saved["progress"])
         # An evaluation may leave callbacks out, or bring others.
         names = [entry["name"] for entry in saved["config"]["callbacks"]]

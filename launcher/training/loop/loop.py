@@ -134,7 +134,7 @@ class Loop:
             with suppress(Exception):  # a bug in validation should not cost the training before it
                 self._checkpointer.save_gathered(is_last=True)
             raise
-        training.stepper.follow_job(None)
+        training.stepper.follow_job("validation")
         if results is None:
             return True
         self._take_results(results)

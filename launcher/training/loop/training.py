@@ -26,12 +26,13 @@ class Training:
         with world.first_goes_first():
             self.validator = Validator(job, session)
             dataset = job.train_data()
-        model.start(cleanup, is_new=saved is None)
+        val_data = {f"val_data()[{name!r}]": each for name, each in self.validator.datasets.items()}
+        model.start({"train_data()": dataset, **val_data}, cleanup, is_new=saved is None)
         self.feed: Feed
         if isinstance(dataset, IterableDataset):
             self.feed = StreamFeed(job, dataset, session)
         else:
-            self.feed = IndexedFeed(job, dataset, config.train, world, model.hooks.has_users_code)
+            self.feed = IndexedFeed(job, dataset, config.train, world, model.settings, model.hooks.has_users_code)
         cleanup.callback(self.feed.close)
         self.data = self.feed.describe() if world.is_first else {}
         self.state = LoopState(**saved["loop"]) if saved else LoopState()
@@ -39,7 +40,8 @@ class Training:
         if saved:
             if world.is_first and (remark := compare_data(self.data, saved["data"])):
                 session.progress.remark(remark)
-            model.restore(saved, lambda: dataset, self.feed)
+            model.restore(saved, lambda: dataset)
+            self.feed.load_state_dict(saved.get("feed", {}))
         self.optimizers = Optimizers(job, config, session.run.code(), saved and saved.get("group_members"))
         self.has_new_shards = not saved or saved.get("world_size") != world.size
         self.stepper = Stepper(session, model, self.optimizers, self.has_new_shards)
@@ -51,7 +53,7 @@ class Training:
 
     def _restore_updates(self, saved: dict[str, Any]) -> None:
         self.optimizers.load_state_dict(saved["optimizers"])
-        self.stepper.scalers.load_state_dict(saved["scaler"])
+        self.stepper.load_state_dict(saved)
         total_steps = self.feed.total_steps
         if total_steps != Progress(*saved["progress"]).total_steps:  # the user has asked for another length
             self.state.ended_early = False

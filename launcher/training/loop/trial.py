@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from launcher.errors import UserError
-from launcher.session.plain_state import StateCopier, as_plain, from_plain
+from launcher.session.plain_state import as_plain, from_plain
 from launcher.session.rank import RankSession
 from launcher.training.callbacks import Callback
 from launcher.training.job import Job
@@ -34,9 +34,9 @@ def try_validating_and_loading(session: RankSession, training: Training, expecte
     """Leaves the job as it was, to the bit. No callback is called."""
     job, validator = training.job, training.validator
     with session.stopwatch.phase("validation"):
-        weights = from_plain(StateCopier().copy(job.state_dict(), ("model",)))
+        weights = from_plain(copy.deepcopy(as_plain(job.state_dict(), ("model",))))
         snapshot = Snapshot(job)
-        if validator.datasets and session.config.validation.trial_batches:
+        if validator.datasets and session.config.validation.trial_batches and not _needs_a_callback(training):
             try:
                 with copy.copy(training.model.modes).evaluating():  # it would remember what train() does now
                     results = validator.try_out(lambda: bool(session.signals.received()), expected)
@@ -47,6 +47,12 @@ def try_validating_and_loading(session: RankSession, training: Training, expecte
         snapshot.restore()
         _load_own_weights(job, weights)
         snapshot.restore()  # set_extra_state has bound copies, where a callback may hold the originals
+
+
+def _needs_a_callback(training: Training) -> bool:
+    """One that acts at the start of a validation may prepare what the job then uses."""
+    callbacks = training.model.hooks.users_callbacks
+    return any(type(each).on_validation_start is not Callback.on_validation_start for each in callbacks)
 
 
 def _load_own_weights(job: Job, weights: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Makes again the parameters that a job made while it trained, so that its checkpoint fits."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,7 +14,7 @@ from launcher.training.data.batches import Batches
 from launcher.training.data.loading import load_one
 from launcher.training.data.sampler import Request
 from launcher.training.job import Job, Progress
-from launcher.training.model.hooks import Hooks
+from launcher.training.model.hooks import Hooks, end_step, start_step
 from launcher.training.step.precision import autocast
 
 
@@ -42,20 +43,42 @@ def regrow(
             job(batch)
 
     progress, then = job.progress, Progress(*checkpoint["progress"])
+    callbacks, results = hooks.users_callbacks, checkpoint["loop"]["results"]
     for step, place in growth_in(checkpoint):
         epoch, steps_into_epoch = divmod(step, then.steps_per_epoch or then.step + 1)
         job.progress = then._replace(step=step, epoch=epoch)
+        is_between = steps_into_epoch == 0
         makers: dict[str, list[Callable[[], None]]] = {
             "forward": [forward],
-            "before_step": [job.before_step, partial(hooks.start_step_for_callbacks, steps_into_epoch == 0)],
-            "after_step": [job.after_step, partial(hooks.end_step_for_callbacks, steps_into_epoch == 0)],
+            "before_step": [job.before_step, *(partial(start_step, [each], is_between) for each in callbacks)],
+            "after_step": [job.after_step, *(partial(end_step, [each], is_between) for each in callbacks)],
+            "validation": [partial(each.on_validation_end, results) for each in callbacks],
         }
-        before = job.state_dict(keep_vars=True)
-        for make in makers[place]:
-            make()
-            if _has_new_tensors(job, before):
-                break  # callbacks are left alone where they can be, as they have not been started yet
+        _run_until_grown(job, makers[place])
+    if growth_in(checkpoint):
+        _resize(job, checkpoint["model"])
+        hooks.logged.clear()
+        for callback in callbacks:
+            callback._finish = False
     job.progress = progress
+
+
+def _run_until_grown(job: Job, makers: list[Callable[[], None]]) -> None:
+    before = job.state_dict(keep_vars=True)
+    for make in makers:
+        # Out of its time, it may lack gradients or an earlier hook's work. Loading shows whether that matters.
+        with suppress(Exception):
+            make()
+        if _has_new_tensors(job, before):
+            return
+
+
+def _resize(job: Job, saved: Mapping[str, Any]) -> None:
+    """A size may have followed from the weights or gradients of its time, as when points are split or pruned."""
+    for name, value in job.state_dict(keep_vars=True).items():
+        is_sized = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+        if is_sized and name in saved and value.shape != saved[name].shape:
+            value.data = value.new_empty(saved[name].shape)
 
 
 def _has_new_tensors(job: Job, before: Mapping[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """A rank's job, with what surrounds it in training and in evaluation alike."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from launcher.session.rank import RankSession
 from launcher.slurm.environment import node_name
 from launcher.training.callbacks import Ema
-from launcher.training.data.feed import Feed
+from launcher.training.data.settings import DatasetSettings
 from launcher.training.model import rank_state
 from launcher.training.model.building import build_job, load_weights
 from launcher.training.model.growth import regrow
@@ -40,10 +40,13 @@ class Model:
         seed_all(mix(config.train.seed, Use.START), world.device)
         self.job = build_job(config.job, config.params, session.run.code()).to(world.device)
 
-    def start(self, cleanup: ExitStack, is_new: bool) -> None:
+    def start(self, datasets: Mapping[str, Dataset], cleanup: ExitStack, is_new: bool) -> None:
         """Call it once the job has made its datasets, which may have added to the model."""
         config, world = self._session.config, self._session.world
         self.hooks = Hooks(self.job, config, self._session.run.code(), world.device, world.is_first)
+        self.settings = DatasetSettings(datasets)
+        if self.hooks.has_users_code:
+            self.hooks.watching = self.settings.around_hooks
         self.modes = Modes(self.job)
         if is_new and config.train.init_from:
             self._session.progress.remark(initialise(self.job, config.train.init_from, config.train.init_skip))
@@ -51,20 +54,20 @@ class Model:
         cleanup.callback(self.parameters.close)
         self._loose_numbers = LooseNumbers(self.job)
 
-    def gather_rank_states(self, feed: Feed) -> list[rank_state.Differences]:
-        """On rank 0, what each rank holds that differs from its own. All ranks call it."""
+    def gather_rank_states(self, position: dict[str, Any]) -> list[rank_state.Differences]:
+        """On rank 0, what each rank holds that differs from its own. All ranks call it, with their feed's state."""
         world = self._session.world
         if world.size == 1:
             return [[]]
         extra_states = {key: value for key, value in self.job.state_dict().items() if key.endswith("_extra_state")}
-        own = {"model": extra_states, "callbacks": {}, **self._own_state(feed)}
+        own = {"model": extra_states, "callbacks": {}, "feed": position, **self._own_state()}
         for index, callback in enumerate(self.hooks.callbacks):
             if not isinstance(callback, Ema):  # it is large, and follows the weights
                 with suppress(Exception):  # a callback may keep its state on rank 0 alone
                     own["callbacks"][index] = callback.state_dict()
         return rank_state.gather_differences(own, world)
 
-    def state_dict(self, feed: Feed) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         callbacks = self.hooks.callbacks
         return {
             "model": self.job.state_dict(),
@@ -72,12 +75,12 @@ class Model:
             "averages": [index for index, callback in enumerate(callbacks) if isinstance(callback, Ema)],
             "parameters": self.parameters.state_dict(),
             "modes": self.modes.state_dict(),
-            "unsaved": {"job": self._loose_numbers.changed(), "dataset": feed.unsaved()},
+            "unsaved": {"job": self._loose_numbers.changed(), "dataset": self.settings.unsaved()},
             "torch": str(torch.__version__),
-            **self._own_state(feed),
+            **self._own_state(),
         }
 
-    def restore(self, saved: dict[str, Any], train_data: Callable[[], Dataset], feed: Feed) -> None:
+    def restore(self, saved: dict[str, Any], train_data: Callable[[], Dataset]) -> None:
         """Checkpoints of the first release have only `model` and `callbacks`."""
         session = self._session
         self._take_own_part(saved)
@@ -89,16 +92,16 @@ class Model:
             return
         self.parameters.load_state_dict(saved["parameters"])
         self.modes.load_state_dict(saved["modes"])
-        feed.restore(saved["dataset"])
+        self.settings.load_state_dict(saved["dataset"])
         for path, generator in self._generators().items():
             if path in saved["generators"]:
                 set_state(generator, saved["generators"][path])
         if session.world.is_first:
             self._remark_on_what_differs(saved)
 
-    def _own_state(self, feed: Feed) -> dict[str, Any]:
+    def _own_state(self) -> dict[str, Any]:
         generators = {path: state_of(generator) for path, generator in self._generators().items()}
-        return {"generators": generators, "dataset": feed.state()}
+        return {"generators": generators, "dataset": self.settings.state_dict()}
 
     def _generators(self) -> dict[str, Generator]:
         return generators_in(holders_in(self.job, skip=Dataset))
@@ -107,7 +110,7 @@ class Model:
         world, differences = self._session.world, saved.get("rank_differences", [])
         if len(differences) == world.size:
             rank_state.apply(differences[world.rank], saved)
-        elif any(differences):
+        elif any(path[0] != "feed" for each in differences for path, _ in each):
             self._session.progress.remark(
                 f"The job's state differed between its {len(differences)} ranks. All {world.size} go on from rank 0's."
             )
@@ -117,7 +120,7 @@ class Model:
         if saved["torch"] != torch.__version__:
             remark(f"The last attempt had torch {saved['torch']}, and this has {torch.__version__}. Bits may differ.")
         lost = self._loose_numbers.lost(saved["unsaved"]["job"])
-        lost += [f"the dataset's {path}" for path in saved["unsaved"]["dataset"]]
+        lost += saved["unsaved"]["dataset"]
         if lost:
             remark(
                 f"{listed(lost)} changed while the job trained, but no checkpoint holds that. Unless before_step() "

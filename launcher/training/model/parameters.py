@@ -5,9 +5,9 @@ from typing import Any, Literal
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from launcher.training.torch_internals import saved_buffers
+from launcher.training.torch_internals import registries, saved_buffers
 
-Place = Literal["before_step", "forward", "after_step"]
+Place = Literal["before_step", "forward", "after_step", "validation"]
 
 
 class JobParameters:
@@ -28,6 +28,7 @@ class JobParameters:
 
     def have_changed(self, step: int, place: Place | None) -> bool:
         """Since the last call. `place` names the job's code that has just run, if a resume can run it again."""
+        self._has_registered |= self._size != sum(map(len, self._registries))  # `del` and `insert` are not reported
         has_materialised = not all(map(nn.parameter.is_lazy, self._lazy))
         has_same_flags = self._flags == [parameter.requires_grad for parameter in self.all]
         if has_same_flags and not has_materialised and not self._has_registered:
@@ -61,6 +62,8 @@ class JobParameters:
         self.trainable = [parameter for parameter in self.all if parameter.requires_grad]
         self._flags = [parameter.requires_grad for parameter in self.all]
         self._lazy = list(filter(nn.parameter.is_lazy, self.all))
+        self._registries = registries(self._job)
+        self._size = sum(map(len, self._registries))
         self._buffer_names = list(saved_buffers(self._job))
 
     def _note_registration(self, module: nn.Module, name: str, value: Any) -> None:

@@ -15,7 +15,8 @@ def gather_differences(state: dict[str, dict[Any, Any]], world: World) -> list[D
     first = world.from_first(lambda: _outline(state))
     own: Differences = []
     if not world.is_first:
-        own = _differences(state["dataset"], first["dataset"], ("dataset",))
+        for part in ("dataset", "feed"):
+            own += _differences(state[part], first[part], (part,))
         for part in ("model", "callbacks", "generators"):
             for name in state[part].keys() & first[part].keys():
                 own += _differences(state[part][name], first[part][name], (part, name))

@@ -1,6 +1,9 @@
 """Names the numbers that a job changes while it trains, but keeps outside its state dict."""
 
+from typing import Any
+
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import Dataset
 
 from launcher.training.objects.attributes import holders_in, members, path_of
@@ -30,12 +33,23 @@ class LooseNumbers:
             path_of(path, name): value
             for path, holder in holders_in(self._job, skip=Dataset).items()
             for name, value in members(holder)
-            if name != "training" and not path.startswith("progress")
+            if not _is_derived(holder, name) and not path.startswith("progress")
         }
         saved = saved_buffers(self._job)
         values |= {name: buffer for name, buffer in self._job.named_buffers() if name not in saved}
         return {
-            path: repr(value) if isinstance(value, int | float) else digest(value)
+            path: digest(value)
             for path, value in values.items()
-            if isinstance(value, int | float) or is_small_array(value)
+            if isinstance(value, int | float | None) or is_small_array(value)
         }
+
+
+def _is_derived(holder: Any, name: Any) -> bool:
+    """What torch and torchmetrics work out again by themselves."""
+    if not isinstance(holder, nn.Module):
+        return False
+    is_reparametrised = hasattr(holder, f"{name}_orig") or hasattr(holder, f"{name}_v")
+    is_lazy = isinstance(holder, LazyModuleMixin)
+    return (
+        name == "training" or is_reparametrised or is_lazy or (name.startswith("_") and hasattr(holder, "metric_state"))
+    )

@@ -1,10 +1,13 @@
 """Finds the objects that a job or a dataset holds, and notices when their attributes change."""
 
+import functools
 import operator
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
+from enum import Enum
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 PLAIN = (bool, int, float, str, type(None))
+GONE = object()
 
 # Beyond these sizes, it is data and not settings. Modules and datasets are followed however many there are.
 _MAX_ITEMS = 64
@@ -23,6 +27,10 @@ def contents(holder: Any) -> Mapping[Any, Any]:
     """A container's items, or an object's attributes."""
     if isinstance(holder, dict):
         return holder
+    if isinstance(holder, functools.partial):
+        return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
+    if isinstance(holder, MethodType):
+        return {"__self__": holder.__self__}
     return dict(enumerate(holder)) if isinstance(holder, list | tuple) else vars(holder)
 
 
@@ -62,13 +70,17 @@ def _is_structure(value: Any) -> bool:
 
 
 def _is_holder(value: Any) -> bool:
+    if isinstance(value, tuple) and all(type(item) in PLAIN for item in value[:_MAX_ITEMS]):
+        return False  # it cannot change, and a dataset may have one for each sample
     if isinstance(value, dict | list | tuple):
         return len(value) <= _MAX_ITEMS or _is_structure(value)
-    if isinstance(value, Tensor | np.ndarray | type) or not hasattr(value, "__dict__"):
+    if isinstance(value, MethodType):
+        return True
+    if isinstance(value, Tensor | np.ndarray | type | Enum) or not hasattr(value, "__dict__"):
         return False
     # Pools, queues, loggers and functions are not the user's state, and other threads may be changing them.
     is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-    return not is_standard or isinstance(value, SimpleNamespace)
+    return not is_standard or isinstance(value, SimpleNamespace | Namespace | functools.partial)
 
 
 class Watch:
@@ -79,7 +91,7 @@ class Watch:
         self._before = {path: dict(contents(holder)) for path, holder in holders.items()}
 
     def changes(self) -> dict[tuple[str, Any], Any]:
-        """The new values, by holder and name. One that has gone counts as None."""
+        """The new values, by holder and name. One that has gone is GONE."""
         changed = {}
         for path, holder in self._holders.items():
             now, before = contents(holder), self._before[path]
@@ -87,8 +99,8 @@ class Watch:
                 continue
             self._before[path] = dict(now)
             for name in now.keys() | before.keys():
-                if not is_same(now.get(name), before.get(name)):
-                    changed[path, name] = now.get(name)
+                if not is_same(now.get(name, GONE), before.get(name, GONE)):
+                    changed[path, name] = now.get(name, GONE)
         return changed
 
 

@@ -20,7 +20,8 @@ def digest(value: Any, numbers_only: bool = False) -> str:
 
 def _parts(value: Any, numbers_only: bool) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
-        yield value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        dense = value.detach().cpu().to_dense().reshape(-1).clone(memory_format=torch.contiguous_format)
+        yield dense.view(torch.uint8).numpy().tobytes()
     elif isinstance(value, np.ndarray | np.number) and value.dtype.kind in "biufc":
         yield value.tobytes()
     elif isinstance(value, int | float):

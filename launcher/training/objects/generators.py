@@ -1,7 +1,8 @@
 """Random number generators that a job or a dataset has made for itself, which the global seeds do not reach."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,15 @@ def reseed(generators: Iterable[Generator], seed: int) -> None:
             generator.bit_generator.state = type(generator.bit_generator)(own).state
         else:
             generator.seed(own)
+
+
+@contextmanager
+def borrowed(generators: Collection[Generator]) -> Iterator[None]:
+    """Leaves them as they were: the job's other code may draw from them too, and sees no worker's draws."""
+    states = [state_of(generator) for generator in generators]
+    yield
+    for generator, state in zip(generators, states, strict=True):
+        set_state(generator, state)
 
 
 def state_of(generator: Generator) -> Any:

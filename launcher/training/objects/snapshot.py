@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from launcher.training.objects.attributes import contents, holders_in
 from launcher.training.objects.digest import digest
 from launcher.training.objects.generators import generators_in, set_state, state_of
+from launcher.training.torch_internals import saved_buffers
 
 MAX_ARRAY_VALUES = 2**16  # a larger one that is no parameter or buffer is data or a constant
 
@@ -34,10 +35,11 @@ class Snapshot:
         ]
         mutable += [value for holder in holders.values() for value in contents(holder).values()]
         self._containers = [(each, copy.copy(each)) for each in mutable if isinstance(each, dict | list | set | deque)]
+        saved = saved_buffers(job)
+        unsaved = [buffer for name, buffer in job.named_buffers() if name not in saved]
         self._arrays: list[tuple[Any, Any]] = [
             (each, each.detach().clone() if isinstance(each, Tensor) else each.copy())
-            for each in (*mutable, *job.buffers())
-            if is_small_array(each)
+            for each in (*filter(is_small_array, mutable), *unsaved)
         ]
 
     def restore(self) -> None:

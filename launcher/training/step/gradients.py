@@ -44,6 +44,7 @@ class Accumulator:
         self._parallel, self._train, self._world, self._scaler, self._values = parallel, train, world, scaler, values
         self._autocast = autocast(train, world.device)
         self._is_undivided = world.size == 1 and (train.micro_batch_size or train.batch_size) >= train.batch_size
+        self.weight_per_sample: float | None = None  # as the run's first batches have it
         self._zero = torch.zeros(1, device=world.device)
 
     def run(
@@ -64,8 +65,8 @@ class Accumulator:
             with self._parallel.accumulating(micro_batch):
                 with self._autocast, guard or nullcontext():
                     result = self._parallel.forward(micro_batch)
-                if self._is_undivided and result.weight:
-                    assumed_weight = result.weight
+                if index == 0:
+                    assumed_weight = self._assume_weight(result, micro_batch)
                 loss = self._weighted_loss(result, assumed_weight)
                 weight += result.weight
                 if result.loss is not None:
@@ -78,6 +79,15 @@ class Accumulator:
             self._values.add(result.values, result.weight)
             outputs.append(Output(result.output.losses if result.weight else {}, counts=result.output.counts))
         return Gradients(sums, assumed_weight, outputs)
+
+    def _assume_weight(self, first: Result, micro_batch: MicroBatch) -> float:
+        """About the step's total, so that fp16 and gradient hooks meet gradients of their usual size."""
+        if self._is_undivided:
+            return first.weight or 1
+        if self.weight_per_sample is None:
+            parts = self._world.gather((first.weight, 0 if micro_batch.is_filler else len(micro_batch.samples)))
+            self.weight_per_sample = sum(weight for weight, _ in parts) / sum(size for _, size in parts) or None
+        return self._train.batch_size * (self.weight_per_sample or 1)
 
     def _weighted_loss(self, result: Result, total_weight: float) -> Tensor | None:
         if not result.weight:

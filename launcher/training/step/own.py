@@ -106,6 +106,12 @@ class OwnStep:
         self._is_finite &= not is_bad
         self._loss_is_finite &= math.isfinite(total_loss)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scalers.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scalers.load_state_dict(state["scaler"])
+
     def catch_up(self) -> None:
         return None
 

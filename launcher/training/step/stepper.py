@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from typing import Any
 
 from launcher.session.rank import RankSession
 from launcher.session.vote import Vote
@@ -31,9 +32,8 @@ class Stepper:
         self._session, self._model, self._optimizers = session, model, optimizers
         self.values, self.counts = Tally(finite_only=True), Counts(job, world)
         self._work = (OwnStep if has_own_step(type(job)) else SummedStep)(session, model, optimizers, self.values)
-        self.scalers = self._work.scalers
         patience = session.config.recovery.max_nonfinite_steps
-        self.skipped = SkippedSteps(world, self.scalers, min(patience, job.progress.total_steps or patience))
+        self.skipped = SkippedSteps(world, self._work.scalers, min(patience, job.progress.total_steps or patience))
         self._statistics = RunningStatistics(job)
         self._guard = _guard_for(session) if has_new_shards else None
 
@@ -71,6 +71,12 @@ class Stepper:
         for remark in (self._optimizers.remark(), self._model.modes.remark()):
             if remark:
                 self._session.progress.remark(remark)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._work.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._work.load_state_dict(state)
 
     def close(self) -> None:
         self._work.close()

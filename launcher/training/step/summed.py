@@ -48,6 +48,13 @@ class SummedStep:
         self._session.before_update()
         return self._updater.update(step, gradients)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scalers.state_dict(), "weight_per_sample": self._accumulator.weight_per_sample}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scalers.load_state_dict(state["scaler"])
+        self._accumulator.weight_per_sample = state.get("weight_per_sample")
+
     def catch_up(self) -> StepReport | None:
         return self._updater.catch_up()
 

@@ -1,5 +1,6 @@
 """Starts a run from the weights in train.init_from."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -53,7 +54,9 @@ def weights_for(job: nn.Module, source: Path, skip: Sequence[str]) -> tuple[dict
             f"train.init_from: the job's {listed(list(missing))} would stay random, while {source} has "
             f"{listed(list(unexpected))} left over. Rename those in the file. {_SKIP}"
         )
-    return {key: weights[theirs] for key, theirs in matches.items()}, (
+    # A module's own loading hook may know what to do with a key that is left over.
+    passed_on = {key: value for key, value in unexpected.items() if key not in whole}
+    return passed_on | {key: weights[theirs] for key, theirs in matches.items()}, (
         f"Started from the weights in {source}. Missing keys: {listed(list(missing)) or 'none'}. "
         f"Unexpected keys: {listed(list(unexpected)) or 'none'}."
     )
@@ -64,7 +67,9 @@ def _is_named(key: str, patterns: Sequence[str]) -> bool:
 
 
 def _look_renamed(missing: Mapping[str, Any], unexpected: Mapping[str, Any]) -> bool:
-    """Whether what is left over has the shapes of what is missing. A single vector may be chance."""
-    left_over = {shape_of(value) for value in unexpected.values()}
-    alike = [shape for value in missing.values() if (shape := shape_of(value)) and shape in left_over]
-    return len(alike) > 1 or any(len(shape) > 1 for shape in alike)
+    """Whether most of one side has the shapes of the other. A vector, or one layer among others, may be chance."""
+    wanted, left_over = (Counter(filter(None, map(shape_of, side.values()))) for side in (missing, unexpected))
+    pairs = wanted & left_over
+    if pairs.total() == 1 and len(next(iter(pairs))) == 1:
+        return False
+    return 2 * pairs.total() > left_over.total() or 2 * pairs.total() > max(wanted.total(), 4)

@@ -14,7 +14,12 @@ _WRAPPERS = re.compile(
     r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_model\.model|base_layer"
     r"|modules_to_save|default)\."
 )
-_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # of BERT's first files
+_OLD_NAMES = {  # of BERT's first files, and of torch's first weight_norm
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+}
 _MAX_PREFIX_DEPTH = 5
 
 
@@ -30,7 +35,9 @@ def match_keys(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, 
     if prefixes := _best_prefixes(their_shapes, our_shapes, more_than=len(matches)):
         old, new = prefixes
         renamed = {new + name.removeprefix(old): key for name, key in theirs.items() if name.startswith(old)}
-        matches |= {ours[name]: key for name, key in renamed.items() if name in ours}
+        moved = {ours[name]: key for name, key in renamed.items() if name in ours}
+        if not moved.keys() & matches.keys():  # a part whose names match is not the one that was renamed
+            matches |= moved
     return matches
 
 
@@ -44,7 +51,7 @@ def _unwrapped(keys: Iterable[str]) -> dict[str, str]:
     for key in keys:
         name = _WRAPPERS.sub("", key)
         for old, new in _OLD_NAMES.items():
-            name = name.replace(old, new)
+            name = name.removesuffix(old) + new if name.endswith(old) else name
         plain[key if name in plain else name] = key
     return plain
 
