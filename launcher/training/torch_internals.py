@@ -47,7 +47,7 @@ def saved_buffers(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def registries(root: nn.Module) -> list[dict[str, Any]]:
-    """The dicts in which modules keep their children and parameters, if any. Counting these is far faster than a walk."""
+    """The dicts in which modules keep their children and parameters. Counting these is far faster than a walk."""
     return [each for module in root.modules() for each in (module._modules, module._parameters) if each]
 
 

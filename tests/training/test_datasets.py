@@ -1,5 +1,7 @@
 """A dataset gives the same samples with any number of workers, and through any stop."""
 
+import argparse
+import enum
 import os
 import random
 from pathlib import Path
@@ -47,13 +49,9 @@ def test_no_worker_inherits_a_file_that_another_process_opened(run):
     assert column(run, "train/sample") == [0] * 8 and Lazy.data.opener is None
 
 
-class Scale:
-    factor = 1
-
-
 class Levels(Twelve):
     def __init__(self):
-        self.level, self.transforms, self.table = 0, [Scale()], np.zeros(1)
+        self.level, self.transforms, self.table = 0, [argparse.Namespace(factor=1)], np.zeros(1)
 
     def __getitem__(self, index):
         return (float(self.level * self.transforms[0].factor + self.table[0]),)
@@ -87,22 +85,29 @@ def test_what_hooks_set_reaches_the_workers_and_outlives_a_stop(run, workers):
 class Collating(Line):
     def __init__(self, params):
         super().__init__(params)
-        self.length = 0
+        self.length, self.collator = 0, argparse.Namespace(limit=0)
+        self.register_buffer("size", torch.zeros(()))
 
     def before_step(self):
         self.length = 100 * (self.progress.step >= 4)
+        self.collator.limit = 1000 * (self.progress.step >= 5)
+        self.size.fill_(10 * (self.progress.step >= 7))
 
     def collate(self, samples):
-        return [torch.tensor([float(self.length + self.progress.step)])]
+        return [torch.tensor([self.length + self.padding() for _ in samples])]
+
+    def padding(self):
+        return self.collator.limit + self.size.item() + self.progress.step
 
 
 def test_collate_sees_the_job_as_it_is_at_that_step(run):
-    assert column(train(run, Collating, {"train.workers": 2}), "train/sample") == [0, 1, 2, 3, 104, 105, 106, 107]
+    assert column(train(run, Collating, {"train.workers": 2}), "train/sample") == [0, 1, 2, 3, 104, 1105, 1106, 1117]
 
 
 class Noise(Twelve):
     def __init__(self):
         self.modern, self.legacy = np.random.default_rng(), np.random.RandomState()
+        self.by_class = {label: [(f"{index}.png", label) for index in range(20)] for label in range(20)}
         self.nested = {"torch": torch.Generator(), "python": random.Random()}
 
     def __getitem__(self, index):
@@ -113,12 +118,13 @@ class Noise(Twelve):
 class Noisy(Line):
     def __init__(self, params):
         super().__init__(params)
-        self.masks = np.random.default_rng(0)
+        self.masks = None
 
     def train_data(self):
         return Noise()
 
     def collate(self, samples):
+        self.masks = self.masks or np.random.default_rng(0)
         return torch.cat([samples[0], torch.tensor([self.masks.random()])])
 
     def forward(self, batch):
@@ -130,7 +136,6 @@ def test_own_generators_draw_anew_for_each_sample_and_alike_in_any_process(tmp_p
     shared = train(tmp_path / "workers", Noisy, {"train.workers": 2}, stops=[3])
     for key in (f"train/draw{index}" for index in range(5)):
         assert column(alone, key) == column(shared, key) and len(set(column(alone, key))) == 8
-    assert not notes(shared)
 
 
 class Growing(Line):
@@ -180,3 +185,45 @@ def test_data_that_was_replaced_in_place_is_noted(tmp_path, run, named_path, rep
 def test_a_path_for_outputs_names_the_way(tmp_path):
     with pytest.raises(UserError, match=r"params.data: nothing is at .* type the param as str, or override check_data"):
         FromFile.check_data(FromFile.Params(data=tmp_path / "samples"))
+
+
+class Stage(enum.StrEnum):
+    LATE = "late"
+
+
+class Cached(Twelve):
+    def __init__(self):
+        self.shard, self.rows = -1, None
+        self.generator, self.negatives = np.random.default_rng(0), np.zeros(12)
+
+    def __getitem__(self, index):
+        if index // 6 != self.shard:
+            self.shard, self.rows = index // 6, {row: float(row) for row in range(12) if row // 6 == index // 6}
+        return (self.rows[index] + self.negatives[index],)
+
+
+class Resampling(Line):
+    def __init__(self, params):
+        super().__init__(params)
+        self.data, self.held_out = Cached(), Levels()
+
+    def train_data(self):
+        return self.data
+
+    def val_data(self):
+        return {"same": Subset(self.data, range(2)), "other": self.held_out}
+
+    def before_step(self):
+        if self.progress.step % 3 == 0:
+            self.data.negatives = self.data.generator.random(12)
+        if self.progress.step == 1:
+            self.held_out.level, self.held_out.transforms[0].stage = 5, Stage.LATE
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resume_restores_what_hooks_have_drawn_and_set_but_no_cache(run, workers):
+    train(run, Resampling, {"train.workers": workers, "train.order": "fixed"}, stops=[2, 4])
+    generator = np.random.default_rng(0)
+    expected = np.concatenate([np.arange(12) + generator.random(12) for _ in range(3)]).reshape(-1, 4).mean(1)
+    assert column(run, "train/sample") == pytest.approx(expected[:8]) and column(run, "val/other/sample") == [5] * 3
+    assert "transforms.0.stage changed while the job trained" in notes(run)

@@ -46,6 +46,15 @@ def test_saved_buffers_are_those_of_the_state_dict():
     assert torch_internals.saved_buffers(net).keys() == net.state_dict().keys()
 
 
+def test_registries_grow_and_shrink_with_a_module():
+    net = nn.ModuleList([nn.Linear(1, 1)])
+    registries = torch_internals.registries(net)
+    net.insert(0, nn.Identity())
+    assert sum(map(len, registries)) == 4
+    del net[1].bias
+    assert sum(map(len, registries)) == 3
+
+
 def test_a_sparse_gradient_gives_its_values():
     table = nn.Embedding(3, 1, sparse=True)
     table(torch.tensor([1, 1])).sum().backward()

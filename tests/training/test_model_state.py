@@ -1,11 +1,13 @@
 """Modes, parameters, optimizers and averages, and the state that a resume must bring back."""
 
+import copy
 import random
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import launcher
 from launcher import Callback, Output, UserError
@@ -173,16 +175,18 @@ def test_on_other_ranks_the_loss_of_that_state_is_said(run):
 class Annealed(Line):
     def __init__(self, params):
         super().__init__(params)
-        self.temperature, self.constant = 1.0, 2.0
+        self.temperature, self.constant, self.peak = 1.0, 2.0, None
+        self.normed = nn.utils.spectral_norm(nn.Linear(1, 1)).requires_grad_(False)
         self.register_buffer("queue", torch.zeros(2), persistent=False)
 
     def after_step(self):
         self.temperature *= 0.9
         self.queue += 1
+        self.peak = self.normed(torch.ones(1)).item()
 
 
 def test_numbers_that_no_checkpoint_holds_are_named_at_the_resume(run):
-    assert "temperature, queue changed while the job trained" in notes(train(run, Annealed, stops=[2]))
+    assert "temperature, peak, queue changed while the job trained" in notes(train(run, Annealed, stops=[2]))
 
 
 def test_a_resume_under_another_torch_says_so(run, monkeypatch):
@@ -269,3 +273,44 @@ def test_an_optimizer_that_needs_a_closure_is_refused_before_the_queue(run):
     with pytest.raises(UserError, match=r"optimizers.default.name.*LBFGS needs a closure"):
         launcher.create(LINE, {"optimizers.default.name": "lbfgs"}, run_dir=run)
     assert not run.exists()
+
+
+class Surgery(Line):
+    """Each change is one that torch does not report, or that depends on the gradients of its time."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.layers, self.auxiliary = nn.ModuleList([nn.Linear(4, 1)]), nn.Linear(1, 1)
+        self.points = nn.Parameter(torch.arange(4.0))
+
+    def after_step(self):
+        if self.progress.step == 1:
+            self.layers.insert(0, copy.deepcopy(self.layers[0]))
+        if self.progress.step == 2:
+            del self.auxiliary
+        if self.progress.step == 4:
+            self.points = nn.Parameter(self.points.detach()[self.points.grad > 0])
+
+    def forward(self, batch):
+        layers = sum(layer(torch.ones(4)) for layer in self.layers)
+        return Output({"sum": self.weight + layers.sum() + self.points.square().sum()})
+
+
+class Pruner(Callback):
+    def on_train_start(self):
+        self.steps = []
+
+    def on_step_end(self):
+        self.steps.append(self.progress.step)
+
+    def on_validation_end(self, results):
+        prune.l1_unstructured(self.job.layers[-1], "weight", 1)
+
+
+def test_a_model_that_is_cut_and_pruned_while_it_trains_resumes_exactly(tmp_path):
+    settings = {"callbacks": [{"name": named(Pruner)}, {"name": "ema"}]}
+    run = train(tmp_path / "stopped", Surgery, settings, stops=[2, 5, 7])
+    assert_same_bits(run, train(tmp_path / "straight", Surgery, settings))
+    job = launcher.load_job(run)
+    assert len(job.points) == 3 and sorted(job.layers[1].weight_mask[0].tolist()) == [0, 0, 0, 1]
+    assert weights(run)["layers.0.bias"].item() == pytest.approx(weights(run)["layers.1.bias"].item())

@@ -148,6 +148,7 @@ class Impressionable(Line):
         super().__init__(params)
         self.register_buffer("saved", torch.zeros(()))
         self.register_buffer("rebound", torch.zeros(()), persistent=False)
+        self.register_buffer("bank", torch.zeros(300, 256), persistent=False)
         self.calls, self.history, self.table, self.generator = 0, [], {"array": np.zeros(1)}, np.random.default_rng(0)
 
     def train(self, mode=True):
@@ -155,7 +156,7 @@ class Impressionable(Line):
         return super().train(mode)
 
     def forward(self, batch):
-        self.saved += 1
+        self.saved += self.bank.add_(1).mean()
         self.rebound, self.calls = self.rebound + 1, self.calls + 1
         self.history.append(0)
         self.table["array"] += 1

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import launcher
 from launcher import UserError
@@ -139,3 +140,21 @@ def test_a_checkpoint_outside_a_run_imports_no_code_from_beside_it(run, tmp_path
     (home.parent / "code" / "toy.py").write_text("raise ImportError('not the job')")
     torch.save(last_checkpoint(train_here(run)), home / "m.pt")
     assert launcher.load_job(home / "m.pt").progress.step == 12 and str(home.parent / "code") not in sys.path
+
+
+def test_names_that_match_are_never_traded_for_another_parts(tmp_path):
+    def blocks(count):
+        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)))
+
+    source, job = holding(encoder=blocks(2), decoder=blocks(3)), holding(encoder=blocks(3))
+    torch.save(source.state_dict(), tmp_path / "weights.pt")
+    assert "Missing keys: encoder.2.weight" in initialise(job, tmp_path / "weights.pt")
+    assert torch.equal(job.encoder[0].weight, source.encoder[0].weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_file_of_the_old_weight_norm_loads_into_the_new(tmp_path):
+    source, job = (holding(net=norm(nn.Linear(2, 3))) for norm in (nn.utils.weight_norm, parametrizations.weight_norm))
+    torch.save(source.state_dict(), tmp_path / "weights.pt")
+    initialise(job, tmp_path / "weights.pt")
+    torch.testing.assert_close(job.net.weight, source.net.weight)

@@ -65,3 +65,18 @@ def test_the_gpus_way_corrects_the_gradient_too(run, monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", Mock)
     settings = {"optimizers.default.name": "adamw", "train.micro_batch_size": 1, "train.clip_grad_norm": 5}
     assert column(train(run, Tokens, ONE_STEP | settings), "train/grad_norm") == [pytest.approx(0.1)]
+
+
+class Clamped(Line):
+    def __init__(self, params):
+        super().__init__(params)
+        self.weight.register_hook(lambda gradient: gradient.clamp(max=2))
+
+    def forward(self, batch):
+        return Output({"pixels": self.weight * 1}, weight=len(batch[0]) * 512 * 512)
+
+
+def test_large_weights_do_not_inflate_the_backward_pass(run):
+    assert weights(train(run, Clamped, {"train.micro_batch_size": 1}, stops=[2]))["weight"].item() == pytest.approx(
+        -0.8
+    )
