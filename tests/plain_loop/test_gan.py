@@ -8,8 +8,8 @@ from torch.utils.data import TensorDataset
 import launcher
 from launcher import Job, Output, UserError
 from tests.support.extras import Line
-from tests.support.jobs import column, named, train, weights
 from tests.support.runs import LINE, assert_same_bits
+from tests.support.training import column, named, train, weights
 
 STEPS, BATCH = 6, 7
 

@@ -12,7 +12,7 @@ from launcher.training.weights.export import export_pretrained, export_weights
 from launcher.training.weights.init_from import initialise
 from tests.plain_loop import libraries
 from tests.plain_loop.libraries import SAMPLES, Classify, FineTune
-from tests.support.jobs import column, train
+from tests.support.training import column, train
 
 pytestmark = pytest.mark.slow
 

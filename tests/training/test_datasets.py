@@ -14,8 +14,8 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 import launcher
 from launcher import Callback, UserError
 from tests.support.extras import Line
-from tests.support.jobs import column, named, notes, train
 from tests.support.runs import EXTRAS, LINE, make_run
+from tests.support.training import column, named, notes, train
 
 
 class Twelve(Dataset):

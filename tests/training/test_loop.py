@@ -9,7 +9,6 @@ import torch
 
 import launcher
 from launcher import UserError
-from tests.support.jobs import column
 from tests.support.runs import (
     EXTRAS,
     LINE,
@@ -23,6 +22,7 @@ from tests.support.runs import (
     train_here,
     train_with_stops,
 )
+from tests.support.training import column
 
 
 def steps_with(run, key):

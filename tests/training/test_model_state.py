@@ -14,9 +14,9 @@ from launcher import Callback, Output, UserError
 from launcher.training.callbacks import Ema
 from launcher.training.weights.export import export_weights
 from tests.support.extras import Line
-from tests.support.jobs import column, named, notes, train, weights
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import EXTRAS, LINE, assert_same_bits, last_checkpoint, make_run
+from tests.support.training import column, named, notes, train, weights
 
 
 class Thawing(Line):

@@ -9,8 +9,8 @@ from launcher import UserError
 from launcher.config.schema import Train
 from launcher.training.data.orders import order_of
 from tests.support.extras import Line
-from tests.support.jobs import column, train, weights
 from tests.support.runs import assert_same_bits
+from tests.support.training import column, train, weights
 
 
 class Keyed(Line):

@@ -14,9 +14,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 import launcher
 from launcher import Output, UserError
 from tests.support.extras import Line
-from tests.support.jobs import column, named, notes, train, weights
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import EXTRAS, LINE, assert_same_bits, last_checkpoint, make_run
+from tests.support.training import column, named, notes, train, weights
 
 slow = pytest.mark.slow
 
@@ -56,7 +56,7 @@ class Seeking(IterableDataset):
         self.next, self.epoch, self.reads = 0, 0, folder / "reads"
 
     def __iter__(self):
-        while self.next < 40:
+        while self.next < 80:
             self.next += 1
             with self.reads.open("a") as file:
                 print(self.next - 1, file=file)
@@ -183,10 +183,10 @@ def test_a_sharded_stream_on_other_ranks_says_that_its_epoch_starts_over(tmp_pat
 
 
 def test_a_stream_with_a_position_is_not_read_again(tmp_path):
-    run = stream(tmp_path, "Seeking", {"train.steps": 12}, stops=[8, 10])
-    assert [step[0] for step in seen(run)] == [*range(0, 40, 4), 100, 104]
+    run = stream(tmp_path, "Seeking", {"train.steps": 22}, stops=[18, 20])
+    assert [step[0] for step in seen(run)] == [*range(0, 80, 4), 100, 104]
     reads = (tmp_path / "files" / "reads").read_text().split()
-    assert reads.count("26") == 1 and not notes(run)
+    assert reads.count("60") == 1 and not notes(run)
 
 
 def test_a_stream_that_does_not_repeat_says_so(tmp_path):

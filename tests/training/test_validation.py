@@ -16,8 +16,8 @@ from launcher import Output, UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
 from tests.support.extras import Line
-from tests.support.jobs import column, named, train, weights
 from tests.support.runs import EXTRAS, LINE, assert_same_bits, attempts, last_checkpoint, make_run
+from tests.support.training import column, named, train, weights
 
 LONG = {"train.steps": 500, "validation.every_steps": 500}
 

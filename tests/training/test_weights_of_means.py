@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 from launcher import Output
 from tests.support.extras import Line
-from tests.support.jobs import column, train, weights
+from tests.support.training import column, train, weights
 
 ONE_STEP = {"train.steps": 1, "optimizers.default.lr": 1}
 
