@@ -44,11 +44,11 @@ class LauncherCallback(*_BASES):  # type: ignore[misc]
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.write_new_metrics()
+            self._fit.log_new_metrics()
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.write_new_metrics()
+            self._fit.log_new_metrics()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:

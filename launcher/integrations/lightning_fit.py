@@ -69,9 +69,9 @@ class Fit:
         if self.rank.has_begun and not self.rank.has_ended:
             self.rank.stopwatch.switch("validation")
 
-    def write_new_metrics(self) -> None:
+    def log_new_metrics(self) -> None:
         if self.rank.has_begun:
-            self.rank.write(self._new_metrics(), self.trainer.global_step)
+            self.rank.log_at(self.trainer.global_step, self._new_metrics())
 
     def finish(self) -> None:
         self._patches.close()
@@ -96,7 +96,7 @@ class Fit:
 
     def _after_epoch(self) -> None:
         self._is_between_epochs = True
-        self.write_new_metrics()
+        self.log_new_metrics()
         self.rank.after_epoch()
         self.rank.after_step(save=self.rank.is_save_due_at(self.trainer.current_epoch))
 

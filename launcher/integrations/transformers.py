@@ -46,7 +46,7 @@ class LauncherCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **others: Any) -> None:
         if self._rank and self._rank.has_begun:
             numbers = {name: value for name, value in logs.items() if isinstance(value, int | float) and name != "step"}
-            self._rank.write(numbers, state.global_step)
+            self._rank.log_at(state.global_step, numbers)
 
     def _train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         self._rank = rank = ScriptRank.join("the Hugging Face Trainer")

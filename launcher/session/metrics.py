@@ -31,10 +31,18 @@ class MetricsWriter:
         # Unbuffered, so that a kill loses nothing and a forked loader worker has nothing to flush.
         self._lines = run.metrics.open("ab", buffering=0)
         self._board = SummaryWriter(
-            str(run.path / "tensorboard"), purge_step=first_step, filename_suffix=f".attempt-{attempt:04}"
+            str(run.path / "tensorboard"),
+            purge_step=first_step,
+            max_queue=1000,
+            filename_suffix=f".attempt-{attempt:04}",
         )
 
-    def write(self, step: int, values: Mapping[str, float]) -> None:
+    def write(self, lines: Mapping[int, Mapping[str, float]]) -> None:
+        for step, values in lines.items():
+            self._write_line(step, values)
+        self._board.flush()  # its queue would not outlive a kill
+
+    def _write_line(self, step: int, values: Mapping[str, float]) -> None:
         """More values for the step of the last line are merged into that line."""
         finite = finite_or_none(values)
         if self._last.get("step") == step:
@@ -46,7 +54,6 @@ class MetricsWriter:
         self.latest |= finite
         for name, value in values.items():
             self._board.add_scalar(name, value, step)
-        self._board.flush()  # its queue would not outlive a kill
 
     def write_picture(self, step: int, name: str, picture: Any) -> None:
         from PIL import Image

@@ -78,13 +78,16 @@ class RankSession:
             self._writer.raise_if_failed()
 
     def log(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Any]) -> None:
-        if self._metrics is None:
-            return
-        check_identity(self.run, self.identity)
-        self._metrics.write(step, values)
-        for name, picture in pictures.items():
-            self._metrics.write_picture(step, name, picture)
-        self.progress.set_metrics(self._metrics.latest)
+        self.log_lines({step: values})
+        if self._metrics:
+            for name, picture in pictures.items():
+                self._metrics.write_picture(step, name, picture)
+
+    def log_lines(self, lines: Mapping[int, Mapping[str, float]]) -> None:
+        if self._metrics and lines:
+            check_identity(self.run, self.identity)
+            self._metrics.write(lines)
+            self.progress.set_metrics(self._metrics.latest)
 
     def save(self, state: dict[str, Any], best_step: int | None = None, is_last: bool = False) -> None:
         """Saves rank 0's `state`, which must have the key `step`. See `CheckpointWriter.save`."""

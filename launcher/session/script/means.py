@@ -12,29 +12,46 @@ Sums = dict[str, tuple[Any, int]]  # a total, and the number of values in it
 
 class Means:
     def __init__(self) -> None:
-        self.sums: Sums = {}
+        self.sums: Sums = {}  # since the last line
+        self._lines: dict[int, Sums] = {}  # by step, until they are written
+
+    @property
+    def has_lines(self) -> bool:
+        return bool(self._lines)
 
     def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             total, count = self.sums.get(name, (0.0, 0))
             self.sums[name] = (total + _number(name, value), count + 1)
 
-    def read(self) -> Sums:
-        return {name: (float(total), count) for name, (total, count) in self.sums.items()}
+    def end_line(self, step: int) -> None:
+        if self.sums:
+            self._lines.setdefault(step, {}).update(self.sums)
+            self.sums = {}
 
-    def take(self) -> Sums:
-        sums, self.sums = self.read(), {}
-        return sums
+    def put(self, step: int, values: Mapping[str, Any]) -> None:
+        """Puts values on a step's line as they are."""
+        if values:
+            self._lines.setdefault(step, {}).update({name: (_number(name, value), 1) for name, value in values.items()})
+
+    def take_lines(self) -> dict[int, Sums]:
+        lines, self._lines = self._lines, {}
+        return {step: as_floats(sums) for step, sums in lines.items()}
 
 
-def means_of(parts: Iterable[Sums]) -> dict[str, float]:
-    """Each name's mean over the ranks that have logged it."""
-    totals: Sums = {}
-    for part in parts:
-        for name, (total, count) in part.items():
-            earlier_total, earlier_count = totals.get(name, (0.0, 0))
-            totals[name] = (earlier_total + total, earlier_count + count)
-    return {name: total / count for name, (total, count) in totals.items()}
+def as_floats(sums: Sums) -> Sums:
+    return {name: (float(total), count) for name, (total, count) in sums.items()}
+
+
+def means_of(ranks: Iterable[dict[int, Sums]]) -> dict[int, dict[str, float]]:
+    """For each step in order, each name's mean over the ranks that have logged it."""
+    totals: dict[int, Sums] = {}
+    for lines in ranks:
+        for step, sums in lines.items():
+            for name, (total, count) in sums.items():
+                earlier_total, earlier_count = totals.setdefault(step, {}).get(name, (0.0, 0))
+                totals[step][name] = (earlier_total + total, earlier_count + count)
+    return {step: {name: total / count for name, (total, count) in totals[step].items()} for step in sorted(totals)}
 
 
 def _number(name: str, value: Any) -> Any:

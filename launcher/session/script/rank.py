@@ -23,10 +23,12 @@ from launcher.session.attempt import RankAttempt
 from launcher.session.failures import RanksApart
 from launcher.session.plain_state import as_plain
 from launcher.session.rank import RankSession
-from launcher.session.script.means import Means, Sums, means_of
+from launcher.session.script.means import Means, Sums, as_floats, means_of
 from launcher.session.script.peers import Peers, place_in_script
 from launcher.session.script.schedule import Schedule
 from launcher.session.signals import StopSignals, keeper_has_sent_term
+
+WRITE_SECONDS = 1.0  # lines that come faster are written together
 
 _END_OF_EPOCH = "at the end of an epoch"
 
@@ -41,6 +43,7 @@ class Ballot(NamedTuple):
     place: str  # where the rank is in its loop
     stop: bool = False
     save: bool = False
+    write: bool = False  # the lines of metrics
     is_accumulating: bool = False
     stride: int = 1
 
@@ -119,21 +122,21 @@ class ScriptRank:
         if self._unlogged is not None:
             self._means.sums = self._unlogged  # what the script has logged so far, it had logged before
         self._state, self._schedule = state, Schedule(self.config, self.step)
-        self._last_line = (self.step, time.perf_counter())
+        self._last_write = (self.step, time.perf_counter())
         self.has_begun = True
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Adds to the means of the next line."""
         self._means.add(values)
-        if self.has_ended and self.has_begun:  # the other ranks may be gone
-            self.write(means_of([self._means.take()]), self.step)
+        if self.has_ended:
+            self._write_own_lines()
 
-    def write(self, values: Mapping[str, Any], step: int) -> None:
-        """Writes rank 0's values at once."""
-        if values:
-            self._session.log(step, {name: float(value) for name, value in values.items()}, {})
-            if self.has_ended:
-                self.progress.report()
+    def log_at(self, step: int, values: Mapping[str, Any]) -> None:
+        """Puts rank 0's values on a step's line as they are."""
+        if self.peers.is_first:
+            self._means.put(step, values)
+        if self.has_ended:
+            self._write_own_lines()
 
     def is_save_due_at(self, epoch: int) -> bool:
         every = self.config.checkpoint.every_epochs
@@ -154,21 +157,15 @@ class ScriptRank:
 
     def after_epoch(self) -> None:
         self._meet_at(_END_OF_EPOCH)
-        self._write_line()
-
-    def _write_line(self) -> None:
-        values = means_of(self.peers.gather_on_first(self._means.take()))
-        step, since = self._last_line
-        if self.step > step:
-            self._last_line = (self.step, time.perf_counter())
-            values.setdefault("speed/step_seconds", (self._last_line[1] - since) / (self.step - step))
-        self.write(values, self.step)
+        self._means.end_line(self.step)
+        self._write_lines()
 
     def finish(self, save: bool = True) -> None:
         """Ends a loop that has come to its end. What the script does next is its own business."""
         self._meet_at("at the end of its loop")
         self._session.finished_step(self.step)
-        self._write_line()
+        self._means.end_line(self.step)
+        self._write_lines()
         if save:
             self._save(is_last=True)
         if any(self.peers.gather(self.signals.has_any())):
@@ -189,8 +186,10 @@ class ScriptRank:
         ScriptRank.current = None
         error = sys.exception() or getattr(sys, "last_value", None)  # in multiprocessing's process; in the main one
         has_done_all = self.has_begun and not (error or self._has_stopped)
+        if not self._has_stopped:
+            with suppress(Exception):  # the error may be a full disk, or a GPU's
+                self._write_own_lines()
         if has_done_all:
-            self.write(means_of([self._means.take()]), self.step)
             self._session.write_results(self.step, self._session.latest_metrics())
         self._session.close()
         if isinstance(error, Exception):
@@ -204,15 +203,18 @@ class ScriptRank:
     def _vote(self, is_accumulating: Callable[[], bool], save: bool) -> None:
         step, schedule, own = self.step, self._schedule, self._session.vote()
         self._save_is_due |= save or own.save or step >= schedule.next_save
-        ballot = Ballot(
-            f"after step {step}", own.stop, self._save_is_due, is_accumulating(), schedule.proposed_stride(step)
-        )
-        ballots = self._agree(self.peers.gather(ballot))
-        stop, save = any(each.stop for each in ballots), any(each.save for each in ballots)
-        must_wait = (stop or save) and any(each.is_accumulating for each in ballots)
         if step >= schedule.next_line:
-            self._write_line()
-        if (stop or save) and not must_wait:
+            self._means.end_line(step)
+        write = self._means.has_lines and time.perf_counter() > self._last_write[1] + WRITE_SECONDS
+        stride = schedule.proposed_stride(step)
+        ballot = Ballot(f"after step {step}", own.stop, self._save_is_due, write, is_accumulating(), stride)
+        ballots = self._agree(self.peers.gather(ballot))
+        stop = any(each.stop for each in ballots)
+        save = stop or any(each.save for each in ballots)
+        must_wait = save and any(each.is_accumulating for each in ballots)
+        if save or any(each.write for each in ballots):
+            self._write_lines()
+        if save and not must_wait:
             self._save(is_last=stop)
             if stop:
                 self._stop()
@@ -243,7 +245,7 @@ class ScriptRank:
         self._save_is_due = False
         with self.stopwatch.phase("saving"):
             shared, own, is_a_copy = self._state()
-            ranks = self.peers.gather_tensors_on_first(as_plain(own | {"unlogged": self._means.read()}))
+            ranks = self.peers.gather_tensors_on_first(as_plain(own | {"unlogged": as_floats(self._means.sums)}))
             self._session.save(
                 {"kind": self.kind, "step": self.step, **shared, "ranks": ranks}, is_last=is_last or is_a_copy
             )
@@ -256,6 +258,21 @@ class ScriptRank:
         del self._state
         self.signals.run_job_handlers()
         raise SystemExit(protocol.EXIT_RESUMABLE)
+
+    def _write_lines(self) -> None:
+        lines = means_of(self.peers.gather_on_first(self._means.take_lines()))
+        (step, since), now = self._last_write, time.perf_counter()
+        self._last_write = (self.step, now)
+        if lines and self.step > step:
+            lines[max(lines)].setdefault("speed/step_seconds", (now - since) / (self.step - step))
+        self._session.log_lines(lines)
+
+    def _write_own_lines(self) -> None:
+        """After the loop, when the other ranks may be gone."""
+        if self.has_begun:
+            self._means.end_line(self.step)
+            self._session.log_lines(means_of([self._means.take_lines()]))
+            self.progress.report()
 
     def _end(self) -> None:
         self.has_ended = True
