@@ -111,7 +111,7 @@ def test_looking_at_runs_imports_no_torch(cli, tmp_path):
     status = json.loads(cli("status", "first", "--json").stdout)
     assert [status[key] for key in ("state", "step", "total_steps", "job_id")] == ["completed", 8, 8, None]
     assert re.search(r"first +completed +8/8 +- +1 +\d+% +- +train/loss", cli("status", "--watch").stdout)
-    assert "Is a directory" in cli("export", "first", "--out", ".", check=False).stderr
+    assert "is a folder" in cli("export", "first", "--out", ".", check=False).stderr
     assert "Did you mean 'first'?" in cli("status", "frist", check=False).stderr
 
 
