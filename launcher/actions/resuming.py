@@ -105,6 +105,8 @@ def refuse_command(name: str | Path, action: str) -> None:
 
 
 def _resume_request(run: Run, old: Config, overrides: list[Override], flags: Flags, new_code: bool) -> PreflightRequest:
+    if old.command and not run.code().exists():
+        raise UserError(f"{run.path} has no copy of its code. Start its script again, with LAUNCHER_RUN={run.path}.")
     if old.command:
         refuse_job_keys(overrides)
         overrides = with_watch_implied(overrides, old.command.watch)

@@ -141,3 +141,24 @@ def test_a_script_that_is_stopped_after_its_loop_comes_back_for_the_rest(run, tm
     assert ending(command)[0] == 75
     cli("resume", run)
     assert attempts(run) == [(0, 3, "signal"), (3, 3, "completed")] and Run(run).last_results() == {"counted": 3}
+
+
+RAISES = """
+import torch, torch.distributed as dist, launcher
+
+session = launcher.Session()
+dist.init_process_group("gloo")
+for step in session.steps(100):
+    dist.all_reduce(torch.ones(1))
+    if step == 50 and dist.get_rank() == 1:
+        raise launcher.UserError("Sample 7 is empty.")
+"""
+
+
+def test_the_rank_that_raises_is_named_with_its_step(run, tmp_path):
+    """Rank 0 serves the store here, first for the Session and then for the process group too."""
+    (tmp_path / "train.py").write_text(RAISES)
+    code, output = ending(start_run(run, "--procs", 2, "--", sys.executable, "train.py"))
+    [only] = launcher.status(run)["attempts"]
+    assert (code, only["reason"]) == (1, "error"), output
+    assert [only["failure"][key] for key in ("message", "rank", "step")] == ["Sample 7 is empty.", 1, 50]

@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
@@ -141,3 +142,12 @@ def exchanges():
 def test_peers_pass_more_than_a_store_takes_in_one_request():
     rounds = [[0, 0], [0, 1], [0, 2]]
     assert attempt_on(2, None, exchanges) == [([(9 * 2**20, {0}), (9 * 2**20, {1})], rounds), ([], rounds)]
+
+
+def is_sharded():
+    dist.init_process_group("gloo")
+    launcher.Session(model=fully_shard(torch.nn.Linear(4, 4)))
+
+
+def test_a_sharded_model_is_refused():
+    assert all("model is sharded" in str(error) for error in attempt_on(2, None, is_sharded))

@@ -201,3 +201,23 @@ def test_what_is_not_its_run_is_refused(tmp_path, run):
         attempt(train_here(run, config=LINE), Session)
     with pytest.raises(UserError, match="which is not a run"):
         attempt(tmp_path, Session)
+
+
+def test_a_run_that_was_started_by_hand_is_resumed_by_hand(run):
+    assert attempt(run, in_steps, stop_at=1) == STOPPED
+    with pytest.raises(UserError, match="Start its script again, with LAUNCHER_RUN="):
+        launcher.resume(run)
+
+
+def test_updates_in_a_compiled_function_are_seen(run):
+    def script():
+        weight = nn.Parameter(torch.zeros(1))
+        optimizer = torch.optim.SGD([weight])
+        update = torch.compile(lambda: optimizer.step(), backend="eager")
+        for step in Session(weight=weight, optimizer=optimizer).steps(9):
+            weight.sum().backward()
+            update()
+            if step == 3:
+                term()
+
+    assert attempt(run, script) == STOPPED and Run(run).checkpoint_steps() == [4]

@@ -32,8 +32,9 @@ def place_in_script() -> tuple[int, int]:
 class Peers(World):
     _store: Any  # the stubs of Store lack some of its methods
 
-    def __init__(self, rank: int, size: int, store: dist.Store | None) -> None:
+    def __init__(self, rank: int, size: int, store: dist.Store | None, server: dist.Store | None = None) -> None:
         super().__init__(rank, size, torch.device("cpu"), store)
+        self._server = server  # on rank 0 it may serve the store, and only for as long as it is held
         self._round = 0
         self._announced: Any = None
 
@@ -50,7 +51,7 @@ class Peers(World):
         store.set_timeout(FOR_EVER)
         # torchrun's store outlives its restarts.
         prefix = f"launcher-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_joins)}"
-        return cls(rank, size, dist.PrefixStore(prefix, store))
+        return cls(rank, size, dist.PrefixStore(prefix, store), shared)
 
     def announce(self, value: Any) -> None:
         """The half of `gather` that does not wait. `collect` must come before the next one."""

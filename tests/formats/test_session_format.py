@@ -1,0 +1,21 @@
+"""A Session's stored run must open in every later launcher. Never remake this example; add new ones."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.attempts import attempt
+from tests.support.runs import attempts, metrics
+
+STORED = Path(__file__).with_name("session-1")
+
+
+def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_the_result_that_it_would_have_had(run):
+    shutil.copytree(STORED / "run", run)
+    result = attempt(run, runpy.run_path(str(STORED / "train.py"))["train"])
+    assert result == pytest.approx(json.loads((STORED / "result.json").read_text()), rel=1e-5)
+    assert attempts(run) == [(0, 5, "signal"), (5, 9, "completed")]
+    assert [line["step"] for line in metrics(run)] == [3, 6, 9]
