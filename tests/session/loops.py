@@ -64,6 +64,9 @@ class Parts:
         self.notes["steps"] += 1
         if self.notes["steps"] == self.stop_at:
             term()
+        if self.notes["steps"] == 4 and self.model is self.network:  # DDP allows no such thing
+            self.network.first.requires_grad_(False)
+            self.network.middle[0].eval()
         loss = (self.model(x + np.random.rand() + random.random() + self.own.random()) - y).square().mean()
         self.scaler.scale(loss).backward()
         if self.notes["steps"] % self.accumulate == 0:

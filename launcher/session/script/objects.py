@@ -28,11 +28,30 @@ class Objects:
         self.stateful = {name: unwrapped(each) for name, each in self.given.items() if name not in self.generators}
         self.loaders = {name: each for name, each in self.stateful.items() if _is_loader(each)}
         self.optimizers = {name: each for name, each in self.stateful.items() if isinstance(each, Optimizer)}
+        self._modules = {name: each for name, each in self.stateful.items() if isinstance(each, nn.Module)}
         for name, each in self.stateful.items():
             _check(name, each)
 
     def states(self) -> States:
         return {name: _state_of(each) for name, each in self.stateful.items()}
+
+    def modes(self) -> dict[str, dict[str, list[str]]]:
+        """What is frozen or in eval mode, which no state dict has. An `if epoch == 3` will not set it again."""
+        return {
+            name: {
+                "frozen": [key for key, parameter in module.named_parameters() if not parameter.requires_grad],
+                "evaluating": [key for key, part in module.named_modules() if not part.training],
+            }
+            for name, module in self._modules.items()
+        }
+
+    def restore_modes(self, modes: Mapping[str, Mapping[str, list[str]]]) -> None:
+        for name in modes.keys() & self._modules.keys():
+            frozen, evaluating = set(modes[name]["frozen"]), set(modes[name]["evaluating"])
+            for key, parameter in self._modules[name].named_parameters():
+                parameter.requires_grad = key not in frozen
+            for key, part in self._modules[name].named_modules():
+                part.training = key not in evaluating
 
     def forgotten(self) -> list[str]:
         """What a loop that has updated seems to have left out. It may be inside an object of the script's own."""

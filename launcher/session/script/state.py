@@ -32,18 +32,20 @@ class LoopState:
     def restore_again(self) -> None:
         """Undoes what the script has done to the objects since, for it had done that before the save too."""
         if self.saved_loop:
-            self._restore(self.rank.load_again())
+            self._restore(saved := self.rank.load_again())
+            self.objects.restore_modes(saved["modes"])
 
     def collect(
         self, loop: dict[str, Any], generators: Mapping[str, Any], epoch: dict[str, Any] | None = None
     ) -> State:
         states = self.objects.states()
+        shared = {"objects": states, "modes": self.objects.modes(), "loop": loop, "buckets": self.buckets.orders}
         own = {
             "objects": differences_from_first(states, self.rank.peers),
             "epoch": epoch,
             "random": get_random_state(generators),
         }
-        return State({"objects": states, "loop": loop, "buckets": self.buckets.orders}, own)
+        return State(shared, own)
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         own = self.rank.own_part(saved)
