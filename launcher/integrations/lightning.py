@@ -29,6 +29,8 @@ class LauncherCallback(*_BASES):  # type: ignore[misc]
         if self._fit is None or self._fit.rank.has_begun:  # the Tuner sets up a fit that never begins
             rank = ScriptRank.join("Lightning")
             self._fit = Fit(rank, trainer) if rank else None
+        if self._fit:
+            self._fit.resume()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:

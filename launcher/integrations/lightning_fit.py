@@ -30,11 +30,13 @@ class Fit:
         self._first_step, self._is_between_epochs = 0, False
         self._patches = ExitStack()
         # Lightning's own handlers would leave without saving on TERM, and requeue the job behind our back on USR1.
-        self._replace(trainer._signal_connector, "register_signal_handlers", lambda: None)
-        if saved := rank.load():
-            self._resume(saved)
+        trainer._signal_connector.register_signal_handlers = lambda: None
+        self._patches.callback(delattr, trainer._signal_connector, "register_signal_handlers")
 
-    def _resume(self, saved: dict[str, Any]) -> None:
+    def resume(self) -> None:
+        """Has Lightning restore the run's checkpoint, if there is one, in place of any `ckpt_path`."""
+        if (saved := self.rank.load()) is None:
+            return
         checkpoint, connector = saved["lightning"], self.trainer._checkpoint_connector
         self._own = self.rank.own_part(saved)
         if self._own is None and any(part["loaders"] for part in saved["ranks"]) and not saved["is_between_epochs"]:
@@ -47,13 +49,18 @@ class Fit:
         self.trainer.should_stop = saved["should_stop"]
 
         def start_from_ours(*arguments: Any, **keywords: Any) -> None:
-            connector._loaded_checkpoint = dict(checkpoint)
-            checkpoint.clear()  # Lightning frees its copy once it has restored it
+            del connector.resume_start
+            connector._loaded_checkpoint = checkpoint
 
-        self._replace(connector, "resume_start", start_from_ours)  # ours is later than any `ckpt_path`
+        connector.resume_start = start_from_ours
 
     def begin(self) -> None:
         rank, trainer = self.rank, self.trainer
+        if self._first_step and trainer.global_step != self._first_step:
+            raise UserError(
+                f"Lightning is at step {trainer.global_step}, though it was given {rank.checkpoint}. A callback such "
+                "as LearningRateFinder has reset it. Run the Tuner before `fit` instead."
+            )
         rank.step = trainer.global_step
         total = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else -1
         rank.begin(int(total) if 0 <= total < math.inf else None, self._state)
@@ -147,7 +154,3 @@ class Fit:
             for index, loader in enumerate(loaders)
             for name, each in generators_of(loader).items()
         }
-
-    def _replace(self, owner: Any, method: str, replacement: Any) -> None:
-        setattr(owner, method, replacement)
-        self._patches.callback(delattr, owner, method)

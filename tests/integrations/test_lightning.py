@@ -7,8 +7,9 @@ import signal
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -153,6 +154,32 @@ def test_ours_is_later_than_the_checkpoint_that_the_script_starts_from(tmp_path,
     first.save_checkpoint(tmp_path / "first.ckpt")
     assert (attempt(run, warm_start, 6), attempt(run, warm_start)) == (STOPPED, None)
     assert attempts(run) == [(4, 6, "signal"), (6, 12, "completed")]
+
+
+def test_the_tuner_and_a_test_around_the_fit(tmp_path, run):
+    class Tuned(Module):
+        lr = 0.1
+
+        def test_step(self, batch):
+            self.log("test/score", 2.0)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-4)
+
+    def script(epochs, callbacks=()):
+        trainer = L.Trainer(
+            max_epochs=epochs, callbacks=[LauncherCallback(), *callbacks], default_root_dir=tmp_path, **QUIET
+        )
+        module, loader = Tuned(None, None), DataLoader(Numbers())
+        if not callbacks:
+            Tuner(trainer).lr_find(module, loader, num_training=3, update_attr=False)
+        trainer.fit(module, loader)
+        trainer.test(module, loader)
+
+    attempt(run, script, 1), attempt(run, script, 2)
+    assert attempts(run) == [(0, 8, "completed"), (8, 16, "completed")] and Run(run).last_results()["test/score"] == 2
+    with pytest.raises(launcher.UserError, match="LearningRateFinder has reset it"):
+        attempt(run, script, 3, [LearningRateFinder(num_training_steps=3, update_attr=False)])
 
 
 def test_lightnings_own_handlers_stay_out(run, monkeypatch):
