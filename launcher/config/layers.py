@@ -98,5 +98,5 @@ def _keep_options_as_typed(tree: Tree) -> None:
         options = tree.get(("slurm", program))
         for name, value in options.items() if isinstance(options, dict) else ():
             text = tree.origin(("slurm", program, name)).text
-            if type(value) in (int, float) and text not in (None, str(value)):
+            if text and (type(value) is float or (type(value) is int and text != str(value))):
                 options[name] = text

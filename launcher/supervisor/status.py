@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.goodput import TimeSpent, time_spent
 from launcher.runs.heartbeat import last_beat
@@ -48,7 +50,9 @@ class Status:
         """A command need not report any."""
         if self.history.attempts:
             return self.time.has_steps
-        return bool(self.total_steps) or not self.run.config_values().get("command")
+        with suppress(UserError):  # one run of a newer format must not spoil the list of all
+            return bool(self.total_steps) or not self.run.config_values().get("command")
+        return False
 
     @property
     def job_id(self) -> str | None:
@@ -83,14 +87,11 @@ class Status:
     def eta_seconds(self) -> float | None:
         """Of running time, at the pace of the latest attempt, with its validations and saves."""
         attempt = self.latest
-        if not (
-            self.is_live
-            and attempt
-            and self.total_steps
-            and (steps := (attempt.end_step or 0) - (attempt.start_step or 0))
-        ):
+        if not (self.is_live and attempt and self.total_steps):
             return None
-        return (self.total_steps - self.step) * (sum(attempt.seconds.values()) - attempt.seconds["start-up"]) / steps
+        steps = (attempt.end_step or 0) - (attempt.start_step or 0)
+        seconds = sum(seconds for phase, seconds in attempt.seconds.items() if phase != "start-up")
+        return (self.total_steps - self.step) * seconds / steps if steps else None
 
     @property
     def failure(self) -> Failure | None:

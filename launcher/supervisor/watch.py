@@ -134,6 +134,8 @@ class ScriptWatch(Watch):
     def __init__(self, attempt: OpenAttempt, signals: list[int], has_its_run: Callable[[], bool]) -> None:
         assert attempt.signs
         self.signs, self.command = attempt.signs, attempt.signs.command
+        self.last_stamp: object = None
+        self.next_stamp = 0.0
         super().__init__(attempt, signals, has_its_run)
         self.heartbeat = Heartbeat(self.run, hang_seconds=10)  # for `status` alone
         self.next_search = time.monotonic() + SEARCH_SECONDS
@@ -158,7 +160,11 @@ class ScriptWatch(Watch):
         return have_exited or any(isinstance(event, Stopped) for event in events)
 
     def _stamp(self) -> object:
-        return self.command.watch and self.signs.stamp()
+        """Read seldom, since it may open a file for every rank."""
+        if self.command.watch and time.monotonic() >= self.next_stamp:
+            self.next_stamp = time.monotonic() + self.hang_seconds / 20
+            self.last_stamp = self.signs.stamp()
+        return self.last_stamp
 
     def _is_silent(self) -> bool:
         return self.command.watch is not None and self.watchdog.has_tripped()
