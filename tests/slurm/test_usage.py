@@ -112,16 +112,17 @@ def test_each_way_to_ask_for_gpus_gives_every_rank_its_own(cluster, run, tmp_pat
     probe.write_text(
         "import os\nfrom launcher.session.placement import find_placement\n"
         "visible = os.environ['CUDA_VISIBLE_DEVICES'].split(',')\n"
-        "print('takes', visible[find_placement().gpu_index(len(visible))], os.environ['SITE'], os.environ['TEXT'])"
+        "print('takes', visible[find_placement().gpu_index(len(visible))], os.environ['SITE'], os.environ['TEXT'])\n"
+        f"import runpy; runpy.run_path({str(PUPPET)!r})"
     )
     profile = {"gpu_request": form, "gpu_type": "standin", "setup": ["export SITE=set-up"], "env": {"TEXT": "$(a) 'b'"}}
     profile |= {"mem": "1.5G", "srun": {"label": True}}
     (tmp_path / "site.yaml").write_text(json.dumps({"slurm": profile}))
     python = f"slurm.python={json.dumps(shlex.join([sys.executable, str(probe)]))}"
-    submit_puppet(run, "recovery.max_failures=1", python, cluster=tmp_path / "site.yaml", gpus=2)
-    job = wait_for_state(run, "failed")["job_id"]
+    submit_puppet(run, python, cluster=tmp_path / "site.yaml", gpus=2)
+    job = wait_for_state(run, "completed")["job_id"]
     assert f"#SBATCH {asked}\n" in (run / "slurm" / f"{job}_submission.sh").read_text()
-    assert [log_of(run, rank) for rank in (0, 1)] == ["0: takes 0 set-up $(a) 'b'\n", "1: takes 1 set-up $(a) 'b'\n"]
+    assert [log_of(run, n).splitlines()[0] for n in (0, 1)] == [f"{n}: takes {n} set-up $(a) 'b'" for n in (0, 1)]
 
 
 def test_gpus_that_cannot_be_used_are_an_error(cluster, run):

@@ -22,7 +22,8 @@ INSTALL_HINT = (
 
 def user_signal_option():
     """The slurm.conf line with which a preemption sends the job's own warning signal. 23.02 renamed it."""
-    version = subprocess.check_output(["scontrol", "--version"], text=True).split()[1]
+    slurmd = shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin")  # scontrol would want a config first
+    version = subprocess.check_output([slurmd, "-V"], text=True).split()[1]
     return "PreemptParameters=send_user_signal" if version >= "23" else "SlurmctldParameters=preempt_send_user_signal"
 
 
