@@ -137,15 +137,18 @@ class Fit:
         if self._own:
             loop._combined_loader._load_state_dicts(self._own["loaders"])
         iter(loop._data_fetcher)
+        if doubt := self._doubt_about(loaders):
+            self.rank.progress.remark(f"In epoch {self.trainer.current_epoch}, {doubt}")
+
+    def _doubt_about(self, loaders: list[Any]) -> str | None:
         if not all(map(is_stateful, loaders)):
-            self.rank.progress.remark(
-                f"Lightning reads the rest of epoch {self.trainer.current_epoch} from the start of its loader. "
-                "A StatefulDataLoader would go on from its place."
-            )
-        elif loop._data_fetcher.length is None:
-            self.rank.progress.remark(
-                "Lightning reads a batch ahead in a loader with no length, and has lost that one."
-            )
+            return "Lightning reads the rest from the start of its loader. A StatefulDataLoader would keep its place."
+        if self.trainer.fit_loop._data_fetcher.length is None:
+            return "a batch is lost: Lightning reads one ahead in a loader with no length."
+        samplers = (getattr(getattr(loader, "batch_sampler", None), "sampler", None) for loader in loaders)
+        if any(type(sampler).__name__ == "DistributedSamplerWrapper" for sampler in samplers):
+            return "Lightning's wrapper may have shuffled the rest anew. Give the loader a DistributedSampler."
+        return None
 
     def _generators(self) -> dict[str, Any]:
         loaders = self.trainer.fit_loop._combined_loader.flattened

@@ -7,11 +7,12 @@ import signal
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.tuner import Tuner
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
@@ -107,6 +108,14 @@ def test_a_shuffled_stateful_loader_keeps_its_order(run, kind):
     assert resumed(run, [2, 4, 7], kind, shuffle=True) == fit(kind, shuffle=True)
 
 
+def test_a_sampler_that_lightning_has_wrapped_is_named(run):
+    def wrapped(data, batch_size, shuffle, generator):
+        return StatefulDataLoader(data, batch_size, sampler=DistributedSamplerWrapper(RandomSampler(data), 1, 0))
+
+    resumed(run, [2], wrapped, max_epochs=1)
+    assert "Give the loader a DistributedSampler" in launcher.status(run)["attempts"][1]["notes"][0]
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return (Numbers()[index] for index in range(8))
@@ -115,14 +124,14 @@ class Stream(IterableDataset):
 def test_a_stateful_stream_loses_the_batch_that_lightning_has_read_ahead(run):
     result = resumed(run, [1], lambda *_, **__: StatefulDataLoader(Stream(), 2), max_epochs=1)
     assert result["batches"] == [[0, 1], [4, 5], [6, 7]]
-    assert "reads a batch ahead" in launcher.status(run)["attempts"][1]["notes"][0]
+    assert "a batch is lost" in launcher.status(run)["attempts"][1]["notes"][0]
 
 
 def test_a_plain_loader_starts_again_for_the_rest_of_the_epoch(run):
     result, epoch = resumed(run, [7]), [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert result["batches"] == [*epoch, *epoch[:3], epoch[0], *epoch]
     assert result["hooks"] == fit()["hooks"] and attempts(run) == [(0, 7, "signal"), (7, 12, "completed")]
-    assert "rest of epoch 1 from the start of its loader" in launcher.status(run)["attempts"][1]["notes"][0]
+    assert "epoch 1, Lightning reads the rest from the start" in launcher.status(run)["attempts"][1]["notes"][0]
     assert [line["step"] for line in metrics(run) if {"train/loss", "val/loss"} <= line.keys()] == [4, 8, 12]
     assert launcher.status(run)["total_steps"] == 12
 
