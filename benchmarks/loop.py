@@ -13,7 +13,7 @@ from pathlib import Path
 
 STEPS = 800
 ROUNDS = 5
-TURNS, TURN_STEPS = 60, 200  # for the Session
+TURNS, TURN_STEPS = 30, 200  # for the Session
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -69,19 +69,22 @@ def session(folder):
     through_session = (batch for _ in own.epochs() for batch in own.batches(batches))
 
     def seconds_of_a_turn(batches, log=None):
-        start = time.perf_counter()
+        start = time.process_time(), time.perf_counter()
         for batch in islice(batches, TURN_STEPS):
             optimizer.zero_grad()
             (loss := wrapped(batch)).backward()
             optimizer.step()
             if log:
                 log(loss=loss)
-        return time.perf_counter() - start
+        return time.process_time() - start[0], time.perf_counter() - start[1]
 
     turns = [(seconds_of_a_turn(plain), seconds_of_a_turn(through_session, own.log)) for _ in range(TURNS)]
-    low, middle, high = statistics.quantiles(with_it / without for without, with_it in turns)
-    microseconds = 1e6 * statistics.median(without for without, _ in turns) / TURN_STEPS
-    print(f"\nresult: {microseconds:.0f}|{middle:.3f}|{low:.2f} to {high:.2f}\n", flush=True)
+    cells = [f"{1e6 * statistics.median(without[0] for without, _ in turns) / TURN_STEPS:.0f}"]
+    for clock in (0, 1):
+        low, middle, high = statistics.quantiles(with_it[clock] / without[clock] for without, with_it in turns)
+        cells.append(f"{middle:.3f} ({low:.2f} to {high:.2f})")
+    if os.environ.get("RANK", "0") == "0":  # which writes, and so pays the most
+        print(f"\nresult: {'|'.join(cells)}\n", flush=True)
 
 
 def lightning(folder):
@@ -161,7 +164,7 @@ def session_cost():
     from benchmarks.measure import print_table
 
     rows = [(ranks, *result_of("session", ranks).split("|")) for ranks in (1, 2)]
-    print_table("Session's cost (target: 1.05)", ("ranks", "us a bare step", "ratio", "quartiles"), rows)
+    print_table("Session's cost (target: 1.05)", ("ranks", "CPU us a bare step", "CPU ratio", "wall ratio"), rows)
 
 
 def loop_cost():
