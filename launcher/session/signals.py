@@ -36,7 +36,7 @@ class StopSignals:
     listening: StopSignals | None = None
 
     def __init__(self) -> None:
-        self._received: set[int] = set()
+        self.noted: set[int] = set()  # the warning is among them only after `received`
         self._handler = self._note  # one object, so that it can be told from other handlers
         self._earlier_handlers: dict[int, Any] = {}
         self._job_handlers: dict[int, Any] = {}
@@ -59,22 +59,17 @@ class StopSignals:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {DUMP_STACKS})
             os.kill(keeper, LISTENING)
 
-    def has_any(self) -> bool:
-        """Cheap enough for every step."""
-        if signal.sigtimedwait({TIME_LIMIT_WARNING}, 0):
-            self._received.add(TIME_LIMIT_WARNING)
-        return bool(self._received)
-
     def received(self) -> set[str]:
         """The names of the signals so far. It also takes back any signal for which the job has set a handler."""
-        self.has_any()
+        if signal.sigtimedwait({TIME_LIMIT_WARNING}, 0):
+            self.noted.add(TIME_LIMIT_WARNING)
         for number in STOP_SIGNALS:
             if signal.getsignal(number) is not self._handler:
                 self._job_handlers[number] = self._install(number)
                 if number == signal.SIGTERM and keeper_has_sent_term():  # and the job's handler has had it
-                    self._received.add(number)
+                    self.noted.add(number)
                     del self._job_handlers[number]
-        return {signal.Signals(number).name for number in self._received}
+        return {signal.Signals(number).name for number in self.noted}
 
     def let_children_end(self) -> None:
         """From now on, any TERM ends a forked child."""
@@ -82,7 +77,7 @@ class StopSignals:
 
     def run_job_handlers(self) -> None:
         """Call it once the work is saved, since such a handler often exits."""
-        for number in sorted(self._received):
+        for number in sorted(self.noted):
             handler = self._job_handlers.get(number)
             if callable(handler) and handler is not signal.default_int_handler:
                 handler(number, None)
@@ -130,9 +125,9 @@ class StopSignals:
         return signal.SIG_DFL if earlier is None else earlier
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self._received:
+        if number == signal.SIGINT and number in self.noted:
             os._exit(EXIT_CTRL_C)
-        self._received.add(number)
+        self.noted.add(number)
         self._has_signal[0] = 1
 
 

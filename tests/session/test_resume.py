@@ -104,11 +104,11 @@ def test_each_signal_saves_and_then_reaches_the_scripts_own_handler(run, number)
     def script():
         signal.signal(number, lambda *_: found.append(Run(run).checkpoint_steps()))
         for step in launcher.Session().steps():
-            if step == 40:
+            if step == 39:
                 signal.raise_signal(number)
 
     assert attempt(run, script) == STOPPED
-    assert found == [[41]]
+    assert found == [[40]]
 
 
 def test_what_the_script_does_between_the_session_and_the_loop_is_undone_on_resume(run):

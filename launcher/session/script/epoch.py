@@ -39,20 +39,21 @@ class Epoch:
         batches = self.start(loader)
         for done in range(saved["batches_done"]):
             try:
-                self.note(next(batches))
+                batch = next(batches)
             except StopIteration:
                 raise UserError(
                     f"Epoch {self.number} had come to batch {saved['batches_done']}, but the loader now ends after "
                     f"{done}. Undo the change to the data or the batch size, or start a new run."
                 ) from None
+            if done == 0:
+                self.note_first(batch)
             self.batches_done += 1
             on_batch()
         self.gave_other_batches = self._first_batch != saved["first_batch"]
         return batches
 
-    def note(self, batch: Any) -> None:
-        if self.batches_done == 0:
-            self._first_batch = digest(batch)
+    def note_first(self, batch: Any) -> None:
+        self._first_batch = digest(batch)
 
     def state(self) -> dict[str, Any]:
         return {

@@ -117,7 +117,8 @@ class EpochLoop(_Loop):
             batches = self._begin(epoch, loader)
         try:
             for batch in rank.stopwatch.timing(batches):
-                epoch.note(batch)
+                if epoch.batches_done == 0:
+                    epoch.note_first(batch)
                 yield batch
                 epoch.batches_done += 1
                 self._count_step()

@@ -144,9 +144,8 @@ class ScriptRank:
 
     def after_step(self, is_accumulating: Callable[[], bool] = bool, save: bool = False) -> None:
         """Logs and saves if due. After a signal to any rank, it saves and raises `SystemExit(75)`."""
-        self._session.finished_step(self.step)
         # A single rank has nobody to agree with, so it need not wait for the next vote.
-        if save or self.step >= self._schedule.next_vote or (self.peers.size == 1 and self.signals.has_any()):
+        if save or self.step >= self._schedule.next_vote or (self.signals.noted and self.peers.size == 1):
             self._vote(is_accumulating, save)
 
     def announce_end_of_epoch(self) -> None:
@@ -157,6 +156,7 @@ class ScriptRank:
 
     def after_epoch(self) -> None:
         self._meet_at(_END_OF_EPOCH)
+        self._session.finished_step(self.step)
         self._means.end_line(self.step)
         self._write_lines()
 
@@ -168,7 +168,7 @@ class ScriptRank:
         self._write_lines()
         if save:
             self._save(is_last=True)
-        if any(self.peers.gather(self.signals.has_any())):
+        if any(self.peers.gather(self.signals.received())):
             self._stop()
         self._session.finish(self.step, self._session.latest_metrics())
         self.peers.barrier()
@@ -201,6 +201,7 @@ class ScriptRank:
         _hide_our_log(self._log_handler)
 
     def _vote(self, is_accumulating: Callable[[], bool], save: bool) -> None:
+        self._session.finished_step(self.step)
         step, schedule, own = self.step, self._schedule, self._session.vote()
         self._save_is_due |= save or own.save or step >= schedule.next_save
         if step >= schedule.next_line:
@@ -279,6 +280,7 @@ class ScriptRank:
         if self.has_begun:
             del self._state  # it holds the script's loader, whose workers end when that is freed
             self.stopwatch.switch("validation")
+            self.progress.tick(self.step)
         self.signals.release()
 
 
