@@ -15,6 +15,8 @@ import torch
 
 import launcher
 from launcher import UserError
+from launcher.cli import main
+from launcher.training.preflight import answer
 from tests.support.runs import (
     EXTRAS,
     LINE,
@@ -71,21 +73,18 @@ def test_a_dry_run_prints_the_plan_and_the_script_and_makes_nothing(cli, tmp_pat
     assert [path.name for path in tmp_path.iterdir()] == ["site.yaml"]
 
 
-@slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["params.widht=3"], "the command line: params.widht: unknown key. Did you mean 'width'?"),
         (["params.data=missing.txt"], "params.data: nothing is at"),
         (["job=nowhere:Job"], "There is no module 'nowhere'"),
-        (["job=broken.py:Mine"], 'broken.py", line 1'),
         (
             ["optimizers.body.weight_dekay=1"],
             "optimizers.body.weight_dekay: unknown key for AdamW. Did you mean 'weight_decay'?",
         ),
         (["optimizers.haed.lr=1"], "no such parameter group. Did you mean 'head'?"),
         (["train.steps=null"], "toy.yaml:6: optimizers.body.schedule: one_cycle needs the run's length"),
-        (["callbacks=[{name: 'toy.py:Mine'}]"], "have the same name"),
         (["--nodes", 2, "--gpus", 8], "16 ranks cannot share a batch of 13"),
         ([], "Add --local"),
         (["--run-dir", "broken.py/run"], "is not a writable folder"),
@@ -95,10 +94,30 @@ def test_a_dry_run_prints_the_plan_and_the_script_and_makes_nothing(cli, tmp_pat
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_bad_input_gets_one_error_before_anything_is_made(cli, tmp_path, arguments, message):
+def test_bad_input_gets_one_error_before_anything_is_made(tmp_path, monkeypatch, capsys, arguments, message):
+    """In this process, preflight and all, since each new one would import torch."""
+    (tmp_path / "broken.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("launcher.actions.planning.run_preflight", lambda requests: list(map(answer, requests)))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", ["launcher", "submit", *map(str, [TOY, *arguments])])
+    monkeypatch.setattr("launcher.training.preflight._sources", lambda config: [])  # pytest's modules are no job's
+    with pytest.raises(SystemExit) as leaving:
+        main()
+    assert leaving.value.code == 2 and message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["broken.py"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("job=broken.py:Mine", 'broken.py", line 1'), ("callbacks=[{name: 'toy.py:Mine'}]", "have the same name")],
+)
+def test_bad_code_gets_one_error_before_anything_is_made(cli, tmp_path, override, message):
     (tmp_path / "broken.py").write_text("import not_installed")
     (tmp_path / "toy.py").write_text("from launcher import Callback as Mine")
-    done = cli("submit", TOY, *arguments, check=False, env=os.environ | {"PATH": ""})
+    done = cli("submit", TOY, override, check=False, env=os.environ | {"PATH": ""})
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"broken.py", "toy.py"}
 

@@ -10,6 +10,7 @@ RUNNING = Notice()
 BUG = Failure("crashed", "ValueError: bad shape at 0x7f01", rank=1, node="n2", step=7)
 ECC = Failure("crashed", "RuntimeError: CUDA error: ECC", rank=1, node="n2", step=7, hardware=True)
 AT_START = Failure("crashed", "RuntimeError: CUDA error: busy", rank=0, node="n1", hardware=True)
+EXIT = Failure("crashed", "The command exited with code 1: boom", rank=0, node="n1", traceback="epoch 2")
 KILL = Failure("killed", "SIGKILL", rank=1, node="n2", hardware=True)
 
 
@@ -63,6 +64,11 @@ TABLE = [
     ("restart crashed", Evidence(failure=AT_START, earlier=after(AT_START) + timed_out(1, saved=50_000))),
     ("fail crashed", Evidence(failure=AT_START, earlier=timed_out(1, saved=50_000) + after(AT_START))),
     ("fail crashed", Evidence(failure=BUG, earlier=after(BUG, saved=4))),
+    ("restart crashed", Evidence(failure=AT_START, earlier=after(AT_START), made_progress=True)),
+    ("fail crashed", Evidence(failure=EXIT, earlier=after(EXIT), progress_is_a_guess=True)),
+    ("restart crashed", Evidence(failure=EXIT, earlier=after(EXIT, traceback="epoch 1"), progress_is_a_guess=True)),
+    ("restart killed", Evidence(failure=KILL, earlier=after(*[KILL] * 8, saved=1), progress_is_a_guess=True)),
+    ("fail killed", Evidence(failure=KILL, earlier=after(*[KILL] * 9, saved=1), progress_is_a_guess=True)),
     ("restart hung", Evidence(failure=Failure("hung", "no progress"))),
 ]
 

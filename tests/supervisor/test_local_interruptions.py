@@ -13,7 +13,17 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import launcher
-from tests.support.runs import TOY, assert_same_bits, attempts, last_checkpoint, metrics, processes_of, start_cli
+from tests.support.runs import (
+    TOY,
+    assert_same_bits,
+    attempts,
+    last_checkpoint,
+    make_run,
+    metrics,
+    processes_of,
+    start_cli,
+)
+from tests.support.scripts import ending
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -23,9 +33,9 @@ def submit(run, *more):
     return start_cli("submit", TOY, "--local", "--run-dir", run, *more)
 
 
-def ending(command):
-    output = command.communicate()[0]
-    return command.returncode, output
+def start(run, *overrides):
+    """As `submit`, without the preflight's import of torch."""
+    return start_cli("resume", make_run(run, overrides))
 
 
 def test_three_ranks_stopped_in_every_way_end_with_the_same_bits(run, orders, undisturbed, cli):
@@ -79,37 +89,13 @@ def test_three_ranks_stopped_in_every_way_end_with_the_same_bits(run, orders, un
     assert not processes_of(run)
 
 
-def test_a_second_ctrl_c_leaves_at_once(run, orders):
-    orders.give("step-5", "hold")
-    command = submit(run, "train.workers=1")
-    orders.arrival("step-5")
-    command.send_signal(signal.SIGINT)
-    assert any("A second Ctrl-C leaves at once" in line for line in command.stdout)
-    command.send_signal(signal.SIGINT)
-    assert ending(command)[0] == 130
-    assert launcher.status(run)["state"] == "stopped"
-    wait_until(lambda: not processes_of(run), "the ranks to be gone", seconds=10)
-
-
 def test_cancel_saves_a_local_run(run, orders, cli):
     orders.give("step-5", "await_signal")
-    command = submit(run)
+    command = start(run)
     orders.arrival("step-5")
     cli("cancel", run)
     assert ending(command)[0] == 75
     assert (launcher.status(run)["state"], attempts(run)) == ("cancelled", [(0, 6, "cancelled")])
-
-
-def test_no_rank_outlives_a_killed_supervisor(run, orders, undisturbed, cli):
-    orders.give("step-5", "hold")
-    command = submit(run, "train.workers=1", "checkpoint.every_steps=2")
-    orders.arrival("step-5")
-    command.kill()
-    command.communicate()
-    wait_until(lambda: not processes_of(run), "the ranks to be gone", seconds=10)
-    assert launcher.status(run)["state"] == "stopped" and attempts(run)[0][2] == "lost"
-    cli("resume", run)
-    assert_same_bits(run, undisturbed(1))
 
 
 def test_the_same_error_twice_fails_with_the_real_traceback(run, orders, cli):
@@ -123,16 +109,13 @@ def test_the_same_error_twice_fails_with_the_real_traceback(run, orders, cli):
     assert not processes_of(run)
 
 
-def test_a_rank_that_keeps_dying_uses_up_the_budget(run, orders):
-    orders.give("step-1", "die", once=False)
-    code, output = ending(submit(run, "recovery.max_failures=2"))
-    assert code == 1 and [reason for *_, reason in attempts(run)] == ["killed", "killed"]
-    assert "SIGKILL" in output and "recovery.max_failures" in output
-
-
 def test_the_watchdog_restarts_a_stuck_loader_and_dumps_its_stack(run, orders, undisturbed):
+    orders.give("step-0", "hold")
+    command = start(run, "train.workers=2", "recovery.hang_timeout=10s")
+    orders.arrival("step-0")  # during start-up the watchdog would wait for minutes
     orders.give("sample", "hold")
-    code, _ = ending(submit(run, "train.workers=2", "recovery.hang_timeout=8s"))
+    orders.release("step-0")
+    code, _ = ending(command)
     assert code == 0 and [reason for *_, reason in attempts(run)] == ["hung", "completed"]
     log = (run / "logs" / "rank-0.log").read_text()
     frames = [line for line in log.splitlines() if "  File " in line]
@@ -148,7 +131,7 @@ def test_the_watchdog_restarts_a_stuck_loader_and_dumps_its_stack(run, orders, u
 def test_kill_during_a_save_and_damaged_checkpoints(run, orders, undisturbed, cli):
     orders.give("step-8", "hold")
     orders.give("step-10", "hold")
-    command = submit(run, "--procs", 3, "checkpoint.every_steps=3")
+    command = start(run, "resources.procs=3", "checkpoint.every_steps=3")
     orders.arrival("step-8")
     wait_until((run / "checkpoints" / "step-000000006.pt").exists, "a checkpoint")
     orders.give("write", "hold")
@@ -182,7 +165,7 @@ def test_a_step_that_is_not_finite_on_one_rank_updates_none(run, orders):
     for step in range(6, 12):
         orders.give(f"step-{step}", "infinite_term", rank=1)
     code, output = ending(
-        submit(run, "--procs", 2, "checkpoint={every_steps: 1, keep: 20}", "recovery.max_nonfinite_steps=4")
+        start(run, "resources.procs=2", "checkpoint={every_steps: 1, keep: 20}", "recovery.max_nonfinite_steps=4")
     )
     assert code == 1 and "At step 10, the loss 'small' has not been finite for 4 steps" in output
     assert "Step 4 was skipped: a gradient is not finite" in output and len(attempts(run)) == 1

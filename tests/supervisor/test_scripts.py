@@ -82,6 +82,24 @@ def test_a_script_that_gets_no_notice_or_takes_none_is_ended(run, orders, settin
     wait_until(lambda: not processes_of(run), "the script to be gone", seconds=30)
 
 
+def test_a_second_ctrl_c_leaves_at_once(run, orders):
+    orders.give("step-5", "hold")
+    command = start_run(run, "--", PYTHON, PUPPET, "speak")
+    orders.arrival("step-5")
+    command.send_signal(signal.SIGINT)
+    assert any("A second Ctrl-C leaves at once" in line for line in command.stdout)
+    command.send_signal(signal.SIGINT)
+    assert ending(command)[0] == 130 and launcher.status(run)["state"] == "stopped"
+    wait_until(lambda: not processes_of(run), "the ranks to be gone", seconds=30)
+
+
+def test_a_rank_that_keeps_dying_uses_up_the_budget(run, orders):
+    orders.give("step-1", "die", once=False)
+    code, output = ending(start_run(run, "recovery.max_failures=3", "--", PYTHON, PUPPET))
+    assert code == 1 and reasons(run) == ["killed"] * 3
+    assert "SIGKILL" in output and "recovery.max_failures" in output
+
+
 def test_the_run_completes_only_when_every_rank_has(run, orders, cli):
     orders.give("end", "hold", rank=1)
     command = start_run(run, "--procs", 2, "--", PYTHON, PUPPET)
@@ -171,6 +189,7 @@ def test_no_child_outlives_a_kill(run, orders, victim):
     ending(command)
     wait_until(lambda: not child.is_running() or child.status() == "zombie", "the child to be gone", seconds=30)
     assert reasons(run) == (["killed", "completed"] if victim == "keeper" else ["lost"])
+    wait_until(lambda: not processes_of(run), "the ranks to be gone", seconds=30)
 
 
 def test_a_reader_that_stalls_does_not_stall_the_supervisor(run, orders, cli):
