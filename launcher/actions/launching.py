@@ -147,6 +147,11 @@ def _adopt_checkpoint(planned: PlannedRun, checkpoint: Path) -> None:
     for source, target in adopted.items():
         link_or_copy(source, target)
         planned.run.adoption_mark(target).touch()
+    parts = checkpoint.with_name(planned.run.checkpoint_parts.name)
+    if parts.is_dir():
+        shutil.copytree(
+            parts, planned.run.checkpoint_parts, copy_function=lambda *paths: link_or_copy(*map(Path, paths))
+        )
     if planned.earlier_metrics and planned.earlier_metrics.exists():
         shutil.copyfile(planned.earlier_metrics, planned.run.metrics)  # the trainer drops the later steps
 

@@ -77,7 +77,7 @@ def plan_eval(name: str | Path, overrides: Overrides, flags: Flags, run_dir: str
     refuse_command(name, "eval")
     from launcher.training.weights.files import read_checkpoint  # imports torch
 
-    checkpoint, state = read_checkpoint(name)
+    checkpoint, state = read_checkpoint(name, with_weights=False)
     parent = Run(checkpoint.parents[1]) if (checkpoint.parents[1] / "config.json").is_file() else None
     old = parent.config() if parent else read_stored(state["config"], checkpoint)
     changes = [*parse_overrides(overrides), *parse_overrides({"validation.only": True})]

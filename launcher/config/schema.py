@@ -115,6 +115,9 @@ class Train(Section):
     even_shards: bool = added(False)
     order: Literal["shuffled", "fixed", "weighted", "balanced", "by_length"] = added("shuffled")
     drop_last: bool = added(True)
+    parallel: Literal["ddp", "fsdp"] = added("ddp")
+    shard_over: PositiveInt | Literal["node"] | None = added(None)
+    checkpoint_activations: bool = added(False)
 
     def steps_per_epoch(self, samples: int) -> int:
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
@@ -139,6 +142,12 @@ class Train(Section):
                 f"train.even_shards: {ranks} ranks cannot share a batch of {batch} evenly. "
                 f"Set train.batch_size to a multiple of {ranks}, or use another number of ranks."
             )
+        if isinstance(self.shard_over, int) and ranks % self.shard_over and ranks > self.shard_over:
+            raise UserError(
+                f"train.shard_over: {ranks} ranks do not split into groups of {self.shard_over}. Change it."
+            )
+        if self.parallel == "fsdp" and self.precision == "fp16":
+            raise UserError("train.precision: fp16 does not work with train.parallel=fsdp. Use bf16.")
         if self.even_shards and not self.drop_last:
             raise UserError("train.even_shards: an epoch's last batch may not divide evenly. Set train.drop_last=true.")
         if samples is not None and self.steps_per_epoch(samples) == 0:
@@ -174,6 +183,7 @@ class Checkpoint(Cadence):
     keep: PositiveInt = 3
     best: str | None = None
     best_mode: Literal["min", "max"] = "min"
+    whole: bool = added(False)
 
 
 class Log(Cadence):

@@ -68,6 +68,11 @@ class Run:
         return self.path / "checkpoints"
 
     @property
+    def checkpoint_parts(self) -> Path:
+        """The shards and frozen weights that checkpoints refer to."""
+        return self.checkpoints / "parts"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

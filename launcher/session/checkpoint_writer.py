@@ -3,15 +3,16 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
-from launcher.session.checkpoints import FORMAT
+from launcher.session.checkpoints import FORMAT, parts_of
 from launcher.session.identity import check_identity
+from launcher.session.parts import remove_other_parts
 from launcher.session.plain_state import StateCopier, as_plain
 
 
@@ -83,3 +84,9 @@ class CheckpointWriter:
         for step in self._run.checkpoint_steps()[: -self._keep]:
             if step != best_step:
                 self._run.checkpoint(step).unlink(missing_ok=True)
+        if self._run.checkpoint_parts.is_dir():
+            with suppress(Exception):  # while an older checkpoint cannot be read, all parts stay
+                needed = [
+                    name for step in self._run.checkpoint_steps() for name in parts_of(self._run.checkpoint(step))
+                ]
+                remove_other_parts(self._run.checkpoint_parts, needed)

@@ -12,9 +12,11 @@ import torch
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.history import read_history
+from launcher.session.parts import Parts, damage_in_parts
 from launcher.session.plain_state import from_plain
 
 FORMAT = 1
+FORMAT_WITH_PARTS = 2  # only a checkpoint that has some is marked so
 
 _FOLDER_ATTRIBUTE = 0x10
 
@@ -29,7 +31,7 @@ def damage_in(path: Path) -> str | None:
                 # torch would skip a member that is marked as a folder, and leave its tensor as garbage.
                 if archive.testzip() or any(member.external_attr & _FOLDER_ATTRIBUTE for member in archive.infolist()):
                     return "a checksum does not match"
-            torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            parts = parts_of(path)
         except MemoryError:
             raise
         except pickle.UnpicklingError:
@@ -38,15 +40,26 @@ def damage_in(path: Path) -> str | None:
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise  # the file system's fault, which may pass; only a seek to a garbled offset is the file's
             return f"it is cut short or garbled ({type(error).__name__})"
-    return None
+    return damage_in_parts(path.resolve().parent, parts)
+
+
+def parts_of(path: Path) -> Parts:
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return (
+        state["parts"]
+        if isinstance(state, dict) and state.get("format") == FORMAT_WITH_PARTS and "loop" in state
+        else {}
+    )
 
 
 def load(path: Path, mapped: bool = False) -> dict[str, Any]:
     """`mapped` tensors are read only when they are used, so they must not outlive the file."""
     state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     version = state.get("format") if isinstance(state, dict) and ("loop" in state or "ranks" in state) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise UserError(f"{path} has format {version}; this launcher reads up to {FORMAT}. Upgrade launcher.")
+    if isinstance(version, int) and version > FORMAT_WITH_PARTS:
+        raise UserError(
+            f"{path} has format {version}; this launcher reads up to {FORMAT_WITH_PARTS}. Upgrade launcher."
+        )
     return from_plain(state)
 
 

@@ -95,6 +95,11 @@ class RankSession:
             self._writer.save(state, best_step, is_last)
         self._last_save = time.monotonic()
 
+    def wait_for_save(self) -> None:
+        """Call it before writing a checkpoint's parts: the last save ends by removing those that none refers to."""
+        if self._writer:
+            self._writer.wait()
+
     def before_update(self) -> None:
         """Call it before anything changes the `optimizers` of the state that was last saved."""
         if self._writer:

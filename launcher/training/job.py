@@ -107,6 +107,20 @@ class Job(nn.Module):
         """Override it to run the updates yourself, as a GAN must. What it returns is only logged."""
         raise NotImplementedError
 
+    def blocks(self) -> Iterable[nn.Module]:
+        """What FSDP gathers, and activation checkpointing recomputes, one at a time.
+
+        By default, the members of each outermost `nn.ModuleList`, or else of each outermost `nn.Sequential`.
+        """
+        return _members_of(self, nn.ModuleList) or _members_of(self, nn.Sequential)
+
+    def init_weights(self, module: nn.Module) -> None:
+        """Override it for a model that is too large for one rank. It must fill the module's own parameters.
+
+        `__init__` then makes parameters without memory, and this is called for each module, one block at a time.
+        """
+        raise NotImplementedError
+
     def order_by(self, dataset: Dataset) -> Sequence[Any]:
         """For `train.order`: each training sample's weight, class or length."""
         raise UserError(
@@ -139,3 +153,11 @@ class Job(nn.Module):
 
     def after_step(self) -> None:
         """Runs after each step's update, with the same random numbers on every rank."""
+
+
+def _members_of(module: nn.Module, container: type[nn.Module]) -> list[nn.Module]:
+    members: list[nn.Module] = []
+    for child in module.children():
+        is_block = isinstance(module, container) and type(child).forward is not nn.Module.forward
+        members += [child] if is_block else _members_of(child, container)
+    return [member for member in dict.fromkeys(members) if next(member.parameters(), None) is not None]

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from launcher.training.sharding.tensors import own_part
+
 
 def scale_and_check(tensors: list[Tensor], factor: Tensor, is_bad: Tensor) -> None:
     """Multiplies dense float32 tensors by `factor`, and sets `is_bad` to 1 if a value is not finite.
@@ -23,12 +25,12 @@ def skip_update_if(optimizer: torch.optim.Optimizer, condition: Tensor) -> None:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(targets, sources)
+        torch._foreach_copy_(list(map(own_part, targets)), list(map(own_part, sources)))
 
 
 def lerp_all(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
     if targets:
-        torch._foreach_lerp_(targets, ends, weight)
+        torch._foreach_lerp_(list(map(own_part, targets)), list(map(own_part, ends)), weight)
 
 
 def stored_values(sparse: Tensor) -> Tensor:

@@ -39,7 +39,9 @@ class Piece(NamedTuple):
 
 def pieces_of_step(samples: int, train: Train, rank: int, ranks: int) -> list[Piece]:
     own = [Piece(each) for each in pieces(share(samples, rank, ranks), train.micro_batch_size)]
-    return own or [Piece(range(min(samples, 2)), is_filler=True)]  # BatchNorm refuses a single sample
+    most = len(pieces(share(samples, 0, ranks), train.micro_batch_size))
+    fillers = (most if train.parallel == "fsdp" else 1) - len(own)
+    return own + [Piece(range(min(samples, 2)), is_filler=True) for _ in range(fillers)]  # BatchNorm needs two
 
 
 class StepSampler(DistributedSampler[Request]):

@@ -48,11 +48,11 @@ class StreamFeed:
             self._open()
         chunk = self._next
         own = [] if chunk is None else chunk.made
-        yield from own if all(self._ranks_with_data) else self._with_filler(own)
+        yield from self._with_fillers(own)
         if chunk:
             self._move_past(chunk)
         self._look_ahead()
-        if not any(self._ranks_with_data):
+        if not any(self._passes):
             self._end_epoch(step + 1)
         elif self._length is not None and step + 1 - self._first_step == self._steps_per_epoch:
             self._remark(
@@ -104,7 +104,7 @@ class StreamFeed:
         one_pass = Pass(self._stream, self._reading, train.seed, world.rank, size, make)
         self._chunks = self._loader.enter_context(one_pass.chunks(self._position, world.device))
         self._look_ahead()
-        if not any(self._ranks_with_data):
+        if not any(self._passes):
             raise UserError(
                 f"train_data() has no batch left to give in epoch {epoch + 1}. It must start over each time that it "
                 "is iterated, and have at least train.batch_size items."
@@ -131,16 +131,20 @@ class StreamFeed:
     def _look_ahead(self) -> None:
         assert self._chunks is not None
         self._next = next(self._chunks, None)
-        has_data = self._next is not None
-        self._ranks_with_data = self._world.gather(has_data) if self._found.shards_by_rank else [has_data]
+        passes = len(self._next.made) if self._next else 0
+        self._passes = self._world.gather(passes) if self._found.shards_by_rank else [passes]  # of each rank
         if self._next and self._next.has_drifted:
             self._remark("train_data() gives other items than before the stop, so this resume is not exact.")
 
-    def _with_filler(self, own: list[MicroBatch]) -> list[MicroBatch]:
+    def _with_fillers(self, own: list[MicroBatch]) -> list[MicroBatch]:
         """A rank that has run out goes through the step with another's batch, which has no weight there."""
-        lender = self._ranks_with_data.index(True)
+        needed = max(self._passes) if self._train.parallel == "fsdp" else 1
+        if min(self._passes) >= needed:
+            return own
+        lender = self._passes.index(max(self._passes))
         lent: Any = self._world.gather(moved(own[0], "cpu") if self._world.rank == lender else None)[lender]
-        return own or [moved(lent, self._world.device)._replace(is_filler=True, is_last=True)]
+        filled = own + [moved(lent, self._world.device)._replace(is_filler=True)] * (needed - len(own))
+        return [each._replace(is_last=number == len(filled)) for number, each in enumerate(filled, 1)]
 
     def _move_past(self, chunk: Chunk) -> None:
         position, readers = self._position, max(1, self._reading.workers)

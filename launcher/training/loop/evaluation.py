@@ -13,12 +13,13 @@ from launcher.training.model.growth import regrow
 from launcher.training.model.model import Model
 from launcher.training.validation.validator import Validator
 from launcher.training.weights.files import trained_weights
+from launcher.training.weights.parts import WEIGHTS
 
 
 class Evaluation:
     def __init__(self, session: RankSession, cleanup: ExitStack) -> None:
         self._session = session
-        saved = session.load_checkpoint()
+        saved = session.load_checkpoint(mapped=True)
         self._model = model = Model(session)
         with session.world.first_goes_first():
             self._validator = Validator(model.job, session)
@@ -50,6 +51,7 @@ class Evaluation:
 
     def _restore(self, saved: dict[str, Any]) -> None:
         session, job, hooks = self._session, self._model.job, self._model.hooks
+        self._model.join_parts(saved, WEIGHTS)
         regrow(job, hooks, saved, job.train_data, session.config.train, session.world.device)
         load_weights(job, trained_weights(saved), session.run.checkpoint(saved["step"]))
         if "dataset" in saved:

@@ -1,7 +1,7 @@
 """The one loop that trains every job."""
 
 import math
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from launcher.session.rank import RankSession
 from launcher.session.vote import Vote
@@ -12,13 +12,14 @@ from launcher.training.loop.tracing import Tracer
 from launcher.training.loop.training import Training
 from launcher.training.loop.validating import ALL_SIGNALS, STOP_REQUESTS, expected_results, validate
 from launcher.training.model.building import set_progress
+from launcher.training.model.model import is_sharding
 from launcher.training.validation.validator import Results
 
 
 class Loop:
     def __init__(self, session: RankSession, cleanup: ExitStack) -> None:
         self._session, self._config = session, session.config
-        saved = session.load_checkpoint()
+        saved = session.load_checkpoint(mapped=is_sharding(session))
         self._training = training = Training(session, saved, cleanup)
         self._state, self._hooks = training.state, training.model.hooks
         self._log = TrainingLog(session, training)
@@ -78,7 +79,7 @@ class Loop:
 
         is_last = stop or self._is_at_the_end()
         if is_last or vote.save or state.best_step == state.step or config.checkpoint.is_due(state.step, epoch):
-            self._checkpointer.save(is_last)
+            self._checkpointer.save(is_last, is_final=self._is_at_the_end())
         return stop
 
     def _start(self) -> bool:
@@ -98,7 +99,7 @@ class Loop:
             stop = self._validate(STOP_REQUESTS)
             if not state.validation_due:
                 self._log.write_line()
-        self._checkpointer.save(is_last=stop or self._is_at_the_end())
+        self._checkpointer.save(is_last=stop or self._is_at_the_end(), is_final=self._is_at_the_end())
         return stop
 
     def _finish(self) -> bool:
@@ -126,14 +127,8 @@ class Loop:
         if not training.validator.datasets:
             self._state.validation_due = False
             return False
-        self._checkpointer.gather()
-        try:
-            with training.optimizers.evaluating():
-                results = validate(session, training.model, training.validator, signals, self._expected)
-        except Exception:
-            with suppress(Exception):  # a bug in validation should not cost the training before it
-                self._checkpointer.save_gathered(is_last=True)
-            raise
+        with self._checkpointer.saving_on_error(), training.optimizers.evaluating():
+            results = validate(session, training.model, training.validator, signals, self._expected)
         training.stepper.follow_job("validation")
         if results is None:
             return True

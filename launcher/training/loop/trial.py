@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from launcher.errors import UserError
-from launcher.session.plain_state import as_plain, from_plain
+from launcher.session.plain_state import as_plain, check_plain, from_plain
 from launcher.session.rank import RankSession
 from launcher.training.callbacks import Callback
 from launcher.training.job import Job
@@ -21,7 +21,9 @@ from launcher.training.objects.snapshot import Snapshot
 def try_saving(session: RankSession, training: Training, checkpointer: Checkpointer) -> None:
     with session.stopwatch.phase("saving"):
         checkpointer.gather()
-        if session.world.is_first:
+        if training.model.mesh:  # the first real save removes these shards
+            check_plain(checkpointer.write_shards())
+        elif session.world.is_first:
             with tempfile.TemporaryFile(dir=session.run.checkpoints) as file:
                 torch.save(as_plain(checkpointer.state_dict()), file)
     for callback in training.model.hooks.callbacks:
@@ -34,7 +36,10 @@ def try_validating_and_loading(session: RankSession, training: Training, expecte
     """Leaves the job as it was, to the bit. No callback is called."""
     job, validator = training.job, training.validator
     with session.stopwatch.phase("validation"):
-        weights = from_plain(copy.deepcopy(as_plain(job.state_dict(), ("model",))))
+        weights = job.state_dict()
+        weights = (
+            copy.deepcopy(weights) if training.model.mesh else from_plain(copy.deepcopy(as_plain(weights, ("model",))))
+        )
         snapshot = Snapshot(job)
         if validator.datasets and session.config.validation.trial_batches and not _needs_a_callback(training):
             try:

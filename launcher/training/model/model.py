@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import Dataset
@@ -13,7 +14,8 @@ from launcher.slurm.environment import node_name
 from launcher.training.callbacks import Ema
 from launcher.training.data.settings import DatasetSettings
 from launcher.training.model import rank_state
-from launcher.training.model.building import build_job, load_weights
+from launcher.training.model.blocks import checkpoint_activations, fill
+from launcher.training.model.building import build_job, fill_whole, load_weights
 from launcher.training.model.growth import regrow
 from launcher.training.model.hooks import Hooks
 from launcher.training.model.modes import Modes
@@ -24,9 +26,18 @@ from launcher.training.objects.attributes import holders_in
 from launcher.training.objects.generators import Generator, generators_in, set_state, state_of
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.step.precision import set_up_arithmetic
+from launcher.training.weights.frozen import frozen_base, outline_of
 from launcher.training.weights.init_from import initialise
+from launcher.training.weights.parts import EVERYTHING, join_parts
+
+if TYPE_CHECKING:
+    from launcher.training.sharding.mesh import Mesh
 
 log = logging.getLogger(__name__)
+
+
+def is_sharding(session: RankSession) -> bool:
+    return session.config.train.parallel == "fsdp" and session.world.size > 1
 
 
 class Model:
@@ -38,7 +49,18 @@ class Model:
         log.info("Rank %d of %d on %s, device %s.", world.rank, world.size, node_name(), world.device)
         set_up_arithmetic(config.train, world.device)
         seed_all(mix(config.train.seed, Use.START), world.device)
-        self.job = build_job(config.job, config.params, session.run.code()).to(world.device)
+        self.job = job = build_job(config.job, config.params, session.run.code())
+        self.mesh: Mesh | None = None
+        if config.train.checkpoint_activations:
+            checkpoint_activations(job)
+        if is_sharding(session):
+            from launcher.training.sharding import mesh  # slow to import
+
+            self.mesh = mesh.Mesh(config, world)
+            self.mesh.shard(job, partial(fill, job))
+        else:
+            fill_whole(job)
+            job.to(world.device)
 
     def start(self, datasets: Mapping[str, Dataset], cleanup: ExitStack, is_new: bool) -> None:
         """Call it once the job has made its datasets, which may have added to the model."""
@@ -49,7 +71,10 @@ class Model:
             self.hooks.watching = self.settings.around_hooks
         self.modes = Modes(self.job)
         if is_new and config.train.init_from:
-            self._session.progress.remark(initialise(self.job, config.train.init_from, config.train.init_skip))
+            self._session.progress.remark(
+                initialise(self.job, config.train.init_from, config.train.init_skip, self.mesh)
+            )
+        self._base_at_start = None if config.train.init_from else outline_of(frozen_base(self.job))
         self.parameters = JobParameters(self.job)
         cleanup.callback(self.parameters.close)
         self._loose_numbers = LooseNumbers(self.job)
@@ -76,6 +101,7 @@ class Model:
             "parameters": self.parameters.state_dict(),
             "modes": self.modes.state_dict(),
             "unsaved": {"job": self._loose_numbers.changed(), "dataset": self.settings.unsaved()},
+            "base_at_start": self._base_at_start,
             "torch": str(torch.__version__),
             **self._own_state(),
         }
@@ -83,6 +109,7 @@ class Model:
     def restore(self, saved: dict[str, Any], train_data: Callable[[], Dataset]) -> None:
         """Checkpoints of the first release have only `model` and `callbacks`."""
         session = self._session
+        self.join_parts(saved, EVERYTHING)
         self._take_own_part(saved)
         regrow(self.job, self.hooks, saved, train_data, session.config.train, session.world.device)
         load_weights(self.job, saved["model"], session.run.checkpoint(saved["step"]))
@@ -98,6 +125,14 @@ class Model:
                 set_state(generator, saved["generators"][path])
         if session.world.is_first:
             self._remark_on_what_differs(saved)
+
+    def join_parts(self, saved: dict[str, Any], wanted: tuple[str, ...]) -> None:
+        """Makes a checkpoint's tensors whole or sharded, as this job's are."""
+        if self.mesh is None:
+            join_parts(saved, self._session.run.checkpoints, wanted)
+            return
+        join_parts(saved, self._session.run.checkpoints, wanted, self.mesh.empty)
+        self.mesh.cut_checkpoint(saved, self.job)
 
     def _own_state(self) -> dict[str, Any]:
         generators = {path: state_of(generator) for path, generator in self._generators().items()}
@@ -119,6 +154,8 @@ class Model:
         remark = self._session.progress.remark
         if saved["torch"] != torch.__version__:
             remark(f"The last attempt had torch {saved['torch']}, and this has {torch.__version__}. Bits may differ.")
+        if "base" in saved and saved["base_at_start"] != self._base_at_start:
+            remark("The frozen base that the job builds has changed. The run goes on with its own copy of the old one.")
         lost = self._loose_numbers.lost(saved["unsaved"]["job"])
         lost += saved["unsaved"]["dataset"]
         if lost:

@@ -79,6 +79,8 @@ def _is_holder(value: Any) -> bool:
     if isinstance(value, Tensor | np.ndarray | type | Enum) or not hasattr(value, "__dict__"):
         return False
     # Pools, queues, loggers and functions are not the user's state, and other threads may be changing them.
+    if type(value).__module__.startswith("torch.distributed.") and not isinstance(value, nn.Module | Dataset):
+        return False
     is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
     return not is_standard or isinstance(value, SimpleNamespace | Namespace | functools.partial)
 

@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.training import torch_internals
+from launcher.training.sharding.tensors import is_sharded, own_part
 from launcher.training.step.gradients import Gradients
 from launcher.training.step.group import Group
 from launcher.training.tally import Tally
@@ -32,14 +34,18 @@ class GradientCheck:
                 self._scaler.unscale_(group.optimizer)
             self._scaler.update()
         checked = [gradients.sums[2:].clone()]
-        for gradient in present:
+        is_spread = bool(present) and is_sharded(present[0])
+        for gradient in map(own_part, present) if is_spread else present:
             if gradient.dtype is torch.float32 and not gradient.is_sparse:
                 checked.append(gradient)
             else:
                 checked.append(_magnitude(gradient if correction is self._one else gradient.mul_(correction)))
         torch_internals.scale_and_check(checked, correction, self._is_bad.zero_())
+        if is_spread:
+            dist.all_reduce(self._is_bad, dist.ReduceOp.MAX)
         if self._clip and present:
-            norm = nn.utils.clip_grad_norm_(parameters, self._clip)
+            norm: Any = nn.utils.clip_grad_norm_(parameters, self._clip)
+            norm = norm.full_tensor() if is_sharded(norm) else norm
             self._values.add({self._norm_name: norm.where(gradients.sums[1] > 0, math.nan)}, 1)
         return self._is_bad
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from launcher.config import schema
 from launcher.training.settings import SettingError, construct, find_class
+from launcher.training.sharding.tensors import is_sharded
 from launcher.training.step.schedules import build_schedule
 
 _OPTIMIZERS = {
@@ -41,7 +42,9 @@ class Group:
         # torch refuses an empty list, but not an empty group.
         self.optimizer: Any = construct(kind, (), list(parameters) or [{"params": []}], **arguments)
         # Such an optimizer skips a bad update on the device, without the host having to ask.
-        self.can_skip_on_device = bool(arguments.get("fused")) and kind in _FUSABLE
+        self.can_skip_on_device = (
+            bool(arguments.get("fused")) and kind in _FUSABLE and not any(map(is_sharded, parameters))
+        )
         # Schedule-free optimizers hold one set of weights for training and another for evaluation.
         self.has_modes = all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
         length = total_steps and math.ceil(total_steps / self.period)

@@ -32,6 +32,8 @@ def has_own_step(job: type[Job]) -> bool:
 
 def check_own_step(config: Config) -> None:
     train = config.train
+    if train.parallel == "fsdp":
+        raise UserError("train.parallel: a job with training_step cannot be sharded. Use ddp.")
     if (train.micro_batch_size or math.inf) < math.ceil(train.batch_size / config.resources.ranks):
         raise UserError(
             "train.micro_batch_size: training_step cannot accumulate, as each of its losses must see the update "

@@ -1,4 +1,4 @@
-"""How the ranks share a step. This is the way of a rank that is alone; ddp.py has that of several."""
+"""How the ranks share a step. This is the way of a rank that is alone; ddp.py and fsdp.py have those of several."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

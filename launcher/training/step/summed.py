@@ -13,6 +13,7 @@ from launcher.training.job import Output
 from launcher.training.model.model import Model
 from launcher.training.step.checking import GradientCheck
 from launcher.training.step.ddp import DataParallel
+from launcher.training.step.fsdp import FullySharded
 from launcher.training.step.gradients import Accumulator
 from launcher.training.step.optimizers import Optimizers
 from launcher.training.step.parallel import OneRank, Parallel
@@ -27,9 +28,11 @@ class SummedStep:
         self._session = session
         self.scalers = Scalers([WHOLE], train, world.device)
         forward: Any = torch.compile(job) if train.compile else job
-        self._parallel: Parallel = (
-            DataParallel(job, forward, model.parameters, train, world) if world.size > 1 else OneRank(forward)
-        )
+        self._parallel: Parallel = OneRank(forward)
+        if model.mesh:
+            self._parallel = FullySharded(job, forward, world)
+        elif world.size > 1:
+            self._parallel = DataParallel(job, forward, model.parameters, train, world)
         groups, scaler = list(optimizers.groups.values()), self.scalers.of(WHOLE)
         self._accumulator = Accumulator(self._parallel, train, world, scaler, values)
         check = GradientCheck(groups, train.clip_grad_norm, world.device, scaler, values, "grad_norm")

@@ -13,6 +13,7 @@ from launcher.training.data.loading import loading
 from launcher.training.data.sampler import size_of
 from launcher.training.data.stream_probing import probe
 from launcher.training.data.stream_reading import Pass, Position, Reading
+from launcher.training.data.transfer import moved
 from launcher.training.job import Job
 from launcher.training.step.collectives import UnevenShardsGuard
 from launcher.training.validation.shards import Shard, sample_of, shard_of
@@ -31,6 +32,23 @@ class Setting(NamedTuple):
     world: World
     batch_size: int  # of a rank
     seed: int
+
+
+def in_lockstep(batches: Iterator[ValidationBatch], world: World) -> Iterator[ValidationBatch]:
+    """As many on each rank as on the one with the most: under FSDP, a forward pass is a collective."""
+    latest = None
+    while True:
+        own = next(batches, None)
+        latest = own or latest
+        have_one, have_had_one = zip(*world.gather((own is not None, latest is not None)), strict=True)
+        if not any(have_one):
+            return
+        if not all(have_had_one):
+            lender = have_one.index(True)
+            lent = world.gather(moved(own, "cpu") if world.rank == lender else None)[lender]
+            latest = latest or moved(lent, world.device)
+        assert latest is not None
+        yield own or latest._replace(counts=False)
 
 
 class IndexedSource:

@@ -13,12 +13,13 @@ from launcher.errors import UserError
 from launcher.session.metrics import as_pixels
 from launcher.session.rank import RankSession
 from launcher.training.job import Job
+from launcher.training.model.model import is_sharding
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.step.outputs import read_output
 from launcher.training.step.precision import autocast
 from launcher.training.tally import Sums, Tally, combine, means
 from launcher.training.validation.evaluator import Evaluator, States, flatten
-from launcher.training.validation.sources import IndexedSource, Setting, StreamSource
+from launcher.training.validation.sources import IndexedSource, Setting, StreamSource, in_lockstep
 
 STOP_CHECK_SECONDS = 0.2
 
@@ -41,6 +42,7 @@ class Validator:
         if not isinstance(self.datasets, Mapping):
             raise UserError("val_data() must map names to datasets. Return {'name': dataset}.")
         train = self._config.train
+        self._is_sharded = is_sharding(session)
         self._seed = mix(train.seed, Use.VALIDATION)
         share = math.ceil(train.batch_size / self._world.size)
         setting = Setting(
@@ -88,11 +90,11 @@ class Validator:
     ) -> _Part | None:
         """None if it was cut short."""
         job, device, source = self._job, self._world.device, self._sources[name]
-        guard = source.guard() if limit else None
+        guard = source.guard() if limit and not self._is_sharded else None
         tally, has_counted = Tally(), False
         self._next_stop_check = 0.0
         with source.batches(limit) as batches:
-            for batch, position, size, counts in batches:
+            for batch, position, size, counts in in_lockstep(batches, self._world) if self._is_sharded else batches:
                 if self._is_told_to_stop(should_stop()):
                     return None
                 seed_all(mix(self._seed, Use.FORWARD, position), device)
@@ -111,7 +113,7 @@ class Validator:
         return _Part(tally.take(), evaluator.states() if evaluator and is_needed else None)
 
     def _is_told_to_stop(self, is_signalled: bool) -> bool:
-        if self._config.train.even_shards:  # the job's own collectives need all ranks to leave at the same batch
+        if self._config.train.even_shards or self._is_sharded:  # collectives need all ranks to leave together
             return any(self._world.gather(is_signalled))
         if not is_signalled and time.monotonic() < self._next_stop_check:
             return False

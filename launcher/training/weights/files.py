@@ -17,6 +17,7 @@ from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.session import checkpoints
 from launcher.training.names import listed
+from launcher.training.weights.parts import WEIGHTS, join_parts
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _HUGGING_FACE_FILES = [
@@ -49,7 +50,7 @@ def evaluation_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return weights
 
 
-def read_checkpoint(name: str | Path) -> tuple[Path, dict[str, Any]]:
+def read_checkpoint(name: str | Path, with_weights: bool = True) -> tuple[Path, dict[str, Any]]:
     """Of a run, its newest whole one."""
     path = _find(name)
     state = _read(path)
@@ -57,14 +58,17 @@ def read_checkpoint(name: str | Path) -> tuple[Path, dict[str, Any]]:
         raise UserError(
             f"{path} is not a launcher checkpoint. To use its weights, submit a config with train.init_from={path}."
         )
+    if with_weights:
+        join_parts(state, path.parent, WEIGHTS)
     return path, state
 
 
-def read_weights(name: str | Path) -> dict[str, Any]:
+def read_weights(name: str | Path, **placing: Any) -> dict[str, Any]:
     """From a run, a checkpoint, a Hugging Face folder, a state dict, or a file with one under a usual key."""
     path = _find(name)
     state = _read(path)
     if _is_checkpoint(state):
+        join_parts(state, path.parent, WEIGHTS, **placing)
         return evaluation_weights(state)
     while key := _key_of_weights(state):
         state = state[key]
@@ -136,7 +140,7 @@ def _read_torch(path: Path) -> Any:
     with torch.serialization.safe_globals(stand_ins):
         damage = checkpoints.damage_in(path)
         if damage is None:
-            return checkpoints.load(path)
+            return checkpoints.load(path, mapped=True)
     if foreign:
         raise UserError(f"{path} cannot be loaded: {damage}: {listed(sorted(foreign))}. Save the state dict alone.")
     raise UserError(f"{path} cannot be loaded: {damage}. Use another file.")

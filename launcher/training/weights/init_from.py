@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -13,19 +13,25 @@ from launcher.training.names import listed
 from launcher.training.weights.files import read_weights
 from launcher.training.weights.keys import match_keys, shape_of
 
+if TYPE_CHECKING:
+    from launcher.training.sharding.mesh import Mesh
+
 _SKIP = "To start a part afresh, name it in train.init_skip, as in ['head.*']."
 
 
-def initialise(job: nn.Module, source: Path, skip: Sequence[str] = ()) -> str:
+def initialise(job: nn.Module, source: Path, skip: Sequence[str] = (), mesh: "Mesh | None" = None) -> str:
     """Loads the weights. Returns a line that names the keys which only one side has."""
-    weights, line = weights_for(job, source, skip)
+    weights, line = weights_for(job, source, skip, **({"empty": mesh.empty} if mesh else {}))
+    if mesh:
+        own = job.state_dict()
+        weights = {key: mesh.cut(value, own.get(key)) for key, value in weights.items()}
     job.load_state_dict(weights, strict=False)
     return line
 
 
-def weights_for(job: nn.Module, source: Path, skip: Sequence[str]) -> tuple[dict[str, Any], str]:
+def weights_for(job: nn.Module, source: Path, skip: Sequence[str], **placing: Any) -> tuple[dict[str, Any], str]:
     """The file's weights under the job's keys. Raises if some were meant to load and would not."""
-    weights, whole = read_weights(source), job.state_dict(keep_vars=True)
+    weights, whole = read_weights(source, **placing), job.state_dict(keep_vars=True)
     for pattern in skip:
         if not any(_is_named(key, [pattern]) for key in whole):
             raise UserError(f"train.init_skip: {pattern!r} matches none of the job's keys: {listed(list(whole))}.")

@@ -9,7 +9,7 @@ import torch
 from launcher.config.stored import read_stored
 from launcher.runs.directory import Run
 from launcher.training.job import Job, Progress
-from launcher.training.model.building import build_job, load_weights
+from launcher.training.model.building import build_job, fill_whole, load_weights
 from launcher.training.model.growth import growth_in, regrow
 from launcher.training.model.hooks import Hooks
 from launcher.training.weights.files import evaluation_weights, read_checkpoint
@@ -24,6 +24,7 @@ def load_job(run: str | Path, device: str | torch.device = "cpu") -> Job:
     own = sys.path.copy()
     try:
         job = build_job(state["config"]["job"], state["config"]["params"], code)
+        fill_whole(job)
         job.train()  # as it was when it was saved
         if growth_in(state):
             config, cpu = read_stored(state["config"], path), torch.device("cpu")

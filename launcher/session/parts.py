@@ -1,0 +1,40 @@
+"""Files that a checkpoint refers to. They are written first, so a checkpoint that exists has all its parts."""
+
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import google_crc32c
+
+Parts = dict[str, int]  # each file's checksum, by its path below the checkpoints' folder
+
+_BLOCK_BYTES = 2**22
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            value = google_crc32c.extend(value, block)
+    return value
+
+
+def damage_in_parts(folder: Path, parts: Mapping[str, int]) -> str | None:
+    for name, expected in parts.items():
+        if not (folder / name).is_file():
+            return f"its part {name} is missing"
+        if checksum(folder / name) != expected:
+            return f"the checksum of its part {name} does not match"
+    return None
+
+
+def remove_other_parts(folder: Path, needed: Iterable[str]) -> None:
+    """`folder` holds the parts: a file or a folder of them for each."""
+    kept = {Path(name).parts[1] for name in needed}
+    for entry in folder.iterdir():
+        if entry.name in kept:
+            continue
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()

@@ -1,0 +1,72 @@
+"""Spreads a job's parameters over the ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import tensor as dtensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from launcher.config.schema import Config
+from launcher.errors import UserError
+from launcher.session.world import World
+from launcher.training.job import Job
+from launcher.training.model.blocks import blocks_of
+from launcher.training.names import listed
+from launcher.training.sharding.tensors import is_sharded
+
+
+class Mesh:
+    """Each parameter is cut along its first dimension within a group of ranks. The groups hold copies."""
+
+    def __init__(self, config: Config, world: World) -> None:
+        wanted = config.resources.ranks_per_node if config.train.shard_over == "node" else config.train.shard_over
+        group = min(wanted or world.size, world.size)
+        self._device = world.device
+        if group == world.size:
+            self._mesh = init_device_mesh(world.device.type, (group,))
+            self._placements: list[Any] = [dtensor.Shard(0)]
+        else:
+            shape, names = (world.size // group, group), ("copy", "shard")
+            self._mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=names)
+            self._placements = [dtensor.Replicate(), dtensor.Shard(0)]
+
+    def shard(self, job: Job, fill: Callable[[nn.Module], None]) -> None:
+        """`fill` gives a block its values just before it is cut, so that only one is ever whole."""
+        if scalars := [name for name, parameter in job.named_parameters() if parameter.ndim == 0]:
+            raise UserError(f"FSDP cannot shard a scalar: {listed(scalars)}. Give it the shape (1,).")
+        if any(map(nn.parameter.is_lazy, job.parameters())):
+            raise UserError("FSDP cannot shard lazy modules. Give them their sizes.")
+        for module in (*blocks_of(job), job):
+            fill(module)
+            fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
+        for module in job.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self._device))
+
+    def empty(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+        return dtensor.empty(*shape, dtype=dtype, device_mesh=self._mesh, placements=self._placements)
+
+    def cut(self, value: Any, like: Any) -> Any:
+        """This rank's part of a whole tensor, if `like` is a sharded one of its shape. Else `value` as it is."""
+        if not (is_sharded(like) and isinstance(value, Tensor)) or is_sharded(value) or value.shape != like.shape:
+            return value
+        return dtensor.distribute_tensor(value, self._mesh, self._placements, src_data_rank=None)
+
+    def cut_checkpoint(self, saved: dict[str, Any], job: Job) -> None:
+        """Fits one that was saved without sharding."""
+        own = job.state_dict()
+        averages = [saved["callbacks"][index]["average"] for index in saved.get("averages", ())]
+        for weights in (saved["model"], saved.get("evaluated", {}), *averages):
+            weights.update({key: self.cut(value, own.get(key)) for key, value in weights.items()})
+        members = saved.get("group_members") or _members_of(job)
+        for name, group in saved["optimizers"].items():
+            for index, state in group["optimizer"]["state"].items():
+                state.update({key: self.cut(value, own[members[name][index]]) for key, value in state.items()})
+
+
+def _members_of(job: Job) -> dict[str, list[str]]:
+    names = {parameter: name for name, parameter in job.named_parameters()}
+    return {group: [names[each] for each in members] for group, members in job.parameter_groups().items()}
