@@ -11,7 +11,15 @@ from torch.distributed import TCPStore
 import launcher
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["launcher.training.loop.loop", "torch._dynamo", "torchmetrics"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "launcher.training.loop.loop",
+        "torch._dynamo",
+        "torchmetrics",
+        "launcher.training.sharding.files",
+        "launcher.training.sharding.mesh",
+    ]
+)
 
 
 def train_on_ranks(run, ranks):

@@ -3,7 +3,9 @@
 import pickle
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import EnumType
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +49,8 @@ def write_shards(state: dict[str, Any], run: Run, world: World) -> dict[str, Any
     marked = state | {key: map_leaves(mark, state[key]) for key in _KEYS}
     # A name of its own, so that an earlier checkpoint of this step stays whole until this one replaces it.
     folder = run.checkpoint_parts / world.from_first(lambda: f"step-{state['step']:09}-{uuid.uuid4().hex[:8]}")
-    dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder))
+    with _raising_the_cause():
+        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder))
     own = [*folder.glob(f"__{world.rank}_*"), *([folder / ".metadata"] if world.is_first else [])]
     checksums = world.gather({str(path.relative_to(run.checkpoints)): checksum(path) for path in own})
     parts = {name: value for each in checksums for name, value in each.items()}
@@ -71,8 +74,21 @@ def read_shards(
 
     for key in set(_KEYS).intersection(wanted):
         saved[key] = unmark(saved[key])
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that each rank reads by itself, as is meant
-        dcp.load(tensors, storage_reader=_SafeReader(folder / saved["shards"]), no_dist=True)
+    reader = _SafeReader(folder / saved["shards"])
+    reader.read_metadata()  # torch would bury its error
+    # It warns that each rank reads by itself, which is meant.
+    with _raising_the_cause(), warnings.catch_warnings(action="ignore", category=UserWarning):
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+
+
+@contextmanager
+def _raising_the_cause() -> Iterator[None]:
+    """torch's wrapper is no `Exception`, and would hide a full disk."""
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise cause from None
 
 
 class _SafeReader(dcp.FileSystemReader):
@@ -92,7 +108,15 @@ class _SafeReader(dcp.FileSystemReader):
 
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # Python 3.11 pickles a member of an enum so
+            return _member_of
         is_plain = module == "torch" and (name == "Size" or isinstance(getattr(torch, name, None), torch.dtype))
         if not is_plain and name not in _METADATA_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
         return super().find_class(module, name)
+
+
+def _member_of(kind: Any, name: str) -> Any:
+    if not isinstance(kind, EnumType):
+        raise pickle.UnpicklingError(f"it takes the attribute {name}")
+    return kind[name]
