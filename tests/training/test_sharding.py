@@ -1,6 +1,7 @@
 """FSDP against one rank, its checkpoints, and those of a frozen base."""
 
 import json
+import os
 import pickle
 import shutil
 
@@ -143,12 +144,10 @@ def test_a_parameter_that_init_weights_leaves_out_is_named(run):
 
 
 class Adapted(Job):
-    shift = 0
-
     def __init__(self, params):
         super().__init__(params)
         self.base, self.adapter = nn.Linear(1100, 1100).requires_grad_(False), nn.Linear(1100, 1)
-        self.base.bias += self.shift
+        self.base.bias += int(os.environ.get("BASE_SHIFT", 0))
 
     def train_data(self):
         return TensorDataset(torch.eye(1100)[:12])
@@ -168,7 +167,7 @@ def test_a_frozen_base_is_written_once_and_a_resume_notices_another(tmp_path, ru
     [base] = Run(run).checkpoint_parts.iterdir()
     assert Run(run).checkpoint(4).stat().st_size < 0.01 * base.stat().st_size
     assert torch.equal(launcher.load_job(run).base.weight, last_checkpoint(straight)["model"]["base.weight"])
-    monkeypatch.setattr(Adapted, "shift", 1)
+    monkeypatch.setenv("BASE_SHIFT", "1")
     trainer()
     assert "frozen base that the job builds has changed" in notes(run) and last_checkpoint(run)["format"] == 1
     torch.testing.assert_close(last_checkpoint(run)["model"], last_checkpoint(straight)["model"], rtol=0, atol=0)
