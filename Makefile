@@ -36,6 +36,7 @@ lint: venv
 
 chaos: venv
 	CHAOS_FAULTS=50 $(BIN)/pytest --capture=no tests/test_chaos.py
+	set -e; for job in sharded-stream own-step; do CHAOS_FAULTS=13 CHAOS_JOB=$$job $(BIN)/pytest --capture=no tests/test_chaos.py; done
 
 plain-loop: venv
 	PLAIN_LOOP_CASES=400 $(BIN)/pytest --numprocesses 2 tests/plain_loop
@@ -47,7 +48,7 @@ conformance: venv
 DEVICE ?= cpu
 bench: venv
 	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
-	set -e; for name in occupancy_data occupancy_scaling loop recovery status goodput; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding recovery status goodput; do $(BIN)/python -m benchmarks.$$name; done
 
 # With no .venv it uses the Python on the PATH, since a GPU machine often has its own build of torch.
 test-gpu:

@@ -1,6 +1,6 @@
 """Seeded random faults at one three-rank run on the test cluster, which must end as if there had been none.
 
-`make chaos` sends 50. CHAOS_FAULTS and CHAOS_SEED choose how many, and which.
+`make chaos` sends 50, and then each kind once at the other kinds of job. CHAOS_FAULTS, CHAOS_SEED and CHAOS_JOB choose.
 """
 
 import os
@@ -16,6 +16,12 @@ from tests.support.waiting import wait_until
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", 4))
 SEED = int(os.environ.get("CHAOS_SEED", 0))
+JOBS = {
+    "plain": {},
+    "sharded-stream": {"job": "tests.support.toy_kinds:StreamingToy", "train.parallel": "fsdp"},
+    "own-step": {"job": "tests.support.toy_kinds:SteppingToy", "train.micro_batch_size": None},
+}
+JOB = JOBS[os.environ.get("CHAOS_JOB", "plain")]
 
 # Each fault, with the reason that `status` must give for it.
 REASONS = {
@@ -104,7 +110,7 @@ class Chaos:
 @pytest.mark.slurm
 @pytest.mark.timeout(300 + 120 * FAULTS)
 def test_chaos(cluster, run, orders, tmp_path):
-    settings = {"train.steps": 8 * FAULTS + 6, "checkpoint.every_steps": 2, "recovery.hang_timeout": "10s"}
+    settings = {"train.steps": 8 * FAULTS + 6, "checkpoint.every_steps": 2, "recovery.hang_timeout": "10s", **JOB}
     reference = launcher.submit(TOY, settings, local=True, procs=3, run_dir=tmp_path / "undisturbed")
     chaos = Chaos(cluster, run, orders)
     plan = chaos.plan()

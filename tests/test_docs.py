@@ -39,7 +39,11 @@ def test_the_config_page_has_every_key_and_no_other():
 
 @pytest.mark.parametrize(
     ("job", "page"),
-    [("jobs.occupancy_flow:OccupancyFlow", "strajnet.md"), ("jobs.radiance_field:RadianceField", "radiance-field.md")],
+    [
+        ("jobs.occupancy_flow:OccupancyFlow", "strajnet.md"),
+        ("jobs.radiance_field:RadianceField", "radiance-field.md"),
+        ("jobs.language_model:LanguageModel", "language-model.md"),
+    ],
 )
 def test_the_jobs_params_are_documented(job, page):
     text = (ROOT / "docs" / page).read_text()

@@ -10,9 +10,8 @@ import torch
 import launcher
 from jobs.language_model.model import Transformer
 from jobs.language_model.text import END, IGNORED, PackedText
-from launcher.training.weights.files import read_checkpoint
 from tests.support.ranks import complete_on_ranks
-from tests.support.runs import assert_resumes_exactly, attempts, make_run, wait_for_state
+from tests.support.runs import assert_resumes_exactly, attempts, last_checkpoint, make_run, wait_for_state
 from tests.support.training import column, notes
 from tests.support.waiting import wait_until
 
@@ -48,7 +47,9 @@ def test_no_position_sees_a_later_token():
 
 def test_it_learns_what_a_bigram_model_cannot_and_resumes_exactly(tmp_path):
     settings = (
-        TINY | texts(tmp_path) | {"train.steps": 80, "optimizers.default": {"lr": 0.02, "schedule.warmup_steps": 5}}
+        TINY
+        | texts(tmp_path)
+        | {"train.steps": 80, "optimizers.default": {"lr": 0.02, "schedule": {"warmup_steps": 5}}}
     )
     run = assert_resumes_exactly(tmp_path, settings, CONFIGS / "demo.yaml", steps=(7, 25))
     [model], [bigram], [loss] = (
@@ -76,5 +77,5 @@ def test_three_sharded_ranks_go_through_a_preemption_to_the_same_bits(cluster, t
     wait_for_state(run, "completed")
     assert attempts(run) == [(0, 4, "preempted"), (4, 6, "completed")]
     straight = complete_on_ranks(make_run(tmp_path / "straight", settings, CONFIGS / "sharded.yaml"), 3)
-    ours, theirs = (dict(read_checkpoint(each)[1]["model"]) for each in (run, straight))
+    ours, theirs = (dict(last_checkpoint(each)["model"]) for each in (run, straight))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

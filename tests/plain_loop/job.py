@@ -11,10 +11,19 @@ from tests.plain_loop.parts import Net, Recipe, sentences
 SAMPLES, VAL_SAMPLES = 23, 7
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return (self.dataset[index] for index in torch.randperm(len(self.dataset)).tolist())
+
+
 class FromParts(Job):
     class Params(Job.Params):
         recipe: dict
         notes: str
+        streams: bool
 
     def __init__(self, params):
         super().__init__(params)
@@ -23,10 +32,16 @@ class FromParts(Job):
             self.net.norm.eval()
 
     def train_data(self):
-        return sentences(self.net.recipe, SAMPLES)
+        return self.offered(sentences(self.net.recipe, SAMPLES))
 
     def val_data(self):
-        return {"all": sentences(self.net.recipe, VAL_SAMPLES)}
+        return {"all": self.offered(sentences(self.net.recipe, VAL_SAMPLES))}
+
+    def offered(self, dataset):
+        return Stream(dataset) if self.params.streams else dataset
+
+    def blocks(self):
+        return [self.net.first, self.net.last, self.net.head]
 
     def before_step(self):
         self.net.before_step(self.progress.step)

@@ -1,9 +1,10 @@
 """Jobs from ordinary parts, split in any way, end as a plain loop does. `make plain-loop` runs hundreds."""
 
 import json
+import math
 import os
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import pytest
 import torch
@@ -34,6 +35,8 @@ class Settings:
     workers: int
     finds_unused: bool
     stops: list[int]
+    streams: bool
+    parallel: str
 
 
 def draw(case):
@@ -51,7 +54,11 @@ def draw(case):
         workers=choose([0, 0, 2]),
         finds_unused=choose([False, False, recipe.checkpointing != "reentrant"]),
         stops=generator.sample(range(1, STEPS), choose([0, 1, 2])),
+        streams=choose([False, False, True]),
+        parallel=choose(["ddp", "ddp", "fsdp"]),
     )
+    if settings.parallel == "fsdp":  # it cannot follow parameters that change
+        recipe = replace(recipe, late="none", frozen=choose(["none", "always"]))
     return recipe, settings
 
 
@@ -60,11 +67,12 @@ def through_launcher(folder, recipe, settings):
     schedule = {"name": settings.schedule, **SCHEDULES[settings.schedule][1]}
     config = {
         "job": "tests.plain_loop.job:FromParts",
-        "params": {"recipe": asdict(recipe), "notes": str(notes)},
+        "params": {"recipe": asdict(recipe), "notes": str(notes), "streams": settings.streams},
         "train": {
             "steps": STEPS,
             "batch_size": settings.batch,
             "micro_batch_size": settings.micro_batch,
+            "parallel": settings.parallel,
             "workers": settings.workers,
             "clip_grad_norm": settings.clip,
             "unused_parameters": settings.finds_unused,
@@ -82,12 +90,18 @@ def through_launcher(folder, recipe, settings):
     return complete_on_ranks(make_run(folder / "run", config=folder / "config.yaml"), settings.ranks)
 
 
+def real_passes(settings, rank):
+    """Under FSDP, a rank may make more, without weight."""
+    share = len(range(rank, settings.batch, settings.ranks))
+    return math.ceil(share / (settings.micro_batch or share))
+
+
 def passes_of(notes, step, settings, are_needed):
     """The step's forward passes as they were split, or, where the split cannot matter, as one."""
     passes = [
         (rank, seed, indices)
         for rank in range(settings.ranks)
-        for seed, indices in json.loads((notes / f"{step}-{rank}").read_text())
+        for seed, indices in json.loads((notes / f"{step}-{rank}").read_text())[: real_passes(settings, rank)]
     ]
     batch = [index for *_, indices in passes for index in indices]
     assert len(set(batch)) == len(batch) == settings.batch

@@ -16,6 +16,7 @@ from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
 from launcher.config.section import leaves
 from launcher.runs.directory import Run
+from launcher.training.weights.parts import EVERYTHING, join_parts
 from tests.support.waiting import wait_until
 
 TOY = Path(__file__).with_name("toy.yaml")
@@ -39,7 +40,9 @@ def train_here(path, overrides=(), config=TOY):
 
 
 def last_checkpoint(run):
-    return torch.load(max((run / "checkpoints").glob("step-*.pt")), weights_only=True)
+    state = torch.load(max((run / "checkpoints").glob("step-*.pt")), weights_only=True)
+    join_parts(state, run / "checkpoints", EVERYTHING)
+    return state
 
 
 def metrics(run):

@@ -16,7 +16,6 @@ from launcher import Job, Output, UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
 from launcher.session.parts import checksum
-from launcher.training.weights.files import read_checkpoint
 from tests.support.ranks import complete_on_ranks, train_on_ranks
 from tests.support.runs import EXTRAS, LINE, attempts, last_checkpoint, make_run
 from tests.support.training import column, named, notes, train
@@ -72,7 +71,7 @@ def sharded(tmp_path_factory):
 
 
 def assert_alike(run, reference, **tolerance):
-    (_, ours), (_, theirs) = read_checkpoint(run), read_checkpoint(reference)
+    ours, theirs = last_checkpoint(run), last_checkpoint(reference)
     torch.testing.assert_close(dict(ours["model"]), dict(theirs["model"]), **tolerance)
     torch.testing.assert_close(ours["callbacks"][0], theirs["callbacks"][0], **tolerance)
     for key in ("train/loss", "train/grad_norm", "val/some/loss", "val/one/loss"):
@@ -113,7 +112,7 @@ def test_a_sharded_run_starts_from_and_evaluates_either_kind(tmp_path, sharded, 
 @slow
 def test_a_flipped_bit_in_a_shard_falls_back_and_its_metadata_runs_no_code(run, sharded, tmp_path):
     shutil.copytree(sharded, run)
-    newest = last_checkpoint(run)
+    newest = torch.load(Run(run).checkpoint(5), weights_only=True)
     shard = run / "checkpoints" / newest["shards"] / "__1_0.distcp"
     whole = shard.read_bytes()
     shard.write_bytes(whole[:900] + bytes([whole[900] ^ 1]) + whole[901:])
