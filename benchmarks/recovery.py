@@ -83,7 +83,8 @@ def checkpoint_pause(folder):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     model(torch.ones(298)).sum().backward()
     optimizer.step()
-    writer = CheckpointWriter(Run(make_run(folder / "pause", job="")), 2, torch.device("cpu"), lambda step: None)
+    run = Run(make_run(folder / "pause"))
+    writer = CheckpointWriter(run, run.identity(), 2, torch.device("cpu"), lambda step: None)
 
     def state(step):
         return {"step": step, "model": model.state_dict(), "optimizers": optimizer.state_dict()}

@@ -28,6 +28,8 @@ class Redirect:
         self.copies: dict[str, str] = origins["copies"]  # the place in the copy of each original file or folder
         self.editable: dict[str, str] = origins["editable"]  # folders of packages that are not on sys.path, by name
         self._real_folders: dict[str, str] = {}
+        # Half of a package must not come from the copy. Nor launcher, which has to match the supervisor's.
+        self._left_alone = {"launcher", *sys.modules}
 
     def install(self) -> None:
         sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, Redirect)]
@@ -42,6 +44,8 @@ class Redirect:
         return None
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] in self._left_alone:
+            return None
         folders = [os.fspath(folder) for folder in (sys.path if path is None else path)]
         if name in self.editable:
             folders.append(self.editable[name])
