@@ -2,6 +2,8 @@
 
 import re
 
+PEER_SECONDS = 10.0  # from a lost peer until its own failure is known: a script or torchrun can be slow to exit
+
 HARDWARE = re.compile(r"CUDA (driver )?error(?!: (out of memory|device-side))|NCCL|cuDNN|ECC|Input/output error")
 LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited|Failed to recv|Connection refused")
 

@@ -6,7 +6,6 @@ It turns a stop signal into the notice that the command expects, and tells from 
 import os
 import re
 import signal
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,13 +17,12 @@ from launcher.runs.events import read_events
 from launcher.runs.logs import Tail
 from launcher.runs.protocol import EXIT_FAILED, STOP_SIGNALS, TIME_LIMIT_WARNING, Completed, Exited, Failed, Stopped
 from launcher.supervisor import processes
-from launcher.supervisor.faults import HARDWARE, is_lost_peer
+from launcher.supervisor.faults import HARDWARE, PEER_SECONDS, is_lost_peer
 from launcher.supervisor.keeper import AWAITED, Keeper, describe_exit, reap, send
 from launcher.supervisor.program import Program, Script
 from launcher.supervisor.script_start import Place, set_variables, words_for
 
 LATE_SIGNAL_SECONDS = 0.2  # a signal to the whole job can end the command before it has reached its keeper
-PEER_SECONDS = 1.5  # for the rank that was the cause to report, before our exit makes the scheduler end it
 OUTPUT_BYTES = 12_000
 OUTPUT_LINES = 80  # torchrun's own summary takes half of them
 
@@ -132,8 +130,8 @@ class ScriptKeeper(Keeper):
                 kind = "peer"
         hardware = kind == "killed" or bool(HARDWARE.search(message))
         self._record(Failed(kind=kind, message=message, rank=rank, node=self.node, traceback=output, hardware=hardware))
-        if kind == "peer":
-            time.sleep(PEER_SECONDS)
+        if kind == "peer":  # our exit would make the scheduler end the rank that has yet to report the cause
+            signal.sigtimedwait({signal.SIGTERM}, PEER_SECONDS)
         return EXIT_FAILED
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from launcher.config.durations import to_seconds
-from launcher.runs.events import rank_events, read_progress
+from launcher.runs.events import first_failure, rank_events, read_progress
 from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
 from launcher.runs.logs import DEBUGGER_PROMPT, Tail
 from launcher.runs.protocol import (
@@ -23,6 +23,7 @@ from launcher.runs.protocol import (
     Stopped,
 )
 from launcher.supervisor.attempts import OpenAttempt
+from launcher.supervisor.faults import PEER_SECONDS
 
 POLL_SECONDS = 0.05
 LOOK_SECONDS = 0.5  # between looks at the run directory
@@ -83,12 +84,15 @@ class Watch:
                 self._signal_ranks(TIME_LIMIT_WARNING)
         events = rank_events(self.run, self.attempt.number)
         if any(isinstance(event, Failed) for event in events) or any(process.poll() for process in self.processes):
-            self._kill_within(REPORT_SECONDS)
+            self._kill_within(self._seconds_to_report(events))
         elif self._work_is_saved(events):
             self._kill_within(EXIT_SECONDS)
         elif not self.has_hung and self._is_silent() and not self._is_in_the_debugger():
             self.has_hung = True
             self._end_hung_ranks()
+
+    def _seconds_to_report(self, events: list[RankEvent]) -> float:
+        return REPORT_SECONDS
 
     def _seconds_to_save(self) -> float:
         return math.inf if read_progress(self.run, self.attempt.number) else 0  # while starting, it has nothing to save
@@ -148,6 +152,10 @@ class ScriptWatch(Watch):
         if time.monotonic() > self.next_search and not self.is_stopping:  # so that it is known if our own node dies
             self.next_search = time.monotonic() + SEARCH_SECONDS
             self.attempt.note_progress()
+
+    def _seconds_to_report(self, events: list[RankEvent]) -> float:
+        failure = first_failure(events)
+        return PEER_SECONDS if failure and failure.kind == "peer" else REPORT_SECONDS
 
     def _seconds_to_save(self) -> float:
         """A command may take no notice. A scheduler sets its own limit."""

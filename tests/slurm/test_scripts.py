@@ -24,14 +24,14 @@ TORCHRUN += "--master-addr {master_addr} --master-port {master_port}"
 ACCELERATE = "accelerate launch --multi_gpu --num_machines {nodes} --num_processes {ranks} --machine_rank {node_rank} "
 ACCELERATE += "--main_process_ip {master_addr} --main_process_port {master_port}"
 
-# Has an example wait when it prints certain steps, so that the test can step in there without changing it.
+# Has an example's rank 0 wait when it prints certain steps, so that the test can step in there without changing it.
 PAUSES = """
 import builtins, os, pathlib, signal, time
 
 def pausing_print(*values, plain=print, **options):
     plain(*values, **options)
     mark = pathlib.Path(os.environ.get("LAUNCHER_RUN", "/nonexistent"), str(values[:1])[2:9])
-    if mark.name in ("step 30", "step 60") and not mark.exists():
+    if mark.name in ("step 30", "step 60") and os.environ["RANK"] == "0" and not mark.exists():
         handler, received = signal.getsignal(signal.SIGTERM), []
         signal.signal(signal.SIGTERM, lambda *args: received.append(handler(*args)))
         mark.write_text(str(os.getpid()))

@@ -120,7 +120,7 @@ def test_a_script_that_always_fails_gives_up_and_status_has_the_rank_and_its_out
 
 
 def test_a_rank_that_only_lost_its_peer_is_not_blamed(run):
-    script = "import os, sys, time\nif os.environ['RANK'] == '1': time.sleep(0.5); sys.exit('KeyError: the cause')\n"
+    script = "import os, sys, time\nif os.environ['RANK'] == '1': time.sleep(3); sys.exit('KeyError: the cause')\n"
     script += "sys.exit('RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer')"
     ending(start_run(run, "--procs", 2, "recovery.max_failures=1", "--", PYTHON, "-c", script))
     assert launcher.status(run)["attempts"][0]["failure"]["rank"] == 1
