@@ -94,7 +94,7 @@ def test_no_line_and_no_save_falls_between_two_votes(log_every, save_every, step
 
 
 def test_slow_steps_get_a_vote_each(monkeypatch):
-    monkeypatch.setattr(time, "perf_counter", iter([0.0, 0.0, 20 * 0.11, 20 * 0.001]).__next__)
+    monkeypatch.setattr(time, "perf_counter", iter([0.0, 0.0, 20 * 0.51, 20 * 0.001]).__next__)
     (planned := schedule.Schedule(Config(), 0)).plan(0, 20)
     assert [planned.proposed_stride(20), planned.proposed_stride(20)] == [1, schedule.MAX_STEPS_PER_VOTE]
 

@@ -5,7 +5,7 @@ import time
 
 from launcher.config.schema import Config
 
-VOTE_SECONDS = 0.1  # quicker steps share a vote, which would otherwise cost as much as they do
+VOTE_SECONDS = 0.5  # quicker steps share a vote, which would otherwise cost as much as they do
 MAX_STEPS_PER_VOTE = 32  # in case the steps suddenly become slow
 LOG_EVERY_STEPS = 20
 
@@ -29,7 +29,7 @@ class Schedule:
 
     def proposed_stride(self, step: int) -> int:
         steps_per_second = (step - self._step) / (time.perf_counter() - self._time)
-        return max(1, min(int(steps_per_second * VOTE_SECONDS), 2 * self._stride, MAX_STEPS_PER_VOTE))
+        return max(1, min(int(steps_per_second * VOTE_SECONDS), 4 * self._stride, MAX_STEPS_PER_VOTE))
 
 
 def _next_multiple(step: int, every: int | None) -> float:
