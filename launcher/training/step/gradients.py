@@ -31,6 +31,10 @@ class Gradients(NamedTuple):
     outputs: list[Output]  # this rank's, without their predictions
 
 
+def vote_as_number(vote: Vote) -> float:
+    return vote.stop * _STOP + vote.save * _SAVE
+
+
 def vote_in(summed: float) -> Vote:
     return Vote(stop=summed > _STOP - _SAVE, save=summed > _SAVE / 2)
 
@@ -40,6 +44,7 @@ class Accumulator:
         self._parallel, self._train, self._world, self._scaler, self._values = parallel, train, world, scaler, values
         self._autocast = autocast(train, world.device)
         self._is_undivided = world.size == 1 and (train.micro_batch_size or train.batch_size) >= train.batch_size
+        self.weight_per_sample: float | None = None  # as the run's first batches have it
         self._zero = torch.zeros(1, device=world.device)
 
     def run(
@@ -60,8 +65,8 @@ class Accumulator:
             with self._parallel.accumulating(micro_batch):
                 with self._autocast, guard or nullcontext():
                     result = self._parallel.forward(micro_batch)
-                if self._is_undivided and result.weight:
-                    assumed_weight = result.weight
+                if index == 0:
+                    assumed_weight = self._assume_weight(result, micro_batch)
                 loss = self._weighted_loss(result, assumed_weight)
                 weight += result.weight
                 if result.loss is not None:
@@ -75,6 +80,15 @@ class Accumulator:
             outputs.append(Output(result.output.losses if result.weight else {}, counts=result.output.counts))
         return Gradients(sums, assumed_weight, outputs)
 
+    def _assume_weight(self, first: Result, micro_batch: MicroBatch) -> float:
+        """About the step's total, so that fp16 and gradient hooks meet gradients of their usual size."""
+        if self._is_undivided:
+            return first.weight or 1
+        if self.weight_per_sample is None:
+            parts = self._world.gather((first.weight, 0 if micro_batch.is_filler else len(micro_batch.samples)))
+            self.weight_per_sample = sum(weight for weight, _ in parts) / sum(size for _, size in parts) or None
+        return self._train.batch_size * (self.weight_per_sample or 1)
+
     def _weighted_loss(self, result: Result, total_weight: float) -> Tensor | None:
         if not result.weight:
             return None
@@ -87,5 +101,5 @@ class Accumulator:
 
 @lru_cache(16)
 def _on_device(vote: Vote, weight: float, device: torch.device) -> Tensor:
-    numbers = torch.tensor([vote.stop * _STOP + vote.save * _SAVE, weight], dtype=torch.float32, device="cpu")
+    numbers = torch.tensor([vote_as_number(vote), weight], dtype=torch.float32, device="cpu")
     return numbers.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else numbers
