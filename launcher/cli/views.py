@@ -94,7 +94,7 @@ def overview(found: list[Status], folder: Path) -> str:
         return f"There are no runs under {folder}/. Start one with `launcher run` or `submit`, or name a run directory."
     rows: list[tuple[object, ...]] = [("RUN", "STATE", "STEP", "ETA", "RESTARTS", "GOODPUT", "JOB", "LATEST")]
     for status in found:
-        losses = [f"{key} {number(value)}" for key, value in status.metrics.items() if key.endswith("/loss")]
+        losses = [f"{key} {number(value)}" for key, value in status.metrics.items() if f"/{key}".endswith("/loss")]
         why = status.detail
         if status.state == "failed" and status.failure:
             why = status.failure.message.partition("\n")[0]

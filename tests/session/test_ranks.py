@@ -47,6 +47,7 @@ def test_ranks_with_no_process_group_each_get_their_own_model_back(run):
     assert attempt_on(2, new_run(run, log=EACH_STEP), in_steps, stop_at=3, stop_rank=1) == [STOPPED] * 2
     results = attempt_on(2, run, in_steps)
     assert_same(results, attempt_on(2, None, in_steps, plain=True))
+    assert attempts(run) == [(0, 3, "signal"), (3, 9, "completed")]
     assert not torch.equal(*(result["model"]["last.weight"] for result in results))
 
 
