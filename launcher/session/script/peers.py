@@ -60,9 +60,9 @@ class Peers(World):
             return
         self._round += 1
         self._store.append(f"{self._round}/values", pickle.dumps((self.rank, value)))
-        if self._store.add(f"{self._round}/count", 1) == self.size:
+        if self._store.add("arrivals", 1) == self._round * self.size:
             self._store.set(f"{self._round}/ready", "")
-            for key in ("values", "count", "ready"):  # all ranks are here, so all have read the round before
+            for key in ("values", "ready"):  # all ranks are here, so all have read the round before
                 self._store.delete_key(f"{self._round - 1}/{key}")
 
     def collect(self) -> list[Any]:
