@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from benchmarks.measure import print_table
 from benchmarks.runs import CONSTANT, make_run
 from launcher import Job, Output
+from launcher.config.schema import Train
 from launcher.runs.directory import Run
 from launcher.session.checkpoint_writer import CheckpointWriter
 from launcher.training.data.sampler import StepSampler
@@ -83,7 +84,8 @@ def checkpoint_pause(folder):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     model(torch.ones(298)).sum().backward()
     optimizer.step()
-    writer = CheckpointWriter(Run(make_run(folder / "pause", job="")), 2, torch.device("cpu"), lambda step: None)
+    run = Run(make_run(folder / "pause"))
+    writer = CheckpointWriter(run, run.identity(), 2, torch.device("cpu"), lambda step: None)
 
     def state(step):
         return {"step": step, "model": model.state_dict(), "optimizers": optimizer.state_dict()}
@@ -195,7 +197,7 @@ def restart(folder, depth):
 
 def sampler_start(samples, ranks):
     def start():
-        sampler = StepSampler(range(samples), 1024, None, 0, ranks - 1, ranks)
+        sampler = StepSampler(range(samples), Train(batch_size=1024), ranks - 1, ranks)
         sampler.start_step = 5 * sampler.steps_per_epoch - 1
         next(iter(sampler))
 

@@ -42,6 +42,7 @@ def test_the_config_page_has_every_key_and_no_other():
     [
         ("jobs.occupancy_flow:OccupancyFlow", "occupancy-job.md"),
         ("jobs.radiance_field:RadianceField", "radiance-field.md"),
+        ("jobs.language_model:LanguageModel", "language-model.md"),
     ],
 )
 def test_the_jobs_params_are_documented(job, page):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from launcher.config.durations import to_seconds
-from launcher.runs.events import rank_events, read_progress
+from launcher.runs.events import first_failure, rank_events, read_progress
 from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
 from launcher.runs.logs import DEBUGGER_PROMPT, Tail
 from launcher.runs.protocol import (
@@ -23,6 +23,7 @@ from launcher.runs.protocol import (
     Stopped,
 )
 from launcher.supervisor.attempts import OpenAttempt
+from launcher.supervisor.faults import PEER_SECONDS
 
 POLL_SECONDS = 0.05
 LOOK_SECONDS = 0.5  # between looks at the run directory
@@ -83,12 +84,15 @@ class Watch:
                 self._signal_ranks(TIME_LIMIT_WARNING)
         events = rank_events(self.run, self.attempt.number)
         if any(isinstance(event, Failed) for event in events) or any(process.poll() for process in self.processes):
-            self._kill_within(REPORT_SECONDS)
+            self._kill_within(self._seconds_to_report(events))
         elif self._work_is_saved(events):
             self._kill_within(EXIT_SECONDS)
         elif not self.has_hung and self._is_silent() and not self._is_in_the_debugger():
             self.has_hung = True
             self._end_hung_ranks()
+
+    def _seconds_to_report(self, events: list[RankEvent]) -> float:
+        return REPORT_SECONDS
 
     def _seconds_to_save(self) -> float:
         return math.inf if read_progress(self.run, self.attempt.number) else 0  # while starting, it has nothing to save
@@ -134,6 +138,8 @@ class ScriptWatch(Watch):
     def __init__(self, attempt: OpenAttempt, signals: list[int], has_its_run: Callable[[], bool]) -> None:
         assert attempt.signs
         self.signs, self.command = attempt.signs, attempt.signs.command
+        self.last_stamp: object = None
+        self.next_stamp = 0.0
         super().__init__(attempt, signals, has_its_run)
         self.heartbeat = Heartbeat(self.run, hang_seconds=10)  # for `status` alone
         self.next_search = time.monotonic() + SEARCH_SECONDS
@@ -147,6 +153,10 @@ class ScriptWatch(Watch):
             self.next_search = time.monotonic() + SEARCH_SECONDS
             self.attempt.note_progress()
 
+    def _seconds_to_report(self, events: list[RankEvent]) -> float:
+        failure = first_failure(events)
+        return PEER_SECONDS if failure and failure.kind == "peer" else REPORT_SECONDS
+
     def _seconds_to_save(self) -> float:
         """A command may take no notice. A scheduler sets its own limit."""
         if self.attempt.allocation or read_progress(self.run, self.attempt.number):
@@ -158,7 +168,11 @@ class ScriptWatch(Watch):
         return have_exited or any(isinstance(event, Stopped) for event in events)
 
     def _stamp(self) -> object:
-        return self.command.watch and self.signs.stamp()
+        """Read seldom, since it may open a file for every rank."""
+        if self.command.watch and time.monotonic() >= self.next_stamp:
+            self.next_stamp = time.monotonic() + self.hang_seconds / 20
+            self.last_stamp = self.signs.stamp()
+        return self.last_stamp
 
     def _is_silent(self) -> bool:
         return self.command.watch is not None and self.watchdog.has_tripped()

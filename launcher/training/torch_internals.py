@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from launcher.training.sharding.tensors import own_part
+
 
 def scale_and_check(tensors: list[Tensor], factor: Tensor, is_bad: Tensor) -> None:
     """Multiplies dense float32 tensors by `factor`, and sets `is_bad` to 1 if a value is not finite.
@@ -23,12 +25,12 @@ def skip_update_if(optimizer: torch.optim.Optimizer, condition: Tensor) -> None:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(targets, sources)
+        torch._foreach_copy_(list(map(own_part, targets)), list(map(own_part, sources)))
 
 
 def lerp_all(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
     if targets:
-        torch._foreach_lerp_(targets, ends, weight)
+        torch._foreach_lerp_(list(map(own_part, targets)), list(map(own_part, ends)), weight)
 
 
 def stored_values(sparse: Tensor) -> Tensor:
@@ -44,6 +46,11 @@ def saved_buffers(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
         if name not in module._non_persistent_buffers_set
     }
+
+
+def registries(root: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which modules keep their children and parameters. Counting these is far faster than a walk."""
+    return [each for module in root.modules() for each in (module._modules, module._parameters) if each]
 
 
 def has_reduced_all(ddp: DistributedDataParallel) -> bool:

@@ -32,8 +32,9 @@ def place_in_script() -> tuple[int, int]:
 class Peers(World):
     _store: Any  # the stubs of Store lack some of its methods
 
-    def __init__(self, rank: int, size: int, store: dist.Store | None) -> None:
+    def __init__(self, rank: int, size: int, store: dist.Store | None, server: dist.Store | None = None) -> None:
         super().__init__(rank, size, torch.device("cpu"), store)
+        self._server = server  # on rank 0 it may serve the store, and only for as long as it is held
         self._round = 0
         self._announced: Any = None
 
@@ -50,7 +51,7 @@ class Peers(World):
         store.set_timeout(FOR_EVER)
         # torchrun's store outlives its restarts.
         prefix = f"launcher-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_joins)}"
-        return cls(rank, size, dist.PrefixStore(prefix, store))
+        return cls(rank, size, dist.PrefixStore(prefix, store), shared)
 
     def announce(self, value: Any) -> None:
         """The half of `gather` that does not wait. `collect` must come before the next one."""
@@ -59,9 +60,9 @@ class Peers(World):
             return
         self._round += 1
         self._store.append(f"{self._round}/values", pickle.dumps((self.rank, value)))
-        if self._store.add(f"{self._round}/count", 1) == self.size:
+        if self._store.add("arrivals", 1) == self._round * self.size:
             self._store.set(f"{self._round}/ready", "")
-            for key in ("values", "count", "ready"):  # all ranks are here, so all have read the round before
+            for key in ("values", "ready"):  # all ranks are here, so all have read the round before
                 self._store.delete_key(f"{self._round - 1}/{key}")
 
     def collect(self) -> list[Any]:

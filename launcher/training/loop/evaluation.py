@@ -13,18 +13,23 @@ from launcher.training.model.growth import regrow
 from launcher.training.model.model import Model
 from launcher.training.validation.validator import Validator
 from launcher.training.weights.files import trained_weights
+from launcher.training.weights.parts import WEIGHTS
 
 
 class Evaluation:
     def __init__(self, session: RankSession, cleanup: ExitStack) -> None:
         self._session = session
-        saved = session.load_checkpoint()
+        saved = session.load_checkpoint(mapped=True)
         self._model = model = Model(session)
         with session.world.first_goes_first():
             self._validator = Validator(model.job, session)
         if not self._validator.datasets:
             raise UserError(f"{session.config.job} has no val_data(), so there is nothing to evaluate. Add one.")
-        model.start(cleanup, is_new=saved is None)
+        model.start(
+            {f"val_data()[{name!r}]": each for name, each in self._validator.datasets.items()},
+            cleanup,
+            is_new=saved is None,
+        )
         if saved:
             self._restore(saved)
         # It has no training to end, and the result that it watches may be of another dataset.
@@ -46,8 +51,11 @@ class Evaluation:
 
     def _restore(self, saved: dict[str, Any]) -> None:
         session, job, hooks = self._session, self._model.job, self._model.hooks
+        self._model.join_parts(saved, WEIGHTS)
         regrow(job, hooks, saved, job.train_data, session.config.train, session.world.device)
         load_weights(job, trained_weights(saved), session.run.checkpoint(saved["step"]))
+        if "dataset" in saved:
+            self._model.settings.load_state_dict(saved["dataset"])
         job.progress = Progress(*saved["progress"])
         # An evaluation may leave callbacks out, or bring others.
         names = [entry["name"] for entry in saved["config"]["callbacks"]]

@@ -1,4 +1,4 @@
-"""How the ranks share a step. This is the way of a rank that is alone; ddp.py has that of several."""
+"""How the ranks share a step. This is the way of a rank that is alone; ddp.py and fsdp.py have those of several."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -41,7 +41,7 @@ class OneRank:
         return nullcontext()
 
     def forward(self, micro_batch: MicroBatch) -> Result:
-        return read_output(self._forward(micro_batch.batch), len(micro_batch.samples))
+        return read_output(self._forward(micro_batch.batch), len(micro_batch.samples), micro_batch.is_filler)
 
     def backward(self, loss: Tensor | None) -> None:
         if loss is not None:

@@ -1,9 +1,10 @@
 """Starts a run from the weights in train.init_from."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -12,19 +13,25 @@ from launcher.training.names import listed
 from launcher.training.weights.files import read_weights
 from launcher.training.weights.keys import match_keys, shape_of
 
+if TYPE_CHECKING:
+    from launcher.training.sharding.mesh import Mesh
+
 _SKIP = "To start a part afresh, name it in train.init_skip, as in ['head.*']."
 
 
-def initialise(job: nn.Module, source: Path, skip: Sequence[str] = ()) -> str:
+def initialise(job: nn.Module, source: Path, skip: Sequence[str] = (), mesh: "Mesh | None" = None) -> str:
     """Loads the weights. Returns a line that names the keys which only one side has."""
-    weights, line = weights_for(job, source, skip)
+    weights, line = weights_for(job, source, skip, **({"empty": mesh.empty} if mesh else {}))
+    if mesh:
+        own = job.state_dict()
+        weights = {key: mesh.cut(value, own.get(key)) for key, value in weights.items()}
     job.load_state_dict(weights, strict=False)
     return line
 
 
-def weights_for(job: nn.Module, source: Path, skip: Sequence[str]) -> tuple[dict[str, Any], str]:
+def weights_for(job: nn.Module, source: Path, skip: Sequence[str], **placing: Any) -> tuple[dict[str, Any], str]:
     """The file's weights under the job's keys. Raises if some were meant to load and would not."""
-    weights, whole = read_weights(source), job.state_dict(keep_vars=True)
+    weights, whole = read_weights(source, **placing), job.state_dict(keep_vars=True)
     for pattern in skip:
         if not any(_is_named(key, [pattern]) for key in whole):
             raise UserError(f"train.init_skip: {pattern!r} matches none of the job's keys: {listed(list(whole))}.")
@@ -53,7 +60,9 @@ def weights_for(job: nn.Module, source: Path, skip: Sequence[str]) -> tuple[dict
             f"train.init_from: the job's {listed(list(missing))} would stay random, while {source} has "
             f"{listed(list(unexpected))} left over. Rename those in the file. {_SKIP}"
         )
-    return {key: weights[theirs] for key, theirs in matches.items()}, (
+    # A module's own loading hook may know what to do with a key that is left over.
+    passed_on = {key: value for key, value in unexpected.items() if key not in whole}
+    return passed_on | {key: weights[theirs] for key, theirs in matches.items()}, (
         f"Started from the weights in {source}. Missing keys: {listed(list(missing)) or 'none'}. "
         f"Unexpected keys: {listed(list(unexpected)) or 'none'}."
     )
@@ -64,7 +73,9 @@ def _is_named(key: str, patterns: Sequence[str]) -> bool:
 
 
 def _look_renamed(missing: Mapping[str, Any], unexpected: Mapping[str, Any]) -> bool:
-    """Whether what is left over has the shapes of what is missing. A single vector may be chance."""
-    left_over = {shape_of(value) for value in unexpected.values()}
-    alike = [shape for value in missing.values() if (shape := shape_of(value)) and shape in left_over]
-    return len(alike) > 1 or any(len(shape) > 1 for shape in alike)
+    """Whether most of one side has the shapes of the other. A vector, or one layer among others, may be chance."""
+    wanted, left_over = (Counter(filter(None, map(shape_of, side.values()))) for side in (missing, unexpected))
+    pairs = wanted & left_over
+    if pairs.total() == 1 and len(next(iter(pairs))) == 1:
+        return False
+    return 2 * pairs.total() > left_over.total() or 2 * pairs.total() > max(wanted.total(), 4)
