@@ -49,7 +49,7 @@ def test_it_learns_what_a_bigram_model_cannot_and_resumes_exactly(tmp_path):
     settings = (
         TINY
         | texts(tmp_path)
-        | {"train.steps": 80, "optimizers.default": {"lr": 0.02, "schedule": {"warmup_steps": 5}}}
+        | {"train.steps": 150, "optimizers.default": {"lr": 0.01, "schedule": {"warmup_steps": 5}}}
     )
     run = assert_resumes_exactly(tmp_path, settings, CONFIGS / "demo.yaml", steps=(7, 25))
     [model], [bigram], [loss] = (

@@ -1,4 +1,4 @@
-"""Compact batches, expanded on the device."""
+"""Compact batches, expanded on the device, with no host sync and no graph break."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 from jobs.occupancy_flow.raster.grids import Waypoints
+from jobs.occupancy_flow.raster.sample import INPUTS, TABLES
+
+# What a model's `forward` may take, and the input that each argument comes from.
+ARGUMENTS = {"road_map" if name == "map" else name: name for name in INPUTS} | {
+    f"{name}_valid": name for name in TABLES
+}
 
 
 class Batch(NamedTuple):
-    """What the model and the loss read: float32, except for the boolean `actors_valid`."""
+    """The standard inputs and the truth: float32, except for the boolean `actors_valid`."""
 
     history: Tensor  # [B, 2, T, 2H, 2W]: vehicles; pedestrians or cyclists. The current step is last.
     flow: Tensor  # [B, 2, 2H, 2W]: vehicles' (dx, dy) in cells, from the current step back to the first
@@ -37,12 +43,24 @@ def expand_truth(batch: Mapping[str, Any]) -> Waypoints:
     return Waypoints(observed, occluded, flow, flow_origin)
 
 
+def expand_argument(batch: Mapping[str, Any], name: str, grid_width: int) -> Tensor:
+    """One of the `ARGUMENTS`: a float32 grid with its channels first, a table, or a table's boolean mask."""
+    if name == "history":
+        return _unpack(batch[name], 2 * grid_width)
+    if name in ("flow", "step_flow"):
+        return batch[name].movedim(-1, -3).float()
+    if name in ("road_map", "wide_map"):
+        return batch[ARGUMENTS[name]].float() / 255
+    return batch[name]
+
+
 def expand(batch: Mapping[str, Any]) -> Batch:
-    """Expands collated samples where they lie, with no host sync and no graph break."""
+    """Expands collated samples that have the standard inputs."""
+    width = batch["map"].shape[-1]
     return Batch(
-        history=_unpack(batch["history"], batch["flow"].shape[-2]),
-        flow=batch["flow"].permute(0, 3, 1, 2),
-        map=batch["map"].float() / 255,
+        history=expand_argument(batch, "history", width),
+        flow=expand_argument(batch, "flow", width),
+        map=expand_argument(batch, "road_map", width),
         actors=batch["actors"],
         actors_valid=batch["actors_valid"],
         truth=expand_truth(batch) if "true_flow" in batch else None,

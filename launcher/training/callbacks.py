@@ -124,7 +124,7 @@ class Ema(Callback):
 
     def on_validation_start(self) -> None:
         self._trained = [value.clone() for value in self._live()]
-        copy_all(self._live(), list(self.average.values()))
+        copy_all(self._live(), list((self.average | self._whole_numbers()).values()))
 
     def on_validation_end(self, results: Mapping[str, float]) -> None:
         copy_all(self._live(), self._trained)
@@ -132,15 +132,16 @@ class Ema(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         # Under every name of a tied tensor, so that the average can stand in for the weights.
-        averages = {id(getattr(*self._homes[name])): mean for name, mean in self.average.items() if name in self._homes}
+        whole = self._whole_numbers()
+        used = {id(getattr(*home)): whole.get(name, self.average[name]) for name, home in self._homes.items()}
         tensors = {name: id(getattr(*home)) for name, home in _weights_of(self.job).items()}
-        state: dict[str, Any] = {
-            "average": {name: averages[tensor] for name, tensor in tensors.items() if tensor in averages}
-        }
-        return state | ({"left_out": sorted(self._left_out)} if self._left_out else {})
+        rest = {"unused": {name: self.average[name] for name in whole}, "left_out": sorted(self._left_out)}
+        average = {name: used[tensor] for name, tensor in tensors.items() if tensor in used}
+        return {"average": average} | {key: value for key, value in rest.items() if value}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.average, self._left_out = state["average"], set(state.get("left_out", ()))
+        self.average = state["average"] | state.get("unused", {})
+        self._left_out = set(state.get("left_out", ()))
 
     def _on_parameters_changed(self) -> None:
         """Starts an average for each weight that has none yet. One that is frozen later keeps its own."""
@@ -163,11 +164,16 @@ class Ema(Callback):
     def _takes(self, name: str, value: Tensor) -> bool:
         if isinstance(value, nn.Parameter):
             return value.requires_grad
-        if not value.is_floating_point() or value.layout is not torch.strided or name.endswith("mask"):
-            return False  # counters and masks stay as they are
+        if not value.is_floating_point() or value.layout is not torch.strided:
+            return False
         if not value.isfinite().all():
             self._left_out.add(name)  # its average would be NaN, so it stays out even once it is finite
         return name not in self._left_out
+
+    def _whole_numbers(self) -> dict[str, Tensor]:
+        """A buffer of whole numbers is a counter or a mask, whatever its dtype, and stands as it is."""
+        buffers = {name: getattr(*home) for name, home in self._homes.items() if name not in self._parameters}
+        return {name: value.detach() for name, value in buffers.items() if torch.equal(value, value.round())}
 
     def _live(self) -> list[Tensor]:
         return [getattr(*home).detach() for home in self._homes.values()]

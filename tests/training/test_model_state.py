@@ -205,11 +205,13 @@ class Buffered(Line):
         self.half_weight = nn.Parameter(torch.ones((), dtype=torch.bfloat16))
         self.register_buffer("mask", torch.tensor([0, -torch.inf]))
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+        self.register_buffer("counter", torch.zeros(()))
         self.register_buffer("rebound", torch.zeros(()))
 
     def after_step(self):
         self.steps += 1
-        self.rebound = self.steps.float()
+        self.rebound = self.steps + 0.5
+        self.counter += 1
         self.half_weight.data.fill_(2)
 
     def forward(self, batch):
@@ -226,13 +228,13 @@ def test_the_average_is_right_for_every_dtype_and_buffer_and_in_a_subclass(run, 
     train(run, Buffered, {"callbacks": [{"name": named(OwnEma), "decay": 0.9}]}, stops=[4])
     rebound, half = 0.0, 1.0
     for step in range(1, 9):
-        rebound += (step - rebound) * 9 / (step + 9)
+        rebound += (step + 0.5 - rebound) * 9 / (step + 9)
         half += (2 - half) * 9 / (step + 9)
     assert last_checkpoint(run)["callbacks"][0]["average"]["half_weight"].item() == pytest.approx(half, rel=1e-6) != 2
     export_weights(run, tmp_path / "out.pt")
     exported = torch.load(tmp_path / "out.pt", weights_only=True)
     assert exported["rebound"].item() == pytest.approx(rebound) == column(run, "val/same/rebound")[-1]
-    assert (exported["steps"], exported["mask"].tolist()) == (8, [0, -torch.inf])
+    assert (exported["steps"], exported["counter"], exported["mask"].tolist()) == (8, 8, [0, -torch.inf])
     assert exported["half_weight"].dtype is torch.bfloat16
 
 
