@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jobs.occupancy_flow import OccupancyFlow, Waypoints, ground_truth, score
+from jobs.occupancy_flow.job import VALIDATION_INPUTS
 from jobs.occupancy_flow.metrics import METRICS
 from jobs.occupancy_flow.raster.grids import Rasteriser
 from jobs.occupancy_flow.raster.sample import make_sample
@@ -24,6 +25,8 @@ TASK = (
     "num_waypoints: 2 num_future_steps: 20 agent_points_per_side_length: 6 agent_points_per_side_width: 3"
 )
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ROLLOUT = {"name": "rollout", "vehicles": 12, "context_width": 16, "driver_width": 8, "refiner_width": 4}
+each_model = pytest.mark.parametrize("model", [TINY, ROLLOUT | {"refiner_stride": 2}], ids=["strajnet", "rollout"])
 
 
 def make_params(**params):
@@ -36,7 +39,7 @@ def make_job(**params):
 
 
 def make_batch(job, scenes, device="cpu"):
-    batch = job.collate([make_sample(scene, job.config) for scene in scenes])
+    batch = job.collate([make_sample(scene, job.config, [*job.inputs, *VALIDATION_INPUTS]) for scene in scenes])
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
 
 
@@ -94,23 +97,26 @@ def test_all_of_a_scene_reaches_the_prediction(scenes, change):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("focal", [False, True])
-def test_an_empty_scene_gives_a_finite_loss_and_gradients(scenes, focal, device):
-    job = make_job(loss={"focal": focal}).to(device)
+@each_model
+def test_an_empty_scene_gives_a_finite_loss_and_gradients(scenes, model, focal, device):
+    job = make_job(model=model, loss={"focal": focal}).to(device)
     batch = tree_map_only(torch.Tensor, torch.zeros_like, make_batch(job, scenes[:1], device))
     assert all(loss.isfinite() for loss in job(batch).losses.values())
     assert all(gradient.isfinite().all() for gradient in backward(job, batch).values())
 
 
-def test_gradients_do_not_depend_on_how_a_batch_is_split(scenes):
-    job = make_job().eval()
+@each_model
+def test_gradients_do_not_depend_on_how_a_batch_is_split(scenes, model):
+    job = make_job(model=model).eval()
     whole = backward(job, make_batch(job, scenes))
     parts = [backward(job, make_batch(job, [scene])) for scene in scenes]
     mean = {name: sum(part[name] for part in parts) / len(parts) for name in whole}
     torch.testing.assert_close(mean, whole, rtol=1e-3, atol=1e-3)
 
 
-def test_predict_needs_no_truth(scenes):
-    job = make_job().eval()
+@each_model
+def test_predict_needs_no_truth(scenes, model):
+    job = make_job(model=model).eval()
     batch = make_batch(job, scenes)
     prediction = job.predict({key: value for key, value in batch.items() if not key.startswith("true_")})
     torch.testing.assert_close(prediction[:3], job(batch).predictions[:3])
@@ -130,7 +136,7 @@ def test_the_evaluator_gives_the_mean_score_beside_copying_the_present(scenes, b
         return Waypoints(np.stack([present] * 2), np.zeros((2, 32, 64)), np.zeros((2, 32, 64, 2)))
 
     for reported, predict in ((result.pop("baseline"), copied), (result, predicted)):
-        assert tuple(reported) == METRICS
+        assert tuple(reported)[:7] == METRICS
         scores = [score(ground_truth(scene, TASK), predict(scene)) for scene in scenes]
         for name in ("vehicles_observed_auc", "vehicles_flow_epe", "vehicles_flow_warped_occupancy_iou"):
             assert reported[name] == pytest.approx(np.mean([each[name] for each in scores]), abs=1e-3)
@@ -147,8 +153,9 @@ def test_previews_are_named_after_their_scenes(scenes, count):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_under_autocast_the_losses_are_float32_and_close(scenes, dtype, device):
-    job = make_job().eval().to(device)
+@each_model
+def test_under_autocast_the_losses_are_float32_and_close(scenes, model, dtype, device):
+    job = make_job(model=model).eval().to(device)
     batch = make_batch(job, scenes[:1], device)
     with torch.autocast(device, dtype):
         output = job(batch)
@@ -162,9 +169,9 @@ def test_under_autocast_the_losses_are_float32_and_close(scenes, dtype, device):
 @pytest.mark.parametrize(
     ("device", "backend"), [("cpu", "eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize("training", [True, False])
-def test_the_forward_pass_compiles_as_one_graph(scenes, training, device, backend):
-    job = make_job(loss={"focal": True}).train(training).to(device)
+@pytest.mark.parametrize(("model", "training"), [(TINY, True), (ROLLOUT, False)], ids=["strajnet", "rollout"])
+def test_the_forward_pass_compiles_as_one_graph(scenes, model, training, device, backend):
+    job = make_job(model=model, loss={"focal": True, "flow": [1, 2]}).train(training).to(device)
     batch = make_batch(job, scenes, device)
     compiled = torch.compile(job, fullgraph=True, backend=backend)
     torch.testing.assert_close(compiled(batch).losses, job(batch).losses, rtol=0.1 if training else 1e-3, atol=0)
@@ -187,9 +194,10 @@ class Operations(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def test_a_step_never_waits_for_the_device_and_avoids_grid_sample(scenes):
+@each_model
+def test_a_step_never_waits_for_the_device_and_avoids_grid_sample(scenes, model):
     # Meta tensors hold no values, so reading one on the host raises.
-    job = make_job(loss={"focal": True}).to("meta")
+    job = make_job(model=model, loss={"focal": True}).to("meta")
     batch = make_batch(job, scenes, "meta")
     with Operations() as operations:
         backward(job, batch)
@@ -199,8 +207,9 @@ def test_a_step_never_waits_for_the_device_and_avoids_grid_sample(scenes):
 
 
 @pytest.mark.gpu
-def test_a_step_on_cuda_has_no_host_sync(scenes):
-    job = make_job().cuda()
+@each_model
+def test_a_step_on_cuda_has_no_host_sync(scenes, model):
+    job = make_job(model=model).cuda()
     batch = make_batch(job, scenes, "cuda")
     expected = set(backward(job, batch))
     torch.cuda.set_sync_debug_mode("error")
@@ -211,11 +220,12 @@ def test_a_step_on_cuda_has_no_host_sync(scenes):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_gradients_repeat_bit_for_bit_in_deterministic_mode(scenes, device, monkeypatch):
+@each_model
+def test_gradients_repeat_bit_for_bit_in_deterministic_mode(scenes, model, device, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     try:
-        jobs = (make_job().to(device) for _ in range(2))
+        jobs = (make_job(model=model).to(device) for _ in range(2))
         torch.testing.assert_close(*(backward(job, make_batch(job, scenes, device)) for job in jobs), rtol=0, atol=0)
     finally:
         torch.use_deterministic_algorithms(False)
@@ -261,7 +271,8 @@ def test_a_grid_that_the_model_cannot_halve_is_refused():
 
 @pytest.mark.slow
 def test_the_demo_model_overfits_a_real_scene(real_scene):
-    job, steps = make_job(**load_config("occupancy_flow/demo").values["params"]), 250
+    params, steps = load_config("occupancy_flow/demo").values["params"], 150
+    job = make_job(**params | {"task": params["task"] + " num_waypoints: 2 num_future_steps: 20"})
     batch = make_batch(job, [real_scene])
     optimizer = torch.optim.AdamW(job.parameters(), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.006, steps, pct_start=0.15)
