@@ -87,7 +87,8 @@ def _show_with_a_bar(echo: _Echo, has_ended: threading.Event) -> None:
             sys.stdout.write(text)
             text, status = "", status_of(echo.run)
             if status.latest and status.latest is status.history.attempts[-1]:
-                loss = f"  loss {number(status.metrics['train/loss'])}" if "train/loss" in status.metrics else ""
+                losses = [status.metrics[key] for key in ("train/loss", "loss") if key in status.metrics]
+                loss = f"  loss {number(losses[0])}" if losses else ""
                 eta = f"  {duration(status.eta_seconds)} left" if status.eta_seconds else ""
                 steps = f"step {status.step}" + (f"/{status.total_steps}" if status.total_steps else "")
                 bar.update(task, completed=status.step, total=status.total_steps, description=steps + loss + eta)

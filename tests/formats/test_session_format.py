@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+from launcher.training.weights.export import export_weights
 from tests.support.attempts import attempt
 from tests.support.runs import attempts, metrics
 
@@ -19,3 +21,9 @@ def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_the_result_that_it_wo
     assert result == pytest.approx(json.loads((STORED / "result.json").read_text()), rel=1e-5)
     assert attempts(run) == [(0, 5, "signal"), (5, 9, "completed")]
     assert [line["step"] for line in metrics(run)] == [3, 6, 9]
+
+
+def test_its_model_can_be_exported(tmp_path):
+    assert export_weights(STORED / "run", tmp_path / "out.pt") == 5
+    saved = torch.load(STORED / "run" / "checkpoints" / "step-000000005.pt", weights_only=True)
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt", weights_only=True), saved["objects"]["model"])

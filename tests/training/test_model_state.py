@@ -150,7 +150,9 @@ class Baseline(Line):
     def forward(self, batch):
         own, modern, legacy = self.generators
         draws = int(batch[0].sum())  # so that the ranks' generators drift apart
-        noise = torch.rand(draws, generator=own).sum() + modern.random() + legacy.rand() + self.python.random()
+        noise = (
+            torch.rand(draws, generator=own).sum() + modern.random() + legacy.rand(draws).sum() + self.python.random()
+        )
         self.baseline += 0.1 * (batch[0].mean().item() - self.baseline)
         return Output({"fit": (self.weight - self.baseline - 0.1 * getattr(self, "shift", 0) - noise).square()})
 
@@ -161,7 +163,7 @@ def test_each_rank_gets_its_own_state_back(tmp_path):
     stopped = train(tmp_path / "stopped", Baseline, settings, ranks=2, stops=[2, 4])
     assert_same_bits(stopped, train(tmp_path / "straight", Baseline, settings, ranks=2))
     first, second = last_checkpoint(stopped)["rank_differences"]
-    assert not first and {path[-1] for path, _ in second} == {"_extra_state", "seen", "generators.0"}
+    assert not first and {path[-1] for path, _ in second} == {"_extra_state", "seen", "generators.0", "generators.2"}
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
-from launcher.session.plain_state import as_plain
+from launcher.session.plain_state import as_plain, from_plain
 from launcher.session.world import World
 from launcher.training.objects.digest import digest
 
@@ -40,4 +40,4 @@ def _outline(value: Any) -> Any:
 def _differences(value: Any, outline: Any, path: tuple[Any, ...]) -> Differences:
     if type(value) in (dict, OrderedDict) and isinstance(outline, dict) and value.keys() == outline.keys():
         return [each for name in value for each in _differences(value[name], outline[name], (*path, name))]
-    return [] if _outline(value) == outline else [(path, as_plain(value, path))]
+    return [] if _outline(value) == outline else [(path, from_plain(as_plain(value, path)))]  # on the CPU

@@ -10,7 +10,7 @@ import torch
 from launcher.errors import UserError, suggestion
 from launcher.runs.files import publishing
 from launcher.training.names import listed
-from launcher.training.weights.files import evaluation_weights, read_checkpoint
+from launcher.training.weights.files import read_trained
 from launcher.training.weights.loading import load_job
 
 log = logging.getLogger(__name__)
@@ -18,12 +18,11 @@ log = logging.getLogger(__name__)
 
 def export_weights(run: str | Path, out: Path, module: str | None = None) -> int:
     """Writes a state dict, of the job or of one `module` in it. Returns its step."""
-    path, state = read_checkpoint(run)
+    path, step, weights = read_trained(run)
     if out.resolve().parent == path.parent:
         raise UserError(f"{out} is among the checkpoints, and could replace one. Choose another folder.")
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file in it, such as {out / 'model.safetensors'}.")
-    weights = evaluation_weights(state)
     if module:
         weights = _part_of(weights, module)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +31,7 @@ def export_weights(run: str | Path, out: Path, module: str | None = None) -> int
             file.write(_as_safetensors(weights))
         else:
             torch.save(weights, file)
-    return state["step"]
+    return step
 
 
 def export_pretrained(run: str | Path, out: Path, module: str | None) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 from launcher.errors import UserError
 from launcher.runs.directory import Run
@@ -54,6 +54,8 @@ def read_checkpoint(name: str | Path, with_weights: bool = True) -> tuple[Path, 
     """Of a run, its newest whole one."""
     path = _find(name)
     state = _read(path)
+    if _is_of_a_script(state):
+        raise UserError(f"{path} was saved by a script, and this needs a Job's. `export` gives its weights.")
     if not _is_checkpoint(state):
         raise UserError(
             f"{path} is not a launcher checkpoint. To use its weights, submit a config with train.init_from={path}."
@@ -70,6 +72,8 @@ def read_weights(name: str | Path, **placing: Any) -> dict[str, Any]:
     if _is_checkpoint(state):
         join_parts(state, path.parent, WEIGHTS, **placing)
         return evaluation_weights(state)
+    if _is_of_a_script(state):
+        state = state.get("objects") or state.get("lightning") or _hugging_face_weights(state["files"])
     while key := _key_of_weights(state):
         state = state[key]
     if not _holds_tensors(state):
@@ -80,6 +84,16 @@ def read_weights(name: str | Path, **placing: Any) -> dict[str, Any]:
         )
         raise UserError(f"{path} holds no state dict, neither plain nor under {', '.join(_USUAL_KEYS)}. {has}")
     return {str(key): value for key, value in state.items() if not isinstance(value, _Skipped)}
+
+
+def read_trained(name: str | Path) -> tuple[Path, int, dict[str, Any]]:
+    """The file, step and weights of a Job's checkpoint or a script's."""
+    path = _find(name)
+    state = _read(path)
+    if not _is_of_a_script(state):
+        _, state = read_checkpoint(path)
+        return path, state["step"], evaluation_weights(state)
+    return path, state["step"], read_weights(path)
 
 
 def _key_of_weights(state: Any) -> str | None:
@@ -98,6 +112,15 @@ def _holds_tensors(state: Any) -> bool:
 
 def _is_checkpoint(state: Any) -> bool:
     return isinstance(state, dict) and {"format", "config", "loop"} <= state.keys()
+
+
+def _is_of_a_script(state: Any) -> bool:
+    return isinstance(state, dict) and {"format", "kind", "ranks"} <= state.keys()
+
+
+def _hugging_face_weights(files: Mapping[str, Any]) -> dict[str, Any]:
+    shards = [bytes(data.numpy()) for name, data in files.items() if name.endswith(".safetensors")]
+    return {key: value for shard in shards for key, value in load(shard).items()}
 
 
 def _find(name: str | Path) -> Path:
