@@ -18,8 +18,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import launcher
 from launcher.integrations.lightning import LauncherCallback
 from launcher.runs.directory import Run
+from launcher.training.weights.files import read_weights
 from tests.support.attempts import STOPPED, attempt, new_run, term
-from tests.support.runs import attempts, metrics
+from tests.support.runs import attempts, last_checkpoint, metrics
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -95,6 +96,7 @@ def test_a_stateful_loader_gives_the_same_bits_wherever_it_stops(run, options):
     stops = [1, 2, 4, 5, 7, 12]
     assert resumed(run, stops, StatefulDataLoader, **options) == fit(StatefulDataLoader, **options)
     assert [end for _, end, _ in attempts(run)] == [*stops, 12]
+    torch.testing.assert_close(read_weights(run), last_checkpoint(run)["lightning"]["state_dict"])
     assert not any(each["notes"] for each in launcher.status(run)["attempts"])
 
 

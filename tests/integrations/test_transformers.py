@@ -9,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 import launcher
 from launcher.integrations.transformers import LauncherCallback
 from launcher.runs.directory import Run
+from launcher.training.weights.files import read_weights
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import attempts, metrics
 
@@ -73,6 +74,8 @@ def test_it_gives_the_same_bits_wherever_it_stops(run):
     assert [line["step"] for line in metrics(run) if "loss" in line] == list(range(1, 13))
     assert [line["step"] for line in metrics(run) if "eval_loss" in line] == [4, 8, 12]
     assert sorted(path.name for path in Run(run).checkpoints.iterdir()) == [f"step-{step:09}.pt" for step in (5, 7, 12)]
+    exported = read_weights(run)
+    assert exported["network.0.weight"].flatten().tolist() == straight["weights"][:8]
 
 
 @pytest.mark.parametrize(
