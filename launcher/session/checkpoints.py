@@ -46,7 +46,7 @@ def damage_in(path: Path) -> str | None:
 def parts_of(path: Path) -> Parts:
     state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     return (
-        state["parts"]
+        state.get("parts", {})
         if isinstance(state, dict) and state.get("format") == FORMAT_WITH_PARTS and "loop" in state
         else {}
     )
@@ -56,10 +56,8 @@ def load(path: Path, mapped: bool = False) -> dict[str, Any]:
     """`mapped` tensors are read only when they are used, so they must not outlive the file."""
     state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     version = state.get("format") if isinstance(state, dict) and ("loop" in state or "ranks" in state) else None
-    if isinstance(version, int) and version > FORMAT_WITH_PARTS:
-        raise UserError(
-            f"{path} has format {version}; this launcher reads up to {FORMAT_WITH_PARTS}. Upgrade launcher."
-        )
+    if isinstance(version, int) and version > (newest := FORMAT_WITH_PARTS if "parts" in state else FORMAT):
+        raise UserError(f"{path} has format {version}; this launcher reads up to {newest}. Upgrade launcher.")
     return from_plain(state)
 
 
