@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
 
-.PHONY: venv demo test test-newer-slurm quick lint chaos plain-loop conformance bench test-gpu
+.PHONY: venv demo test test-long test-newer-slurm quick lint chaos plain-loop conformance bench test-gpu
 
 venv: $(VENV)/.installed
 
@@ -19,7 +19,10 @@ demo: venv
 	$(BIN)/python -m launcher submit --local
 
 test: venv
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu'
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu and not long'
+
+test-long: venv
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m long
 
 test-newer-slurm: venv
 	slurm/unpack trixie build/slurm-trixie

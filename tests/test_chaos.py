@@ -107,6 +107,7 @@ class Chaos:
         path.write_bytes(data if kind == "flipped bit" else data[: self.dice.randrange(len(data))])
 
 
+@pytest.mark.long
 @pytest.mark.slurm
 @pytest.mark.timeout(300 + 120 * FAULTS)
 def test_chaos(cluster, run, orders, tmp_path):

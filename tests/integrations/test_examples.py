@@ -67,7 +67,7 @@ def assert_same_bits(run, reference):
 @pytest.mark.parametrize(
     "command",
     [
-        pytest.param("session_loop.py", marks=pytest.mark.newer_slurm),
+        "session_loop.py",
         "lightning_trainer.py",
         "hugging_face_trainer.py --output-dir {run}/trainer",
     ],

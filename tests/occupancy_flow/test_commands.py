@@ -86,6 +86,7 @@ def test_predict_writes_exactly_the_listed_scenes_or_nothing(home, run, tmp_path
     assert [found.scenario_id for found in read_predictions(tmp_path / "out" / "entry.tar.gz")] == ids_of([1])
 
 
+@pytest.mark.long
 @pytest.mark.slurm
 def test_an_array_predicts_what_this_machine_does(cluster, home, run, tmp_path):
     occupancy_flow(

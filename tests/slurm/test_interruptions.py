@@ -93,7 +93,7 @@ def test_time_limit_warnings_requeue_without_a_cap_while_there_is_progress(clust
     assert attempts(run) == [(0, 1, "time_limit"), (1, 6, "time_limit"), (6, 12, "completed")]
 
 
-@main_scenario
+@pytest.mark.long
 def test_the_time_limit_with_no_warning(cluster, run, orders):
     orders.give("step-5", "await_signal")
     job = submit_puppet(run, "slurm.sbatch.signal=null")
@@ -127,6 +127,7 @@ def test_scancel_during_the_grace_time_is_not_taken_for_the_preemption(cluster, 
     assert wait_for_state(run, "cancelled")["step"] == 6
 
 
+@pytest.mark.long
 def test_the_requeue_waits_for_a_controller_that_is_restarting(cluster, run, orders):
     orders.give("step-5", "await_signal")
     submit_puppet(run)
@@ -157,7 +158,6 @@ def test_a_save_that_outlasts_kill_wait_does_not_lose_the_job(cluster, run, orde
     assert (starts(run), reasons(run)) == ([0, 4], ["preempted", "completed"])
 
 
-@main_scenario
 def test_crashes_kills_and_hangs_restart_inside_the_allocation(cluster, run, orders):
     orders.give("step-3", "raise", rank=1)
     orders.give("step-6", "die", rank=1)
@@ -173,7 +173,6 @@ def test_crashes_kills_and_hangs_restart_inside_the_allocation(cluster, run, ord
     assert cluster.job(job, "Restarts") == "0" and not processes_of(run)
 
 
-@main_scenario
 def test_the_job_leaves_a_node_that_keeps_failing(cluster, run, orders):
     orders.give("step-5", "raise", node="n1", once=False, text="CUDA error: uncorrectable ECC error encountered")
     job = submit_puppet(run)

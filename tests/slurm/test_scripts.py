@@ -76,7 +76,6 @@ def test_an_example_is_preempted_loses_a_rank_and_completes(cluster, run, cli, t
     assert not processes_of(run)
 
 
-@pytest.mark.newer_slurm
 def test_time_limits_never_use_up_the_budget_of_a_script_whose_checkpoints_are_unseen(
     cluster, run, orders, cli, tmp_path, monkeypatch
 ):

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slurm
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_the_headline_command_trains_on_16_ranks(cluster, cli, tmp_path):
     done = cli("submit", "--nodes", 2, "--gpus", 8, "train.steps=4")
@@ -105,7 +106,6 @@ def test_status_makes_one_scheduler_call_for_many_runs(cluster, tmp_path, monkey
         ("gpus-per-task", "--gpus-per-task=standin:1"),
     ],
 )
-@pytest.mark.newer_slurm
 def test_each_way_to_ask_for_gpus_gives_every_rank_its_own(cluster, run, tmp_path, form, asked):
     """The container command stands in for the rank, and notes which GPU the trainer would take."""
     probe = tmp_path / "probe.py"
@@ -169,7 +169,6 @@ def test_status_after_the_controller_has_forgotten_the_jobs(tmp_path, cli):
         assert "no such module" in cli("logs", runs[1]).stdout
 
 
-@pytest.mark.newer_slurm
 def test_submitting_and_evaluating_from_inside_another_job(cluster, run, tmp_path, undisturbed):
     launch = shlex.join([sys.executable, "-m", "launcher"])
     script = f"{launch} submit {TOY} --nodes 2 slurm.mem=1G --run-dir {run} --follow && {launch} eval {run} --nodes 1"
