@@ -57,7 +57,7 @@ def reach(point):
 
 
 def save_in_two_halves(state, file, save=torch.save):
-    if isinstance(file.name, int):  # the nameless file of the trial
+    if isinstance(getattr(file, "name", None), int):  # the nameless file of the trial
         save(state, file)
         return
     data = io.BytesIO()
