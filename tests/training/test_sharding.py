@@ -54,7 +54,7 @@ class Tied(Job):
 
 SETTINGS = {
     "train": {"batch_size": 7, "micro_batch_size": 1, "steps": 5, "clip_grad_norm": 0.5},
-    "optimizers.default": {"name": "adamw", "eps": 1e-3},
+    "optimizers.default": {"name": "adamw", "eps": 1e-3, "schedule": {"name": "multi_step", "milestones": [3]}},
     "callbacks": [{"name": "ema", "decay": 0.5}],
 }
 FSDP = SETTINGS | {"train.parallel": "fsdp"}

@@ -69,7 +69,8 @@ def read_shards(
                 tensors[value[_MARK]] = empty(value["shape"], value["dtype"])
             return tensors[value[_MARK]]
         if isinstance(value, dict):
-            value.update({key: unmark(item) for key, item in value.items()})
+            for key, item in value.items():
+                value[key] = unmark(item)  # a Counter's update() would add
         return type(value)(map(unmark, value)) if type(value) in (list, tuple) else value
 
     for key in set(_KEYS).intersection(wanted):
