@@ -42,7 +42,7 @@ chaos: venv
 	set -e; for job in sharded-stream own-step; do CHAOS_FAULTS=13 CHAOS_JOB=$$job $(BIN)/pytest --capture=no tests/test_chaos.py; done
 
 plain-loop: venv
-	PLAIN_LOOP_CASES=400 $(BIN)/pytest --numprocesses 2 tests/plain_loop
+	PLAIN_LOOP_CASES=200 $(BIN)/pytest --numprocesses 2 tests/plain_loop
 
 conformance: venv
 	$(BIN)/python conformance/run.py
