@@ -73,6 +73,7 @@ def with_hugging_face(folder):
         save_strategy="no",
         remove_unused_columns=False,
         report_to=[],
+        disable_tqdm=True,
     )
     collate = lambda samples: {"batch": job.collate(samples)}  # noqa: E731
     Trainer(job, arguments, collate, job.train_data(), optimizers=(optimizer, None)).train()
