@@ -25,11 +25,7 @@ class Evaluation:
             self._validator = Validator(model.job, session)
         if not self._validator.datasets:
             raise UserError(f"{session.config.job} has no val_data(), so there is nothing to evaluate. Add one.")
-        model.start(
-            {f"val_data()[{name!r}]": each for name, each in self._validator.datasets.items()},
-            cleanup,
-            is_new=saved is None,
-        )
+        model.start(self._validator.datasets_by_source(), cleanup, is_new=saved is None)
         if saved:
             self._restore(saved)
         # It has no training to end, and the result that it watches may be of another dataset.

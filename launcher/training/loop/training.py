@@ -26,8 +26,7 @@ class Training:
         with world.first_goes_first():
             self.validator = Validator(job, session)
             dataset = job.train_data()
-        val_data = {f"val_data()[{name!r}]": each for name, each in self.validator.datasets.items()}
-        model.start({"train_data()": dataset, **val_data}, cleanup, is_new=saved is None)
+        model.start({"train_data()": dataset, **self.validator.datasets_by_source()}, cleanup, is_new=saved is None)
         self.feed: Feed
         if isinstance(dataset, IterableDataset):
             self.feed = StreamFeed(job, dataset, session)

@@ -16,7 +16,7 @@ class JobParameters:
     def __init__(self, job: nn.Module) -> None:
         self._job = job
         self._list()
-        self.trainable_at_start = set(self.trainable)
+        self.trainable_at_start = {parameter for parameter in self.all if parameter.requires_grad}
         self._flags_at_start = {name: each.requires_grad for name, each in job.named_parameters()}
         self.growth: list[tuple[int, Place]] = []  # where the job has made parameters or buffers
         self._has_registered = False
@@ -59,7 +59,6 @@ class JobParameters:
 
     def _list(self) -> None:
         self.all = list(self._job.parameters())
-        self.trainable = [parameter for parameter in self.all if parameter.requires_grad]
         self._flags = [parameter.requires_grad for parameter in self.all]
         self._lazy = list(filter(nn.parameter.is_lazy, self.all))
         self._registries = registries(self._job)

@@ -55,6 +55,10 @@ class Validator:
         self.previews: dict[str, Any] = {}
         self._next_stop_check = 0.0
 
+    def datasets_by_source(self) -> dict[str, Any]:
+        """Under the names that notes and checkpoints give them."""
+        return {f"val_data()[{name!r}]": dataset for name, dataset in self.datasets.items()}
+
     def validate(self, should_stop: Callable[[], bool]) -> Results | None:
         """The results, alike on all ranks, or None if a rank was told to stop."""
         return self._validate(should_stop, None)

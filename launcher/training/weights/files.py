@@ -56,10 +56,7 @@ def read_checkpoint(name: str | Path, with_weights: bool = True) -> tuple[Path, 
     state = _read(path)
     if _is_of_a_script(state):
         raise UserError(f"{path} was saved by a script, and this needs a Job's. `export` gives its weights.")
-    if not _is_checkpoint(state):
-        raise UserError(
-            f"{path} is not a launcher checkpoint. To use its weights, submit a config with train.init_from={path}."
-        )
+    _refuse_a_foreign_file(path, state)
     if with_weights:
         join_parts(state, path.parent, WEIGHTS)
     return path, state
@@ -68,7 +65,25 @@ def read_checkpoint(name: str | Path, with_weights: bool = True) -> tuple[Path, 
 def read_weights(name: str | Path, **placing: Any) -> dict[str, Any]:
     """From a run, a checkpoint, a Hugging Face folder, a state dict, or a file with one under a usual key."""
     path = _find(name)
+    return _weights_in(path, _read(path), **placing)
+
+
+def read_trained(name: str | Path) -> tuple[Path, int, dict[str, Any]]:
+    """The file, step and weights of a Job's checkpoint or a script's."""
+    path = _find(name)
     state = _read(path)
+    _refuse_a_foreign_file(path, state)
+    return path, state["step"], _weights_in(path, state)
+
+
+def _refuse_a_foreign_file(path: Path, state: Any) -> None:
+    if not (_is_checkpoint(state) or _is_of_a_script(state)):
+        raise UserError(
+            f"{path} is not a launcher checkpoint. To use its weights, submit a config with train.init_from={path}."
+        )
+
+
+def _weights_in(path: Path, state: Any, **placing: Any) -> dict[str, Any]:
     if _is_checkpoint(state):
         join_parts(state, path.parent, WEIGHTS, **placing)
         return evaluation_weights(state)
@@ -84,16 +99,6 @@ def read_weights(name: str | Path, **placing: Any) -> dict[str, Any]:
         )
         raise UserError(f"{path} holds no state dict, neither plain nor under {', '.join(_USUAL_KEYS)}. {has}")
     return {str(key): value for key, value in state.items() if not isinstance(value, _Skipped)}
-
-
-def read_trained(name: str | Path) -> tuple[Path, int, dict[str, Any]]:
-    """The file, step and weights of a Job's checkpoint or a script's."""
-    path = _find(name)
-    state = _read(path)
-    if not _is_of_a_script(state):
-        _, state = read_checkpoint(path)
-        return path, state["step"], evaluation_weights(state)
-    return path, state["step"], read_weights(path)
 
 
 def _key_of_weights(state: Any) -> str | None:
