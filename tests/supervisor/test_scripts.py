@@ -14,7 +14,7 @@ import pytest
 import launcher
 from tests.support.runs import attempts, processes_of, start_cli
 from tests.support.scripts import PUPPET, ending, log_of, reasons, start_run, starts, write_files
-from tests.support.waiting import wait_until
+from tests.support.waiting import has_ended, wait_until
 
 PYTHON = sys.executable
 SHOW = "import json, os, sys; print(json.dumps({'words': sys.argv[1:], 'folder': os.getcwd(), **os.environ}))"
@@ -187,7 +187,7 @@ def test_no_child_outlives_a_kill(run, orders, victim):
     [child] = rank.children()
     (rank.parent() if victim == "keeper" else command).kill()
     ending(command)
-    wait_until(lambda: not child.is_running() or child.status() == "zombie", "the child to be gone", seconds=30)
+    wait_until(lambda: has_ended(child), "the child to be gone", seconds=30)
     assert reasons(run) == (["killed", "completed"] if victim == "keeper" else ["lost"])
     wait_until(lambda: not processes_of(run), "the ranks to be gone", seconds=30)
 
@@ -226,7 +226,7 @@ def test_a_supervisor_whose_run_is_replaced_ends_its_ranks_and_writes_nothing(ru
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     old.send_signal(signal.SIGCONT)
     code, output = ending(old)
-    assert code == 2 and "deleted or replaced" in output and not rank.is_running()
+    assert code == 2 and "deleted or replaced" in output and has_ended(rank)
     assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.waiting import wait_until
+from tests.support.waiting import has_ended, wait_until
 
 SCRIPT = Path(__file__).parents[2] / "slurm" / "testcluster"
 INSTALL_HINT = (
@@ -70,7 +70,7 @@ class Cluster:
     def controller_down(self):
         controller = psutil.Process(int((self.folder / "run" / "slurmctld.pid").read_text()))
         controller.terminate()
-        wait_until(lambda: not controller.is_running() or controller.status() == psutil.STATUS_ZOMBIE, "its end")
+        wait_until(lambda: has_ended(controller), "its end")
         try:
             yield
         finally:
