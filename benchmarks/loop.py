@@ -1,201 +1,183 @@
-"""What the loop costs on a model so small that little else does, beside a bare loop and the peers."""
+"""What the loop costs on a model so small that little else does, beside a bare loop and the peers.
 
+All train with the same dataset, model and optimizer, and otherwise with their default settings.
+"""
+
+import logging
 import os
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
-from itertools import count, islice
-from pathlib import Path
 
-STEPS = 800
-ROUNDS = 5
-TURNS, TURN_STEPS = 30, 200  # for the Session
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
+import torch
+import torch._dynamo  # every optimizer imports it, so it is imported once, before the forks
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import launcher
+from benchmarks.measure import print_table
+from benchmarks.runs import make_shared_run
+from benchmarks.turns import ratio, take_turns, tick
+
+BATCH = 32  # per rank
+TURN_STEPS = 40  # two of launcher's logging periods
+ROUNDS = {1: 35, 2: 20}  # by the number of ranks
+TARGETS = {1: 1.10, 2: 1.15}
+STARTS = 3
+FOR_EVER = 10**6
+PEERS = [name for name in ("accelerate", "lightning") if find_spec(name)]
 
 
-def loader(sharded=True):
-    from torch.utils.data import DataLoader, DistributedSampler
+class Points(Dataset):
+    def __init__(self):
+        generator = torch.Generator().manual_seed(0)
+        self.x, self.y = torch.randn(64_000, 64, generator=generator), torch.randint(10, (64_000,), generator=generator)
 
-    from benchmarks import mlp
+    def __len__(self):
+        return len(self.x)
 
-    data = mlp.dataset()
-    order = {"sampler": DistributedSampler(data)} if RANKS > 1 and sharded else {"shuffle": True}
-    return DataLoader(data, mlp.BATCH, **order)
+    def __getitem__(self, index):
+        return self.x[index], self.y[index]
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+    def forward(self, batch):
+        tick()
+        return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+
+
+class MlpJob(launcher.Job):
+    class Params(launcher.Job.Params):
+        deterministic: bool
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.mlp = Mlp()
+
+    def train_data(self):
+        points = Points()
+        points.deterministic = self.params.deterministic
+        return points
+
+    def forward(self, batch):
+        return launcher.Output({"cross_entropy": self.mlp(batch)})
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+
+
+def plain_parts():
+    model, points = Mlp(), Points()
+    if "RANK" not in os.environ:
+        return model, adamw(model), DataLoader(points, BATCH, shuffle=True)
+    torch.distributed.init_process_group("gloo")
+    loader = DataLoader(points, BATCH, sampler=DistributedSampler(points))
+    return nn.parallel.DistributedDataParallel(model), adamw(model), loader
 
 
 def bare(folder):
-    import torch
-
-    from benchmarks import mlp
-
-    wrapped = model = mlp.Mlp()
-    if RANKS > 1:
-        torch.distributed.init_process_group("gloo")
-        wrapped = torch.nn.parallel.DistributedDataParallel(model)
-    optimizer = mlp.optimizer(model)
-    for batch in islice(loader(), STEPS):
-        optimizer.zero_grad()
-        wrapped(batch).backward()
-        optimizer.step()
-    model.report()
-
-
-def ours(folder):
-    import launcher
-
-    launcher.Trainer(folder)()
-    sys.modules["benchmarks.mlp"].MlpJob.model.report()
-
-
-def session(folder):
-    """Takes turns with the bare loop in one process, since a few per cent would drown in the noise between two."""
-    import torch
-
-    import launcher
-    from benchmarks import mlp
-
-    wrapped = model = mlp.Mlp()
-    if RANKS > 1:
-        torch.distributed.init_process_group("gloo")
-        wrapped = torch.nn.parallel.DistributedDataParallel(model)
-    optimizer, batches = mlp.optimizer(model), loader()
-    os.environ["LAUNCHER_RUN"] = f"{folder}-of-session"
-    own = launcher.Session(model=wrapped, optimizer=optimizer)
-    plain = (batch for _ in count() for batch in batches)
-    through_session = (batch for _ in own.epochs() for batch in own.batches(batches))
-
-    def seconds_of_a_turn(batches, log=None):
-        start = time.process_time(), time.perf_counter()
-        for batch in islice(batches, TURN_STEPS):
+    model, optimizer, loader = plain_parts()
+    while True:
+        for batch in loader:
             optimizer.zero_grad()
-            (loss := wrapped(batch)).backward()
+            model(batch).backward()
             optimizer.step()
-            if log:
-                log(loss=loss)
-        return time.process_time() - start[0], time.perf_counter() - start[1]
-
-    turns = [(seconds_of_a_turn(plain), seconds_of_a_turn(through_session, own.log)) for _ in range(TURNS)]
-    cells = [f"{1e6 * statistics.median(without[0] for without, _ in turns) / TURN_STEPS:.0f}"]
-    for clock in (0, 1):
-        low, middle, high = statistics.quantiles(with_it[clock] / without[clock] for without, with_it in turns)
-        cells.append(f"{middle:.3f} ({low:.2f} to {high:.2f})")
-    if os.environ.get("RANK", "0") == "0":  # which writes, and so pays the most
-        print(f"\nresult: {'|'.join(cells)}\n", flush=True)
 
 
-def lightning(folder):
+def with_job(folder, deterministic):
+    settings = {
+        "job": "benchmarks.loop:MlpJob",
+        "params": {"deterministic": deterministic},
+        "train": {"batch_size": BATCH * ranks(), "steps": FOR_EVER, "device": "cpu"},
+    }
+    logging.disable(logging.INFO)  # a line each 15 seconds
+    launcher.Trainer(make_shared_run(folder / "run", **settings))()
+
+
+def with_session(folder):
+    logging.disable(logging.INFO)
+    model, optimizer, loader = plain_parts()
+    os.environ["LAUNCHER_RUN"] = str(folder / "run")
+    session = launcher.Session(model=model, optimizer=optimizer)
+    for _ in session.epochs():
+        for batch in session.batches(loader):
+            optimizer.zero_grad()
+            (loss := model(batch)).backward()
+            optimizer.step()
+            session.log(loss=loss)
+
+
+def with_accelerate(folder):
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True), Mlp()
+    model, optimizer, loader = accelerator.prepare(model, adamw(model), DataLoader(Points(), BATCH, shuffle=True))
+    while True:
+        for batch in loader:
+            optimizer.zero_grad()
+            accelerator.backward(model(batch))
+            optimizer.step()
+
+
+def with_lightning(folder):
     import lightning
-
-    from benchmarks import mlp
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.mlp = mlp.Mlp()
+            self.mlp = Mlp()
 
         def training_step(self, batch):
             self.log("loss", loss := self.mlp(batch))
             return loss
 
         def configure_optimizers(self):
-            return mlp.optimizer(self)
+            return adamw(self)
 
-    options = {"accelerator": "cpu", "devices": RANKS, "default_root_dir": folder, "enable_progress_bar": False}
-    lightning.Trainer(max_steps=STEPS, **options).fit(module := Module(), loader(sharded=False))
-    module.mlp.report()
-
-
-def accelerate(folder):
-    from accelerate import Accelerator
-
-    from benchmarks import mlp
-
-    accelerator, model = Accelerator(cpu=True), mlp.Mlp()
-    wrapped, optimizer, batches = accelerator.prepare(model, mlp.optimizer(model), loader(sharded=False))
-    for batch in islice(batches, STEPS):
-        optimizer.zero_grad()
-        accelerator.backward(wrapped(batch))
-        optimizer.step()
-    model.report()
+    logging.disable(logging.WARNING)
+    options = {"accelerator": "cpu", "devices": ranks(), "default_root_dir": folder, "enable_progress_bar": False}
+    lightning.Trainer(max_steps=FOR_EVER, **options).fit(Module(), DataLoader(Points(), BATCH, shuffle=True))
 
 
-CONTENDERS = {
-    "bare loop": bare,
-    "launcher": ours,
-    "launcher, seeding each sample": ours,
-    **{name: run for name, run in (("accelerate", accelerate), ("lightning", lightning)) if find_spec(name)},
+def ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+LOOPS = {
+    "bare": bare,
+    "bare, again": bare,  # shows what the method can resolve
+    "Job": partial(with_job, deterministic=False),
+    "Job, deterministic dataset": partial(with_job, deterministic=True),
+    "Session": with_session,
+    **{name: globals()[f"with_{name}"] for name in PEERS},
 }
 
 
-def result_of(name, ranks):
-    from benchmarks.mlp import BATCH
-    from benchmarks.runs import make_run
-
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = make_run(
-            Path(scratch) / "run",
-            job="benchmarks.mlp:MlpJob",
-            params={"draws": "seeding" in name},
-            train={"batch_size": BATCH * ranks, "steps": STEPS, "device": "cpu"},
-        )
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={ranks}",
-        ]
-        command = [sys.executable, *(torchrun if ranks > 1 else []), "-m", "benchmarks.loop", name, folder]
-        done = subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
-        )
-    assert done.returncode == 0, done.stderr
-    return re.search(r"(?:seconds per step|result): (.+)", done.stdout)[1]
-
-
-def session_cost():
-    from benchmarks.measure import print_table
-
-    rows = [(ranks, *result_of("session", ranks).split("|")) for ranks in (1, 2)]
-    print_table("Session's cost (target: 1.05)", ("ranks", "CPU us a bare step", "CPU ratio", "wall ratio"), rows)
-
-
-def loop_cost():
-    from benchmarks.measure import print_table
-
-    rows = []
-    for ranks in (1, 2):
-        rounds = [{name: float(result_of(name, ranks)) for name in CONTENDERS} for _ in range(ROUNDS)]
-        for name in CONTENDERS:
-            ratios = sorted(each[name] / each["bare loop"] for each in rounds)
-            microseconds = 1e6 * statistics.median(each[name] for each in rounds)
-            rows.append(
-                (
-                    ranks,
-                    name,
-                    f"{microseconds:.0f}",
-                    f"{statistics.median(ratios):.2f}",
-                    f"{ratios[0]:.2f} to {ratios[-1]:.2f}",
-                )
+def main(rank_counts):
+    for name in (*PEERS, "launcher.training.loop.loop", "torch.utils.tensorboard"):
+        import_module(name)
+    for count in rank_counts:
+        turns = take_turns(LOOPS, count, TURN_STEPS, ROUNDS[count], STARTS)
+        cpu, wall = ({name: [turn[clock] for turn in turns[name]] for name in turns} for clock in (0, 1))
+        peer = "accelerate" if "accelerate" in turns else "bare"
+        rows = [
+            (
+                name,
+                f"{1e6 * statistics.median(cpu[name]):.0f}",
+                *(ratio(clock[name], clock[other]) for other in ("bare", peer) for clock in (cpu, wall)),
             )
-    print_table(
-        "Loop cost (targets: 1.15 on one rank, 1.2 on two)", ("ranks", "loop", "us a step", "ratio", "range"), rows
-    )
+            for name in turns
+        ]
+        columns = ("loop", "CPU us a step", "CPU, of bare", "wall, of bare", f"CPU, of {peer}", f"wall, of {peer}")
+        print_table(f"On {count} rank(s). Targets: Job 1.25, deterministic {TARGETS[count]}, Session 1.05", columns, rows)
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case [name, folder]:
-            (CONTENDERS | {"session": session})[name](folder)
-        case ["session"]:
-            session_cost()
-        case _:
-            loop_cost()
-            session_cost()
+    main([int(count) for count in sys.argv[1:]] or ROUNDS)
