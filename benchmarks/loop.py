@@ -176,7 +176,9 @@ def main(rank_counts):
             for name in turns
         ]
         columns = ("loop", "CPU us a step", "CPU, of bare", "wall, of bare", f"CPU, of {peer}", f"wall, of {peer}")
-        print_table(f"On {count} rank(s). Targets: Job 1.25, deterministic {TARGETS[count]}, Session 1.05", columns, rows)
+        print_table(
+            f"On {count} rank(s). Targets: Job 1.25, deterministic {TARGETS[count]}, Session 1.05", columns, rows
+        )
 
 
 if __name__ == "__main__":

@@ -2,11 +2,14 @@
 
 import random
 from enum import IntEnum
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
 
 _MASK = 2**64 - 1
+_START = 0x9E3779B97F4A7C15
 
 
 class Use(IntEnum):
@@ -31,17 +34,40 @@ class Moment(IntEnum):
 
 def mix(*numbers: int) -> int:
     """A 32-bit seed, since torch's CPU generator ignores the higher bits. The constants are SplitMix64's."""
-    state = 0x9E3779B97F4A7C15
-    for number in numbers:
-        state = (state + number + 1) * 0xBF58476D1CE4E5B9 & _MASK
-        state ^= state >> 29
+    return _seed_from(reduce(_absorb, numbers, _START))
+
+
+def mix_each(first: tuple[int, ...], last: range) -> list[int]:
+    """`mix(*first, number)` for each number in `last`, worked out together."""
+    numbers = np.arange(last.start, last.stop, dtype=np.uint64)
+    return _seed_from(_absorb(reduce(_absorb, first, _START), numbers)).tolist()
+
+
+def _absorb(state: Any, number: Any) -> Any:
+    state = (state + number + 1) * 0xBF58476D1CE4E5B9 & _MASK
+    return state ^ state >> 29
+
+
+def _seed_from(state: Any) -> Any:
     return (state * 0x94D049BB133111EB & _MASK) >> 32
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed is 200 times slower
-    # All three are the same algorithm, and would draw related numbers from one seed.
-    np.random.seed(seed ^ 0x5BD1E995)
+    seed_numpy(seed)
     random.seed(seed)
     if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        _seed_gpu(torch.cuda.default_generators[device.index], seed)
+
+
+def seed_numpy(seed: int) -> None:
+    np.random.seed(seed ^ 0x5BD1E995)  # it has the algorithm of the other two, and would draw related numbers
+
+
+def _seed_gpu(generator: torch.Generator, seed: int) -> None:
+    """A generator that is seeded has cuDNN rebuild the state of its RNNs' dropout, for which the host waits.
+
+    Only an exact resume is worth that. Otherwise the seed goes through a second handle, which shares all other state.
+    """
+    handle = generator if torch.are_deterministic_algorithms_enabled() else generator.graphsafe_get_state()
+    handle.manual_seed(seed)

@@ -1,15 +1,17 @@
 """Turns a request into a batch that does not depend on which process loads it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from launcher.training.data.sample_seeding import SampleSeeder
 from launcher.training.data.sampler import Request
 from launcher.training.job import Job
 from launcher.training.objects.attributes import holders_in
 from launcher.training.objects.generators import Generator, borrowed, generators_in, reseed
-from launcher.training.seeding import Use, mix, seed_all
+from launcher.training.seeding import Use, mix, mix_each, seed_all
 
 
 class Batches:
@@ -18,6 +20,7 @@ class Batches:
     def __init__(self, dataset: Dataset, job: Job, seed: int) -> None:
         self._dataset, self._job, self._seed = dataset, job, seed
         self._draws = not getattr(dataset, "deterministic", False)
+        self._seeder = SampleSeeder(dataset)
         self._collate_may_draw = type(job).collate is not Job.collate
         self._dataset_generators = _OwnGenerators(dataset if self._draws else None, skip=Job)
         self._job_generators = _OwnGenerators(job if self._collate_may_draw else None, skip=Dataset)
@@ -38,13 +41,8 @@ class Batches:
         return self._job_generators.lend_to(self._seeded_collate, samples, position)
 
     def _seeded_samples(self, generators: list[Generator], request: Request) -> list[Any]:
-        samples = []
-        for position, index in enumerate(request.indices, request.position):
-            seed = mix(self._seed, Use.SAMPLE, position)
-            seed_all(seed)
-            reseed(generators, seed)
-            samples.append(self._dataset[index])
-        return samples
+        positions = range(request.position, request.position + len(request.indices))
+        return self._seeder.fetch(request.indices, mix_each((self._seed, Use.SAMPLE), positions), generators)
 
     def _seeded_collate(self, generators: list[Generator], samples: list[Any], position: int) -> Any:
         seed = mix(self._seed, Use.COLLATE, position)
@@ -61,7 +59,7 @@ class _OwnGenerators:
         self._generators = self._find()
 
     def lend_to(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        with borrowed(self._generators):
+        with borrowed(self._generators) if self._generators else nullcontext():
             result = work(self._generators, *arguments)
         if self._is_first_use:
             self._is_first_use = False
