@@ -205,6 +205,8 @@ class Recovery(Section):
     hang_timeout: Duration = "00:20:00"
     max_failures: PositiveInt = 5
     max_nonfinite_steps: PositiveInt = 10
+    survivors_save: bool = added(True)
+    checkpoints: bool = added(True)
 
 
 class Scaling(Section):

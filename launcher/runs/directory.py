@@ -73,6 +73,11 @@ class Run:
         return self.checkpoints / "parts"
 
     @property
+    def bookmark(self) -> Path:
+        """What has been done of a validation that was cut short."""
+        return self.checkpoints / "validation.bookmark"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -117,6 +122,10 @@ class Run:
     def adoption_mark(self, checkpoint: Path) -> Path:
         """Exists for a checkpoint that this run was given by another, as an evaluation or a branch is."""
         return self.path / f".adopted-{checkpoint.stem}"
+
+    def recovery_mark(self, step: int) -> Path:
+        """Exists for a checkpoint that no cadence asked for, and that goes as soon as there is a newer one."""
+        return self.checkpoints / f".recovery-{step:09}"
 
     def checkpoint_steps(self) -> list[int]:
         """Oldest first."""

@@ -8,7 +8,7 @@ import msgspec
 
 from launcher.runs.directory import Run
 from launcher.runs.files import RESERVE, is_disk_full, read_records, write_json
-from launcher.runs.protocol import CLEAN_ENDS, AnyEvent, Event, Failed, Failure, ProgressRecord, RankEvent
+from launcher.runs.protocol import CLEAN_ENDS, AnyEvent, Event, Failed, Failure, ProgressRecord, RankEvent, Rescued
 
 
 def record_event(path: Path, event: Event, *, first: bool = False) -> None:
@@ -45,6 +45,24 @@ def read_progress(run: Run, attempt: int) -> ProgressRecord | None:
         return msgspec.convert(json.loads(run.progress_file(attempt).read_bytes()), ProgressRecord)
     except (OSError, ValueError, msgspec.ValidationError):
         return None
+
+
+def with_rescue(progress: ProgressRecord, events: list[RankEvent]) -> ProgressRecord:
+    """Adds what the survivors of a fault know and have saved. Rank 0, which keeps the record, may be the victim."""
+    rescues = [event for event in events if isinstance(event, Rescued)]
+    end_step = max([progress.end_step, *(each.step for each in rescues)])
+    saved_step = max([progress.saved_step, *(each.step for each in rescues if each.why_not is None)])
+    reasons = [each.why_not for each in rescues if each.why_not and each.is_final and each.step > saved_step]
+    return msgspec.structs.replace(
+        progress,
+        end_step=end_step,
+        saved_step=saved_step,
+        only_for_recovery=progress.only_for_recovery or progress.start_step == progress.saved_step < saved_step,
+        remarks=[
+            *progress.remarks,
+            *(f"Step {end_step} could not be saved after the fault: {why}." for why in reasons[:1]),
+        ],
+    )
 
 
 def failed_event(failure: Failure, signals: list[str] | None = None) -> Failed:

@@ -36,7 +36,7 @@ def publishing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """A file that appears at `path` whole or not at all. A durable one also survives a power cut."""
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")  # writers may be on several nodes
     try:
         with io.BufferedWriter(_EagerFile(partial, "w")) as file:
             yield file
@@ -44,6 +44,9 @@ def publishing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
     if durable:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from launcher.runs.directory import Run
-from launcher.runs.events import first_failure, rank_events, read_events, read_progress
+from launcher.runs.events import first_failure, rank_events, read_events, read_progress, with_rescue
 from launcher.runs.heartbeat import last_beat
 from launcher.runs.protocol import (
     Action,
@@ -75,7 +75,8 @@ class Attempt:
     note: str | None = None  # on its end
     remarks: list[str] = field(default_factory=list)  # on its start
     failure: Failure | None = None
-    has_progressed: bool = False  # for a command that reports no steps
+    has_progressed: bool = False  # for a command that reports no steps, or in a long validation
+    only_for_recovery: bool = False
 
     @property
     def made_progress(self) -> bool:
@@ -150,10 +151,11 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
             _take_progress(attempt, event)
     if attempt.action is None:
         # Still running, or its supervisor died: only the ranks' own files can tell.
-        attempt.failure = first_failure(rank_events(run, number))
+        of_ranks = rank_events(run, number)
+        attempt.failure = first_failure(of_ranks)
         if progress := read_progress(run, number):
             attempt.end_time = progress.time
-            _take_progress(attempt, progress)
+            _take_progress(attempt, with_rescue(progress, of_ranks))
     return attempt
 
 
@@ -161,4 +163,6 @@ def _take_progress(attempt: Attempt, progress: ProgressRecord | Ended) -> None:
     attempt.start_step, attempt.end_step = progress.start_step, progress.end_step
     attempt.saved_step, attempt.total_steps = progress.saved_step, progress.total_steps
     attempt.seconds, attempt.metrics = progress.seconds, progress.metrics
+    attempt.only_for_recovery = progress.only_for_recovery
+    attempt.has_progressed |= progress.has_validated
     attempt.remarks = list(dict.fromkeys(attempt.remarks + progress.remarks))

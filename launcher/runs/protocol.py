@@ -27,6 +27,7 @@ RANK_VARIABLES = (RUN, RUN_ID, ATTEMPT, RANK, RANKS, KEEPER, KEEPER_EVENTS, SETU
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGUSR2})  # each asks a run to save and leave
 TIME_LIMIT_WARNING = signal.SIGUSR2
 DUMP_STACKS = signal.SIGUSR1
+ASK_POSITION = signal.SIGURG  # from a keeper to its rank: "where are you?" It is ignored by default
 LISTENING = signal.SIGRTMIN  # from a rank to its keeper: "send the signals to me"
 
 # Exit codes.
@@ -61,6 +62,8 @@ class ProgressRecord(Struct, kw_only=True):
     metrics: dict[str, float | None] = field(default_factory=dict)  # the latest value of each
     remarks: list[str] = field(default_factory=list)  # for `status`
     time: float = 0.0
+    only_for_recovery: bool = False  # all that it has saved is recovery checkpoints
+    has_validated: bool = False  # it has saved a validation, or a part of one, that an earlier attempt left undone
 
 
 class Event(Struct, tag_field="event", tag=str.lower, kw_only=True):
@@ -125,6 +128,10 @@ class Ending(Event, kw_only=True):
     reason: str
 
 
+class Aborting(Event):
+    """A rank has failed or hangs. The others are to save the last finished step, and will then be killed."""
+
+
 class Ended(Event, kw_only=True):
     """Holds the last progress record too, so that `status` reads one file for a finished attempt."""
 
@@ -141,6 +148,8 @@ class Ended(Event, kw_only=True):
     seconds: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float | None] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    only_for_recovery: bool = False
+    has_validated: bool = False
 
 
 # A rank's events, written by the rank or its keeper.
@@ -180,9 +189,41 @@ class Failed(RankEvent, kw_only=True):
     hardware: bool = False
 
 
+class Stalled(RankEvent, kw_only=True):
+    """Where a rank is, when it is asked for its stacks. Its keeper records one first, in case it does not answer."""
+
+    rank: int
+    node: str
+    place: str | None = None
+    waits_for_others: bool = False
+    nodes: list[str] = field(default_factory=list)  # of all ranks, from those that know them
+
+
+class OnDuty(RankEvent, kw_only=True):
+    """This rank will try to save after a fault, so the supervisor should wait for it."""
+
+    rank: int
+
+
+class Rescuing(RankEvent, kw_only=True):
+    """It has begun to save the last finished step."""
+
+    rank: int
+
+
+class Rescued(RankEvent, kw_only=True):
+    """It has saved `step`, or says why it could not. Unless this `is_final`, the attempt may yet go on."""
+
+    rank: int
+    step: int
+    is_final: bool
+    why_not: str | None = None
+
+
 CLEAN_ENDS = (Completed, Stopped)
 AnyEvent = (
     (Submitted | Queued | Returned | Withdrawn)
-    | (Started | Progressed | Ending | Ended)
+    | (Started | Progressed | Ending | Aborting | Ended)
     | (Signalled | Completed | Stopped | Exited | Failed)
+    | (Stalled | OnDuty | Rescuing | Rescued)
 )

@@ -41,6 +41,7 @@ class RankAttempt:
             self.placement = self.placement._replace(rank=rank, size=size)
         self.number = int(os.environ.get(protocol.ATTEMPT, 0))
         self.is_supervised = self.number > 0
+        self.nodes: list[str] = []  # of all ranks, where they are known
         self._start_time = time.time()
         self._own: OpenAttempt | None = None
 
@@ -55,7 +56,7 @@ class RankAttempt:
         """Records a clean end. The gather makes every rank wait for rank 0's save."""
         check_identity(self.run, self.identity)
         signals = sorted(set().union(*world.gather(self.signals.received())))
-        self._record(Completed(signals=signals) if completed else Stopped(signals=signals))
+        self.record(Completed(signals=signals) if completed else Stopped(signals=signals))
         self.signals.let_children_end()
         self._close_own()
         if not self.is_supervised:
@@ -64,7 +65,7 @@ class RankAttempt:
     def end_alone(self, completed: bool) -> None:
         """As `end`, for a process that is exiting and so waits for no other. A keeper needs no word of a stop."""
         if self.run.identity() == self.identity and (completed or self._own):
-            self._record(Completed() if completed else Stopped())
+            self.record(Completed() if completed else Stopped())
             self._close_own()
 
     def fail(self, error: BaseException, step: int | None) -> Failure:
@@ -72,7 +73,7 @@ class RankAttempt:
         if self.run.identity() != self.identity:
             return failure
         if self.number:
-            self._record(failed_event(failure, sorted(self.signals.received())))
+            self.record(failed_event(failure, sorted(self.signals.received())))
         self._close_own()
         return failure
 
@@ -92,7 +93,7 @@ class RankAttempt:
         )
         return self._own.number
 
-    def _record(self, event: RankEvent) -> None:
+    def record(self, event: RankEvent) -> None:
         record_event(self.run.rank_file(self.number, self.placement.rank), event)
 
 

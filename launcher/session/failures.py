@@ -1,6 +1,10 @@
 """Describes an exception for the supervisor, which decides from that what follows."""
 
+import shutil
+import tempfile
 import traceback
+from contextlib import suppress
+from pathlib import Path
 
 from launcher.errors import UserError
 from launcher.runs.directory import Run
@@ -9,13 +13,16 @@ from launcher.runs.protocol import Failure
 from launcher.slurm.environment import node_name
 from launcher.supervisor.faults import HARDWARE, LOST_PEER
 
+FULL_BYTES = 2**20
+
 
 class RanksApart(RuntimeError):
     """Another rank has left the loop. If it has failed, its failure is the cause."""
 
 
 def describe_failure(error: BaseException, run: Run, rank: int, step: int | None) -> Failure:
-    if is_disk_full(error):
+    full = _full_disk(error, run) if is_disk_full(error) else None
+    if full and full.is_relative_to(run.path):
         message = (
             f"The disk or quota that holds {run.path} is full. Earlier checkpoints are whole: free space and resume."
         )
@@ -23,6 +30,8 @@ def describe_failure(error: BaseException, run: Run, rank: int, step: int | None
     if isinstance(error, UserError):
         return Failure("error", str(error), rank, node_name(), step)
     message = f"{type(error).__name__}: {error}"
+    if full:
+        message = f"The disk or quota that holds {full} is full ({message})"
     if isinstance(error, SystemExit):
         message = f"The job called sys.exit({error.code!r}) before the run had ended. A callback can call finish()."
     if isinstance(error, FileNotFoundError) and str(run.code()) in str(error):
@@ -34,4 +43,18 @@ def describe_failure(error: BaseException, run: Run, rank: int, step: int | None
     while own and not own.tb_frame.f_code.co_filename.startswith(str(run.code())):
         own = own.tb_next
     text = "".join(traceback.format_exception(type(error), error, own or error.__traceback__))
-    return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], bool(HARDWARE.search(message)))
+    is_the_nodes = bool(full or HARDWARE.search(message))
+    return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], is_the_nodes)
+
+
+def _full_disk(error: BaseException | None, run: Run) -> Path:
+    """A path on it. A failed write names none, so then the node's own folders are looked at."""
+    while error is not None:
+        if isinstance(name := getattr(error, "filename", None), str | Path):
+            return Path(name).resolve()
+        error = error.__cause__ or error.__context__
+    for folder in (run.path, Path(tempfile.tempdir or "/tmp"), Path("/dev/shm")):
+        with suppress(OSError):
+            if shutil.disk_usage(folder).free < FULL_BYTES:
+                return folder
+    return run.path

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,11 @@ class StateCopier:
 def as_plain(value: Any, key: Key = ()) -> Any:
     """Shares the tensors that are on the CPU already."""
     return _plain(value, key, lambda tensor, key: tensor.detach().cpu())
+
+
+def converted(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """As `as_plain`, with the caller's own way of bringing a tensor to the CPU."""
+    return _plain(value, (), lambda tensor, key: convert(tensor))
 
 
 def check_plain(value: Any, key: Key = ()) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from launcher.errors import UserError
 from launcher.runs.events import write_progress
 from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.protocol import ProgressRecord
@@ -26,6 +27,8 @@ class ProgressReporter:
         self._has_begun = False
         self._next_report = 0.0
         self._lock = threading.Lock()  # the checkpoint thread publishes too
+        self._reporting: threading.Thread | None = None
+        self._error: UserError | None = None
 
     def begin(self, step: int, total_steps: int | None, metrics: Mapping[str, float | None]) -> None:
         record = self._record
@@ -44,23 +47,49 @@ class ProgressReporter:
         self._record.metrics = dict(latest)
 
     def tick(self, step: int | None = None) -> None:
-        """A sign of life, and the number of finished steps. It writes at most once a second."""
+        """A sign of life, and the number of finished steps. It writes at most once a second.
+
+        That happens in a thread, since a file server that stalls one rank would stall them all.
+        """
         if step is not None:
             self._record.end_step = step
-        if time.perf_counter() > self._next_report:
-            self.report()
+        if time.perf_counter() < self._next_report:
+            return
+        if self._error:
+            raise self._error
+        self._read_clock()
+        if not (self._reporting and self._reporting.is_alive()):
+            self._reporting = threading.Thread(target=self._report_in_background, name="progress", daemon=True)
+            self._reporting.start()
 
     def report(self) -> None:
-        self._next_report = time.perf_counter() + REPORT_SECONDS
-        self._record.seconds = self._stopwatch.read()
+        if self._reporting:
+            self._reporting.join()
+        self._read_clock()
         self._heartbeat.beat()
         self._publish()
 
-    def note_durable(self, step: int) -> None:
+    def note_durable(self, step: int, is_recovery: bool) -> None:
         """Called by the checkpoint thread."""
-        self._record.saved_step = step
+        record = self._record
+        record.only_for_recovery = is_recovery and (record.only_for_recovery or record.saved_step == record.start_step)
+        record.saved_step = step
         self._publish()
-        log.info("Saved step %d.", step)
+        log.log(logging.DEBUG if is_recovery else logging.INFO, "Saved step %d.", step)
+
+    def note_validated(self) -> None:
+        self._record.has_validated = True
+
+    def _read_clock(self) -> None:
+        self._next_report = time.perf_counter() + REPORT_SECONDS
+        self._record.seconds = self._stopwatch.read()
+
+    def _report_in_background(self) -> None:
+        try:
+            self._heartbeat.beat()
+            self._publish()
+        except UserError as error:
+            self._error = error
 
     def _publish(self) -> None:
         if self._is_first and self._has_begun:
@@ -72,11 +101,18 @@ class ProgressReporter:
 
 
 class BeatOnLog(logging.Handler):
-    """Takes a log message for a sign of life: that is how slow set-up keeps the watchdog quiet."""
+    """Takes a log message for a sign of life: that is how slow set-up keeps the watchdog quiet.
+
+    After the start-up, a rank that is stuck may log its retries for ever. So then only the main thread's news counts,
+    and none from within a step.
+    """
 
     def __init__(self, heartbeat: Heartbeat) -> None:
         super().__init__()
-        self._heartbeat = heartbeat
+        self._heartbeat, self._thread = heartbeat, threading.get_ident()
+        self.has_begun = self.is_in_step = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._heartbeat.beat()
+        is_news = record.levelno < logging.WARNING and threading.get_ident() == self._thread and not self.is_in_step
+        if is_news or not self.has_begun:
+            self._heartbeat.beat()

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,10 +13,11 @@ from launcher.runs.files import write_json
 from launcher.runs.heartbeat import Heartbeat
 from launcher.session import checkpoints
 from launcher.session.attempt import RankAttempt
-from launcher.session.checkpoint_writer import CheckpointWriter
+from launcher.session.checkpoint_writer import CheckpointWriter, Written
 from launcher.session.identity import check_identity
 from launcher.session.metrics import MetricsWriter, finite_or_none
 from launcher.session.progress import BeatOnLog, ProgressReporter
+from launcher.session.recovery_clock import RecoveryClock
 from launcher.session.stopwatch import Stopwatch
 from launcher.session.vote import Vote
 from launcher.session.world import World
@@ -29,17 +30,21 @@ class RankSession:
 
     def __init__(self, attempt: RankAttempt, world: World, beat_on_log: bool = True) -> None:
         self.run, self.attempt, self.signals, self.world = attempt.run, attempt.number, attempt.signals, world
+        self.rank_attempt = attempt
         self.identity, self.config = attempt.identity, self.run.config()
         heartbeat = Heartbeat(self.run, to_seconds(self.config.recovery.hang_timeout))
         heartbeat.beat()
         self.stopwatch = Stopwatch(self._seconds_since_start() if world.is_first else 0.0)
         self.progress = ProgressReporter(attempt, world.is_first, heartbeat, self.stopwatch)
-        self._beat_on_log = BeatOnLog(heartbeat)
+        self.beat_on_log = BeatOnLog(heartbeat)
         if beat_on_log:  # not in a script, whose logging.basicConfig() would then do nothing
-            logging.getLogger().addHandler(self._beat_on_log)
+            logging.getLogger().addHandler(self.beat_on_log)
         self._metrics: MetricsWriter | None = None
         self._writer: CheckpointWriter | None = None
         self._last_save = time.monotonic()
+        self.on_update: Callable[[], None] = lambda: None
+        self.timed_save_is_due = False  # on rank 0. Any other save that the ranks vote for is for recovery
+        self.recovery_clock: RecoveryClock | None = None  # on rank 0, if it keeps recovery checkpoints
 
     def load_checkpoint(self, mapped: bool = False) -> dict[str, Any] | None:
         """The newest whole one, or None for a run that has never saved."""
@@ -59,8 +64,9 @@ class RankSession:
             check_identity(self.run, self.identity)
             self._metrics = MetricsWriter(self.run, self.attempt, first_step_to_log)
             keep, device = self.config.checkpoint.keep, self.world.device
-            self._writer = CheckpointWriter(self.run, self.identity, keep, device, self.progress.note_durable)
+            self._writer = CheckpointWriter(self.run, self.identity, keep, device, self._note_written)
         self._last_save = time.monotonic()
+        self.beat_on_log.has_begun = True
         self.stopwatch.switch("compute")
         self.progress.begin(step, total_steps, self._metrics.latest if self._metrics else {})
 
@@ -69,13 +75,17 @@ class RankSession:
         minutes = self.config.checkpoint.every_minutes
         save = minutes is not None and self.world.is_first and time.monotonic() - self._last_save >= 60 * minutes
         if save:
-            self._last_save = time.monotonic()
+            self._last_save, self.timed_save_is_due = time.monotonic(), True
+        save |= self.recovery_clock is not None and self.recovery_clock.is_due()
         return Vote(stop=bool(self.signals.received()), save=save)
 
     def finished_step(self, step: int) -> None:
         self.progress.tick(step)
         if self._writer:
             self._writer.raise_if_failed()
+            if self.recovery_clock and not self._writer.has_room_for_recovery:
+                self.recovery_clock = None
+                self.progress.remark("The disk or quota had no room for a recovery checkpoint, so none is kept.")
 
     def log(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Any]) -> None:
         self.log_lines({step: values})
@@ -89,11 +99,14 @@ class RankSession:
             self._metrics.write(lines)
             self.progress.set_metrics(self._metrics.latest)
 
-    def save(self, state: dict[str, Any], best_step: int | None = None, is_last: bool = False) -> None:
+    def save(
+        self, state: dict[str, Any], best_step: int | None = None, is_last: bool = False, is_recovery: bool = False
+    ) -> None:
         """Saves rank 0's `state`, which must have the key `step`. See `CheckpointWriter.save`."""
         if self._writer:
-            self._writer.save(state, best_step, is_last)
-        self._last_save = time.monotonic()
+            self._writer.save(state, best_step, is_last, is_recovery)
+        if not is_recovery:
+            self._last_save, self.timed_save_is_due = time.monotonic(), False
 
     def wait_for_save(self) -> None:
         """Call it before writing a checkpoint's parts: the last save ends by removing those that none refers to."""
@@ -102,6 +115,7 @@ class RankSession:
 
     def before_update(self) -> None:
         """Call it before anything changes the `optimizers` of the state that was last saved."""
+        self.on_update()
         if self._writer:
             self._writer.before_update()
 
@@ -129,13 +143,18 @@ class RankSession:
 
     def close(self) -> None:
         """After a crash too, a write in flight is worth finishing, and the last step worth reporting."""
-        logging.getLogger().removeHandler(self._beat_on_log)
+        logging.getLogger().removeHandler(self.beat_on_log)
         if self._writer and self._metrics:
             with suppress(Exception):
                 self._writer.wait()
                 self.progress.report()
             with suppress(OSError):  # a full disk has been reported already
                 self._metrics.close()
+
+    def _note_written(self, written: Written) -> None:
+        self.progress.note_durable(written.step, written.is_recovery)
+        if clock := self.recovery_clock:
+            clock.note_write(written.seconds, written.processor_seconds)
 
     def _seconds_since_start(self) -> float:
         started, *_ = read_events(self.run.attempt_file(self.attempt))

@@ -24,6 +24,7 @@ class World:
         self.is_first = rank == 0
         self._store = store
         self._turns = 0
+        self._cpu_group: Any = None  # for Python objects, where the default group is NCCL's
 
     @classmethod
     def join(cls, run: Run, placement: Placement, device: torch.device, timeout: timedelta) -> "World":
@@ -42,14 +43,25 @@ class World:
             timeout=timeout,
             device_id=device if on_gpu else None,
         )
-        return cls(placement.rank, placement.size, device, store)
+        world = cls(placement.rank, placement.size, device, store)
+        if on_gpu and placement.size > 1:  # NCCL would connect rank 0 to every GPU, and make the host wait for its own
+            world._cpu_group = dist.new_group(timeout=timeout, backend="gloo")
+        return world
+
+    @property
+    def first_host(self) -> str:
+        """The address at which the ranks have met."""
+        store: Any = self._store
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        return store.host
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self._cpu_group)
         return values
 
     def gather_on_first(self, value: Value) -> list[Value]:
@@ -57,7 +69,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_first else []
-        dist.gather_object(value, values or None)
+        dist.gather_object(value, values or None, group=self._cpu_group)
         return values
 
     def from_first(self, compute: Callable[[], Value]) -> Value:
@@ -65,7 +77,7 @@ class World:
         with self.first_goes_first():
             box = [compute() if self.is_first else None]
         if self.size > 1:
-            dist.broadcast_object_list(box)
+            dist.broadcast_object_list(box, group=self._cpu_group)
         return box[0]  # type: ignore[return-value]
 
     @contextmanager
@@ -97,7 +109,7 @@ class World:
 
     def barrier(self) -> None:
         if self.size > 1:
-            dist.barrier()
+            dist.barrier(self._cpu_group)
 
     def leave(self) -> None:
         """Ends the process group. The caller must have dropped whatever holds it, such as DDP.
@@ -105,5 +117,6 @@ class World:
         Otherwise gloo's threads live on, and can abort the process while Python shuts down.
         """
         if self._store is not None:
+            self._cpu_group = None
             gc.collect()
             dist.destroy_process_group()

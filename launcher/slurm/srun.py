@@ -10,12 +10,13 @@ from launcher.config.schema import Config
 from launcher.runs.directory import Run
 from launcher.slurm.environment import first_node_address
 from launcher.slurm.executor import option_words
-from launcher.supervisor.program import Program, python_module
+from launcher.supervisor.program import RESCUE_SECONDS, Program, python_module
 from launcher.supervisor.supervisor import with_threads
 from launcher.supervisor.watch import Process
 
 SRUN_EXIT_SECONDS = 15
 
+_LET_SURVIVORS_SAVE = {"kill-on-bad-exit": 0, "wait": RESCUE_SECONDS}  # the supervisor ends them sooner
 _GPU_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class SrunRanks:
             "ntasks": config.tasks,
             # Some versions of srun do not inherit this from the job.
             "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK"),
-            "kill-on-bad-exit": True,
+            **({"kill-on-bad-exit": True} if config.command else _LET_SURVIVORS_SAVE),
             "export": "ALL",
             "output": run.rank_log("%t"),
             "open-mode": "append",

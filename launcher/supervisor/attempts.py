@@ -11,12 +11,22 @@ from itertools import count
 import msgspec
 
 from launcher.runs.directory import Run
-from launcher.runs.events import first_failure, rank_events, read_progress, record_event
+from launcher.runs.events import first_failure, rank_events, read_progress, record_event, with_rescue
 from launcher.runs.history import read_history
-from launcher.runs.protocol import TIME_LIMIT_WARNING, Completed, Ended, Ending, Exited, Failure, Progressed, Started
+from launcher.runs.protocol import (
+    TIME_LIMIT_WARNING,
+    Completed,
+    Ended,
+    Ending,
+    Exited,
+    Failure,
+    Progressed,
+    ProgressRecord,
+    Started,
+)
 from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
-from launcher.supervisor.decision import Decision, Evidence, decide
+from launcher.supervisor.decision import Decision, Evidence, decide, is_brief
 from launcher.supervisor.script_signs import ScriptSigns
 
 REQUEUE_TRIES = 10
@@ -42,6 +52,7 @@ class OpenAttempt:
     ) -> None:
         self.run, self.submission, self.allocation, self.supervised = run, submission, allocation, supervised
         self.config = config = run.config()
+        self.ranks = ranks
         history = read_history(run)
         self.earlier = tuple(history.attempts_of(submission))
         self.notice: Notice | None = None
@@ -115,7 +126,7 @@ class OpenAttempt:
 
     def _record_end(self, decision: Decision, failure: Failure | None) -> None:
         ended = Ended(**decision._asdict(), failure=failure, end_time=time.time())
-        if progress := read_progress(self.run, self.number):
+        if progress := self._progress():
             ended = msgspec.structs.replace(ended, **msgspec.structs.asdict(progress) | {"time": ended.time})
         record_event(self.run.attempt_file(self.number), ended)
 
@@ -130,6 +141,7 @@ class OpenAttempt:
             completed = sum(isinstance(event, Exited) and event.finished for event in events) == self.config.tasks
         else:
             completed = any(isinstance(event, Completed) for event in events)
+        progress = self._progress()
         return Evidence(
             completed=completed,
             cancel_requested=self.is_cancelled,
@@ -138,18 +150,24 @@ class OpenAttempt:
             supervisor_signalled=signalled,
             warned=warned,
             failure=failure,
-            made_progress=self._made_progress(saving, at_time_limit),
+            made_progress=self._made_progress(progress, saving, at_time_limit),
+            progress_is_slight=bool(progress and progress.only_for_recovery and is_brief(progress.seconds))
+            and not saving,
             progress_is_a_guess=bool(self.signs and self.signs.is_a_guess),
             node_can_be_spared=self._can_spare_node_of(failure),
             earlier=self.earlier,
             max_failures=self.config.recovery.max_failures,
         )
 
-    def _made_progress(self, saving: bool, at_time_limit: bool) -> bool:
-        if (progress := read_progress(self.run, self.number)) is None:
+    def _progress(self) -> ProgressRecord | None:
+        progress = read_progress(self.run, self.number)
+        return progress and with_rescue(progress, rank_events(self.run, self.number))
+
+    def _made_progress(self, progress: ProgressRecord | None, saving: bool, at_time_limit: bool) -> bool:
+        if progress is None:
             return self.note_progress(at_time_limit) or (saving and self.signs is not None)
         # With the ranks still saving, the steps that they have done are about to count.
-        return (progress.end_step if saving else progress.saved_step) > progress.start_step
+        return progress.has_validated or (progress.end_step if saving else progress.saved_step) > progress.start_step
 
     def _can_spare_node_of(self, failure: Failure | None) -> bool:
         if self.allocation is None or failure is None or failure.node is None or failure.kind == "peer":

@@ -1,5 +1,6 @@
 """What happens after an attempt: one pure function of the evidence."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from launcher.runs.protocol import Action, Failure
 from launcher.supervisor.allocation import Notice
 
 FAILURES_BEFORE_LEAVING_A_NODE = 3
+BRIEF_SECONDS = 600  # of training. A run that lasts longer between its faults is getting on
+BRIEF_ATTEMPTS_PER_FAILURE = 3  # of recovery.max_failures
 MAX_REPEATS_ON_A_GUESS = 10  # of one fault. A command that never resumes may look as if it made progress each time
 
 _REASONS = {"error": "error", "crashed": "crashed", "killed": "killed", "hung": "hung", "peer": "node_failure"}
@@ -26,6 +29,7 @@ class Evidence:
     warned: bool = False  # a rank received the time limit's warning
     failure: Failure | None = None
     made_progress: bool = False  # whether it saved a later step than it started from
+    progress_is_slight: bool = False  # it was brief, and saved only recovery checkpoints
     progress_is_a_guess: bool = False  # for a command whose checkpoints we have not been shown
     node_can_be_spared: bool = False  # the failure's node
     earlier: tuple[Attempt, ...] = ()  # this submission's attempts before this one
@@ -41,13 +45,30 @@ class Decision(NamedTuple):
 
 def decide(evidence: Evidence) -> Decision:
     decision = _ignoring_the_budget(evidence)
-    if decision.action in ("restart", "requeue") and decision.reason in _FAULTS and not evidence.made_progress:
-        fruitless = 1 + fruitless_attempts(evidence.earlier)
-        if fruitless >= evidence.max_failures:
-            return Decision(
-                "fail", decision.reason, f"{fruitless} attempts in a row saved nothing new (recovery.max_failures)"
-            )
+    if decision.action in ("restart", "requeue") and decision.reason in _FAULTS and (why := _why_give_up(evidence)):
+        return Decision("fail", decision.reason, f"{why} (recovery.max_failures)")
     return decision
+
+
+def is_brief(seconds: Mapping[str, float]) -> bool:
+    return seconds.get("data", 0.0) + seconds.get("compute", 0.0) < BRIEF_SECONDS
+
+
+def _why_give_up(evidence: Evidence) -> str | None:
+    """Survivors save after each fault, so a run that crawls from one fault to the next needs a limit of its own."""
+    fruitless = 1 + fruitless_attempts(evidence.earlier)
+    if not evidence.made_progress and fruitless >= evidence.max_failures:
+        return f"{fruitless} attempts in a row saved nothing new"
+    crawling = takewhile(_has_crawled, reversed(evidence.earlier))
+    faults = 1 + sum(attempt.reason in _FAULTS for attempt in crawling)
+    is_crawling = evidence.progress_is_slight or not evidence.made_progress
+    if is_crawling and faults >= BRIEF_ATTEMPTS_PER_FAILURE * evidence.max_failures:
+        return f"{faults} faults came in quick succession, with no regular checkpoint between them"
+    return None
+
+
+def _has_crawled(attempt: Attempt) -> bool:
+    return not attempt.made_progress or (attempt.only_for_recovery and is_brief(attempt.seconds))
 
 
 def fruitless_attempts(attempts: tuple[Attempt, ...]) -> int:

@@ -15,6 +15,7 @@ from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import read_events, record_event
 from launcher.runs.protocol import (
+    ASK_POSITION,
     CLEAN_ENDS,
     DUMP_STACKS,
     EXIT_FAILED,
@@ -23,6 +24,7 @@ from launcher.runs.protocol import (
     Failed,
     RankEvent,
     Signalled,
+    Stalled,
 )
 from launcher.supervisor import processes
 from launcher.supervisor.program import Program
@@ -77,7 +79,7 @@ class Keeper:
         # A wrapper such as `conda run` inherits these, and so outlives a signal to the whole process tree.
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_SETMASK, STOP_SIGNALS | {DUMP_STACKS})
+        signal.pthread_sigmask(signal.SIG_SETMASK, STOP_SIGNALS | {DUMP_STACKS, ASK_POSITION})
         return self.program.command
 
     def _wait_for(self, child: int) -> int | None:
@@ -107,6 +109,9 @@ class Keeper:
         send({number}, self.listeners or {child})
 
     def _dump_stacks(self, pids: set[int]) -> None:
+        with suppress(OSError):
+            self._record(Stalled(rank=self.rank, node=self.node))
+        send({ASK_POSITION}, pids)
         for pid in pids:
             if processes.is_stopped(pid):
                 self._record_failure("hung", "The process was stopped by a signal and never continued.")

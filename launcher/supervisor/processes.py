@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import signal
 import socket
 import time
 from contextlib import suppress
@@ -61,7 +60,10 @@ def is_ancestor(pid: int) -> bool:
 
 
 def dump_stacks(rank_pid: int) -> None:
-    """Has a rank and its workers write their stacks. They take turns, since they share a log and write word by word."""
+    """Has a rank and its workers write their stacks. They take turns, since they share a log and write word by word.
+
+    One that is stopped stays so, or it would finish steps after the others have saved.
+    """
     with suppress(psutil.Error):
         family = [rank := psutil.Process(rank_pid), *rank.children(recursive=True)]
         for process in family:
@@ -69,7 +71,6 @@ def dump_stacks(rank_pid: int) -> None:
                 name = "the rank" if process is rank else "its worker"
                 os.write(2, f"Stacks of {name} (process {process.pid}):\n".encode())
                 process.send_signal(DUMP_STACKS)
-                process.send_signal(signal.SIGCONT)
             time.sleep(DUMP_SECONDS / len(family))
 
 

@@ -11,6 +11,8 @@ import msgspec
 if TYPE_CHECKING:
     from launcher.config.schema import Config
 
+RESCUE_SECONDS = 300  # for the survivors of a fault to save
+
 
 class Script(msgspec.Struct, frozen=True):
     """The facts about a user's own command, which may know nothing of launcher."""

@@ -9,25 +9,32 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from launcher.config.durations import to_seconds
-from launcher.runs.events import first_failure, rank_events, read_progress
+from launcher.runs.events import first_failure, rank_events, read_progress, record_event
 from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
 from launcher.runs.logs import DEBUGGER_PROMPT, Tail
 from launcher.runs.protocol import (
     CLEAN_ENDS,
     DUMP_STACKS,
     TIME_LIMIT_WARNING,
+    Aborting,
     Exited,
     Failed,
     Failure,
+    OnDuty,
     RankEvent,
+    Rescued,
+    Rescuing,
     Stopped,
 )
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.faults import PEER_SECONDS
+from launcher.supervisor.hangs import describe_hang
+from launcher.supervisor.program import RESCUE_SECONDS
 
 POLL_SECONDS = 0.05
 LOOK_SECONDS = 0.5  # between looks at the run directory
 REPORT_SECONDS = 2.0  # for the other ranks to record their side of a failure, and for stacks to be written
+ANSWER_SECONDS = 10.0  # for the survivors of a fault to begin saving
 EXIT_SECONDS = 20.0  # for the ranks to exit once their work is saved
 SEARCH_SECONDS = 60.0  # between searches for a command's checkpoints
 
@@ -46,6 +53,7 @@ class Watch:
         self.processes: list[Process] = []
         self.is_stopping = self.is_cancelled = self.has_hung = False
         self.deadline = math.inf
+        self.fault_time: float | None = None
 
     def wait(self, processes: list[Process]) -> Failure | None:
         """Returns a failure that the ranks could not record."""
@@ -83,16 +91,36 @@ class Watch:
             else:  # `launcher cancel` may be out of the scheduler's reach. srun would answer TERM with KILL
                 self._signal_ranks(TIME_LIMIT_WARNING)
         events = rank_events(self.run, self.attempt.number)
-        if any(isinstance(event, Failed) for event in events) or any(process.poll() for process in self.processes):
-            self._kill_within(self._seconds_to_report(events))
+        has_failed = any(isinstance(event, Failed) for event in events) or any(each.poll() for each in self.processes)
+        if has_failed or self.has_hung:
+            self._end_after_fault(events)
         elif self._work_is_saved(events):
             self._kill_within(EXIT_SECONDS)
-        elif not self.has_hung and self._is_silent() and not self._is_in_the_debugger():
+        elif self._is_silent() and not self._is_in_the_debugger():
             self.has_hung = True
-            self._end_hung_ranks()
+            self._ask_for_stacks()
+            self._end_after_fault(events)
 
-    def _seconds_to_report(self, events: list[RankEvent]) -> float:
-        return REPORT_SECONDS
+    def _end_after_fault(self, events: list[RankEvent]) -> None:
+        """The survivors get to save first."""
+        if self.fault_time is None:
+            self.fault_time = time.monotonic()
+            record_event(self.run.attempt_file(self.attempt.number), Aborting())
+        if time.monotonic() - self.fault_time < self._seconds_to_rescue(events):
+            return
+        failure = first_failure(events)
+        is_explained = failure is not None and failure.kind != "peer" and not self.has_hung
+        self._kill_within(0 if is_explained else REPORT_SECONDS)
+
+    def _seconds_to_rescue(self, events: list[RankEvent]) -> float:
+        rescues = [event for event in events if isinstance(event, Rescued) and event.is_final]
+        if any(each.why_not is None for each in rescues):
+            return 0
+        done = {event.rank for event in events if isinstance(event, Failed)} | {each.rank for each in rescues}
+        awaited = {event.rank for event in events if isinstance(event, OnDuty)} - done
+        if any(isinstance(event, Rescuing) and event.rank in awaited for event in events):
+            return RESCUE_SECONDS
+        return ANSWER_SECONDS if awaited else 0
 
     def _seconds_to_save(self) -> float:
         return math.inf if read_progress(self.run, self.attempt.number) else 0  # while starting, it has nothing to save
@@ -109,16 +137,16 @@ class Watch:
     def _is_in_the_debugger(self) -> bool:
         return self.attempt.allocation is None and Tail(self.run.rank_log(0)).read(100).endswith(DEBUGGER_PROMPT)
 
-    def _end_hung_ranks(self) -> None:
+    def _ask_for_stacks(self) -> None:
         self._signal_ranks(DUMP_STACKS)
-        self._kill_within(REPORT_SECONDS)
 
-    def _describe_hang(self) -> str:
-        return f"No progress for {self.hang_seconds:g} s (recovery.hang_timeout). The logs have the stacks."
+    def _describe_hang(self) -> Failure:
+        summary = f"No progress for {self.hang_seconds:g} s (recovery.hang_timeout). The logs have the stacks."
+        return describe_hang(summary, rank_events(self.run, self.attempt.number), self.attempt.ranks)
 
     def _unrecorded_failure(self) -> Failure | None:
         if self.has_hung:
-            return Failure("hung", self._describe_hang())
+            return self._describe_hang()
         if self._work_is_saved(rank_events(self.run, self.attempt.number)):
             return None
         codes = sorted({process.poll() or 0 for process in self.processes})
@@ -153,9 +181,10 @@ class ScriptWatch(Watch):
             self.next_search = time.monotonic() + SEARCH_SECONDS
             self.attempt.note_progress()
 
-    def _seconds_to_report(self, events: list[RankEvent]) -> float:
+    def _end_after_fault(self, events: list[RankEvent]) -> None:
         failure = first_failure(events)
-        return PEER_SECONDS if failure and failure.kind == "peer" else REPORT_SECONDS
+        seconds = PEER_SECONDS if failure and failure.kind == "peer" else REPORT_SECONDS
+        self._kill_within(0 if self.has_hung else seconds)
 
     def _seconds_to_save(self) -> float:
         """A command may take no notice. A scheduler sets its own limit."""
@@ -177,9 +206,9 @@ class ScriptWatch(Watch):
     def _is_silent(self) -> bool:
         return self.command.watch is not None and self.watchdog.has_tripped()
 
-    def _end_hung_ranks(self) -> None:
-        self._kill_within(0)  # the signal that asks for stacks means something else to a script
+    def _ask_for_stacks(self) -> None:
+        """That signal means something else to a script."""
 
-    def _describe_hang(self) -> str:
+    def _describe_hang(self) -> Failure:
         what = "No output" if self.command.watch == "output" else f"No change to {self.command.watch}"
-        return f"{what} for {self.hang_seconds:g} s (command.watch, recovery.hang_timeout)."
+        return Failure("hung", f"{what} for {self.hang_seconds:g} s (command.watch, recovery.hang_timeout).")

@@ -124,20 +124,14 @@ class Ema(Callback):
 
     def on_validation_start(self) -> None:
         self._trained = [value.clone() for value in self._live()]
-        copy_all(self._live(), list((self.average | self._whole_numbers()).values()))
+        copy_all(self._live(), list((self.average | _whole_numbers(self._buffers())).values()))
 
     def on_validation_end(self, results: Mapping[str, float]) -> None:
         copy_all(self._live(), self._trained)
         del self._trained
 
     def state_dict(self) -> dict[str, Any]:
-        # Under every name of a tied tensor, so that the average can stand in for the weights.
-        whole = self._whole_numbers()
-        used = {id(getattr(*home)): whole.get(name, self.average[name]) for name, home in self._homes.items()}
-        tensors = {name: id(getattr(*home)) for name, home in _weights_of(self.job).items()}
-        rest = {"unused": {name: self.average[name] for name in whole}, "left_out": sorted(self._left_out)}
-        average = {name: used[tensor] for name, tensor in tensors.items() if tensor in used}
-        return {"average": average} | {key: value for key, value in rest.items() if value}
+        return self._state_with(self._buffers(), {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.average = state["average"] | state.get("unused", {})
@@ -146,7 +140,7 @@ class Ema(Callback):
     def _on_parameters_changed(self) -> None:
         """Starts an average for each weight that has none yet. One that is frozen later keeps its own."""
         by_parameter = {parameter: self.average[name] for name, parameter in self._parameters.items()}
-        by_name = {name: mean for name, mean in self.average.items() if name not in self._parameters}
+        by_name = self._averages_of_buffers()
         self.average, self._homes, self._parameters, seen = {}, {}, {}, set()
         for name, home in _weights_of(self.job).items():
             value = getattr(*home)
@@ -170,13 +164,30 @@ class Ema(Callback):
             self._left_out.add(name)  # its average would be NaN, so it stays out even once it is finite
         return name not in self._left_out
 
-    def _whole_numbers(self) -> dict[str, Tensor]:
-        """A buffer of whole numbers is a counter or a mask, whatever its dtype, and stands as it is."""
-        buffers = {name: getattr(*home) for name, home in self._homes.items() if name not in self._parameters}
-        return {name: value.detach() for name, value in buffers.items() if torch.equal(value, value.round())}
+    def _state_with(self, buffers: Mapping[str, Tensor], their_averages: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Buffers differ between ranks, so the rank that saves may be given rank 0's."""
+        averages = {**self.average, **their_averages}
+        whole = _whole_numbers({name: buffers[name] for name in self._buffers()})
+        # Under every name of a tied tensor, so that the average can stand in for the weights.
+        used = {id(getattr(*home)): whole.get(name, averages[name]) for name, home in self._homes.items()}
+        tensors = {name: id(getattr(*home)) for name, home in _weights_of(self.job).items()}
+        rest = {"unused": {name: averages[name] for name in whole}, "left_out": sorted(self._left_out)}
+        average = {name: used[tensor] for name, tensor in tensors.items() if tensor in used}
+        return {"average": average} | {key: value for key, value in rest.items() if value}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {name: getattr(*home) for name, home in self._homes.items() if name not in self._parameters}
+
+    def _averages_of_buffers(self) -> dict[str, Tensor]:
+        return {name: mean for name, mean in self.average.items() if name not in self._parameters}
 
     def _live(self) -> list[Tensor]:
         return [getattr(*home).detach() for home in self._homes.values()]
+
+
+def _whole_numbers(buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A buffer of whole numbers is a counter or a mask, whatever its dtype, and stands as it is."""
+    return {name: value.detach() for name, value in buffers.items() if torch.equal(value, value.round())}
 
 
 def _weights_of(job: Job) -> dict[str, tuple[nn.Module, str]]:

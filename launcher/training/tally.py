@@ -1,7 +1,6 @@
 """Averages values over samples and ranks, without waiting for the device until they are read."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,28 +14,40 @@ Sums = dict[str, list[float]]  # a name's weighted sum, and its weight
 class Tally:
     def __init__(self, finite_only: bool = False) -> None:
         self.finite_only = finite_only
-        self._values: defaultdict[str, list[tuple[Any, float]]] = defaultdict(list)
+        self.sums: Sums = {}
+        self._on_device: list[tuple[str, torch.Tensor, float]] = []  # not yet in the sums
 
     def add(self, values: Mapping[str, Any], weight: float) -> None:
         for name, value in values.items():
-            if isinstance(value, torch.Tensor) and value.numel() == 1:
-                value = value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
-            elif type(value) is not float:
-                value = as_number(name, value)
-            self._values[name].append((value, weight))
+            if not isinstance(value, torch.Tensor) or value.numel() != 1:
+                self._add(name, value if type(value) is float else as_number(name, value), weight)
+            elif value.is_cpu:
+                self._add(name, value.item(), weight)
+            else:
+                self._on_device.append((name, value.detach().reshape(()).to(torch.float32, copy=True), weight))
+
+    def read(self) -> Sums:
+        waiting, self._on_device = self._on_device, []
+        fetched = torch.stack([value for _, value, _ in waiting]).tolist() if waiting else []
+        for (name, _, weight), value in zip(waiting, fetched, strict=True):
+            self._add(name, value, weight)
+        return dict(self.sums)
 
     def take(self) -> Sums:
         """The sums since the last call."""
-        sums = {}
-        for name, entries in self._values.items():
-            on_device = [value for value, _ in entries if isinstance(value, torch.Tensor)]
-            fetched = iter(torch.stack(on_device).tolist() if on_device else ())
-            pairs = [(next(fetched) if isinstance(value, torch.Tensor) else value, weight) for value, weight in entries]
-            if self.finite_only:
-                pairs = [pair for pair in pairs if math.isfinite(pair[0])]
-            sums[name] = [sum(value * weight for value, weight in pairs), sum(weight for _, weight in pairs)]
-        self._values.clear()
+        sums = self.read()
+        self.sums = {}
         return sums
+
+    def copy(self) -> "Tally":
+        other = Tally(self.finite_only)
+        other.sums, other._on_device = dict(self.sums), list(self._on_device)
+        return other
+
+    def _add(self, name: str, value: float, weight: float) -> None:
+        amount, total_weight = self.sums.get(name, (0.0, 0.0))
+        counts = math.isfinite(value) or not self.finite_only
+        self.sums[name] = [amount + value * weight, total_weight + weight] if counts else [amount, total_weight]
 
 
 def combine(parts: Iterable[Sums]) -> Sums:

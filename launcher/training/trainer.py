@@ -8,16 +8,18 @@ import logging
 import os
 import sys
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.config.durations import to_seconds
+from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.logs import log_plainly
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE
 from launcher.session.attempt import RankAttempt
+from launcher.session.sentry import Sentry
 from launcher.session.signals import StopSignals
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ class _Rank:
         attempt = self.attempt
         log_plainly(logging.INFO if attempt.is_supervised or attempt.placement.rank == 0 else logging.WARNING)
         try:
+            if attempt.is_supervised:
+                Sentry(attempt, to_seconds(attempt.run.config().recovery.hang_timeout)).start()
             world = self._join()
             completed = self._work(world) if attempt.open(world) else True
         except (Exception, SystemExit) as error:
@@ -90,10 +94,12 @@ class _Rank:
         return completed
 
     def _report(self, error: BaseException) -> None:
-        failure = self.attempt.fail(error, self.step)
+        if self.attempt.is_supervised:  # first, since the supervisor kills the ranks once it knows the cause
+            text = f"Error: {error}" if isinstance(error, UserError) else "".join(traceback.format_exception(error))
+            with suppress(OSError):
+                print(text, file=sys.stderr, flush=True)
+        self.attempt.fail(error, self.step)
         if self.attempt.is_supervised:
-            text = "".join(traceback.format_exception(error)) if failure.traceback else f"Error: {failure.message}"
-            print(text, file=sys.stderr, flush=True)
             os._exit(EXIT_FAILED)  # an orderly exit would wait for loader workers and broken collectives
 
 

@@ -5,6 +5,7 @@ import multiprocessing.connection
 import os
 import socket
 import sys
+from contextlib import contextmanager
 
 from torch.distributed import TCPStore
 
@@ -22,26 +23,32 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def train_on_ranks(run, ranks):
-    """Returns whether the run has completed, and False if it has stopped. Raises the text of a rank's error."""
+@contextmanager
+def started_ranks(run, ranks, errors=None):
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
     store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     variables = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": host, "MASTER_PORT": str(store.port)}
     variables |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    errors = _CONTEXT.SimpleQueue()
     processes = [_CONTEXT.Process(target=_rank, args=(run, rank, variables, errors)) for rank in range(ranks)]
     for process in processes:
         process.start()
     try:
-        running = processes
-        while running and all(process.exitcode in (None, 0, 75) for process in processes):
-            multiprocessing.connection.wait([process.sentinel for process in running])
-            running = [process for process in processes if process.is_alive()]
+        yield processes
     finally:
         for process in processes:
             process.kill()
             process.join()
+
+
+def train_on_ranks(run, ranks):
+    """Returns whether the run has completed, and False if it has stopped. Raises the text of a rank's error."""
+    errors = _CONTEXT.SimpleQueue()
+    with started_ranks(run, ranks, errors) as processes:
+        running = processes
+        while running and all(process.exitcode in (None, 0, 75) for process in processes):
+            multiprocessing.connection.wait([process.sentinel for process in running])
+            running = [process for process in processes if process.is_alive()]
     if not errors.empty():
         raise RuntimeError(errors.get())
     [code] = {process.exitcode for process in processes}
@@ -62,6 +69,7 @@ def _rank(run, rank, variables, errors):
     try:
         launcher.Trainer(run)()
     except Exception as error:
-        errors.put(f"{type(error).__name__}: {error}"[:4000])
+        if errors:
+            errors.put(f"{type(error).__name__}: {error}"[:4000])
         sys.excepthook(*sys.exc_info())
         os._exit(1)

@@ -17,6 +17,7 @@ class Feed(Protocol):
     """A `step` counts the finished ones."""
 
     total_steps: int | None
+    differs_by_rank: bool  # its state
 
     def micro_batches(self, step: int) -> Iterator[MicroBatch]:
         """This rank's. All ranks ask for one step after another."""

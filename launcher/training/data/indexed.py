@@ -23,6 +23,8 @@ from launcher.training.job import Job, Progress
 class IndexedFeed:
     """One set of workers loads ahead for as long as their copies of the dataset are up to date."""
 
+    differs_by_rank = False
+
     def __init__(
         self, job: Job, dataset: Dataset, train: Train, world: World, settings: DatasetSettings, has_own_hooks: bool
     ) -> None:

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from launcher.training.job import Job
 from launcher.training.objects.attributes import PLAIN, Watch, holders_in, path_of
-from launcher.training.objects.generators import generators_in, set_state, state_of
+from launcher.training.objects.generators import Generator, generators_in, set_state, state_of
 
 _MAX_VALUES = 2**22  # of an array or list that each checkpoint is to hold
 
@@ -41,10 +41,15 @@ class DatasetSettings:
         is_news, self._is_news = self._is_news | bool(self._watch.changes()), False
         return is_news
 
-    def state_dict(self) -> dict[str, Any]:
+    def generators(self) -> dict[str, Generator]:
+        return generators_in(self._holders())
+
+    def state_dict(self, generators: Mapping[str, Generator] | None = None) -> dict[str, Any]:
+        """A caller that has kept the `generators` saves the search for them."""
+        generators = self.generators() if generators is None else generators
         return {
             "set": {path: values for path, values in self._set.items() if _can_be_saved(values)},
-            "generators": {path: state_of(each) for path, each in generators_in(self._holders()).items()},
+            "generators": {path: state_of(each) for path, each in generators.items()},
         }
 
     def unsaved(self) -> list[str]:

@@ -34,6 +34,7 @@ class StreamFeed:
             raise UserError(f"train.order={train.order} needs random access, but train_data() is a stream. Unset it.")
         self._found = probe(stream, "train_data()", train.workers, train.seed, self._world)
         self._reading = self._found.reading
+        self.differs_by_rank = self._reading.is_sharded
         self._length = None if self._reading.is_sharded else _length_of(stream)
         train.check_sizes(self._length, self._world.size)
         self.total_steps = train.steps if self._length is None else train.total_steps(self._length)

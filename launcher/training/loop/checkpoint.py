@@ -1,12 +1,16 @@
 """The one list of what a checkpoint holds."""
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+from torch import nn
+
 from launcher.session.checkpoints import FORMAT_WITH_PARTS
 from launcher.session.rank import RankSession
+from launcher.session.recovery_clock import RecoveryClock
 from launcher.training.loop.log import TrainingLog
 from launcher.training.loop.training import Training
 from launcher.training.model.rank_state import Differences
@@ -18,10 +22,13 @@ class Checkpointer:
         self._session, self._training, self._log = session, training, log
         self._base_writer = BaseWriter(session.run)
         self._rank_differences: list[Differences] = []
+        if session.config.recovery.checkpoints and session.world.is_first:
+            trained = sum(each.nbytes for each in training.optimizers.parameters if not nn.parameter.is_lazy(each))
+            session.recovery_clock = RecoveryClock(3 * trained)  # with Adam's two moments
 
-    def save(self, is_last: bool, is_final: bool) -> None:
+    def save(self, is_last: bool = False, is_final: bool = False, is_recovery: bool = False) -> None:
         """All ranks call it. With `is_last`, nothing will change the state any more. A final one has its base in it."""
-        session = self._session
+        session, start = self._session, time.monotonic()
         with session.stopwatch.phase("saving"):
             self.gather()
             if self._training.model.mesh:
@@ -33,19 +40,23 @@ class Checkpointer:
                 return
             if "parts" in state:
                 state["format"] = FORMAT_WITH_PARTS
-            session.save(state, self._training.state.best_step, is_last)
+            session.save(state, self._training.state.best_step, is_last, is_recovery)
+        if session.recovery_clock:
+            session.recovery_clock.note_pause(time.monotonic() - start)
 
     @contextmanager
-    def saving_on_error(self) -> Iterator[None]:
-        """So that a bug in validation does not cost the training before it. Other ranks may be gone by then."""
-        self.gather()
-        try:
-            yield
-        except Exception:
-            if self._session.world.is_first and not self._training.model.mesh:
-                with suppress(Exception):
-                    self._session.save(self.state_dict(), self._training.state.best_step, is_last=True)
-            raise
+    def protecting_from_validation(self) -> Iterator[None]:
+        """Saves first. A validation may swap the weights, and no survivor could then save the trained ones."""
+        session, clock = self._session, self._session.recovery_clock
+        if session.world.gather(clock is not None and clock.is_due_before_validation())[0]:
+            self.save(is_last=True, is_recovery=True)
+            with session.stopwatch.phase("saving"):
+                session.wait_for_save()
+                session.world.barrier()
+        start = time.monotonic()
+        yield
+        if clock:
+            clock.note_validation(time.monotonic() - start)
 
     def write_shards(self) -> dict[str, Any]:
         """Returns the rest of the state."""

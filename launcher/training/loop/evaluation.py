@@ -7,7 +7,7 @@ from launcher.errors import UserError
 from launcher.session.rank import RankSession
 from launcher.training.callbacks import EarlyStopping
 from launcher.training.job import Progress
-from launcher.training.loop.validating import STOP_REQUESTS, validate
+from launcher.training.loop.validating import signals_to_heed_at_start, validate
 from launcher.training.model.building import load_weights
 from launcher.training.model.growth import regrow
 from launcher.training.model.model import Model
@@ -37,7 +37,8 @@ class Evaluation:
         session, hooks = self._session, self._model.hooks
         hooks.train_start()
         session.begin(self.step, self._model.job.progress.total_steps, first_step_to_log=self.step)
-        results = validate(session, self._model, self._validator, STOP_REQUESTS, expected={})
+        signals = signals_to_heed_at_start(session)
+        results = validate(session, self._model, self._validator, signals, expected={}, is_left_over=True)
         if results is not None:
             session.log(self.step, results | hooks.logged, self._validator.previews)
         session.finish(self.step, results)

@@ -22,6 +22,7 @@ class TrainingLog:
         self._speed = Speedometer(session, training.state.step, training.feed.total_steps)
         self._counts: dict[str, float] = {}
         self._next_print = 0.0
+        self.gathers = 0
 
     def gather(self) -> None:
         """Brings the ranks' sums together in rank 0's state. All ranks call it."""
@@ -30,19 +31,26 @@ class TrainingLog:
         state.unlogged_sums = combine([state.unlogged_sums, *(values for values, _ in parts)])
         for name, (total, _) in combine(counts for _, counts in parts).items():
             self._counts[name] = self._counts.get(name, 0.0) + total
-        if skipped := stepper.skipped.take_count():
-            state.unlogged_values["train/skipped_steps"] = state.unlogged_values.get("train/skipped_steps", 0) + skipped
-        state.unlogged_values |= self._training.model.hooks.logged
+        state.unlogged_values, stepper.skipped.count = self.unlogged_values(), 0
+        self.gathers += 1
+
+    def unlogged_values(self) -> dict[str, float]:
+        values = self._state.unlogged_values | self._training.model.hooks.logged
+        if skipped := self._training.stepper.skipped.count:
+            values["train/skipped_steps"] = values.get("train/skipped_steps", 0) + skipped
+        return values
+
+    def settings(self) -> dict[str, float]:
+        """Those that change as the run goes."""
+        groups, controllers = self._training.optimizers.groups, self._training.stepper.counts.controllers
+        rates = {f"lr/{name}": float(group.lr) for name, group in groups.items()}
+        return rates | {f"dynamic_batch/{each.count}": each.size for each in controllers}
 
     def add_training_values(self) -> None:
         """Ends the stretch of steps that the next line is about. All ranks call it."""
         self.gather()
-        state, training = self._state, self._training
-        state.unlogged_values |= means(state.unlogged_sums, "train/")
-        state.unlogged_values |= {f"lr/{name}": float(group.lr) for name, group in training.optimizers.groups.items()}
-        state.unlogged_values |= {
-            f"dynamic_batch/{each.count}": each.size for each in training.stepper.counts.controllers
-        }
+        state = self._state
+        state.unlogged_values |= means(state.unlogged_sums, "train/") | self.settings()
         state.unlogged_values |= self._speed.read(state.step, self._counts)
         state.unlogged_sums, self._counts = {}, {}
 

@@ -1,8 +1,9 @@
 """The one loop that trains every job."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
+from launcher.config.schema import Cadence
 from launcher.session.rank import RankSession
 from launcher.session.vote import Vote
 from launcher.training.loop import best, trial
@@ -10,9 +11,10 @@ from launcher.training.loop.checkpoint import Checkpointer
 from launcher.training.loop.log import TrainingLog
 from launcher.training.loop.tracing import Tracer
 from launcher.training.loop.training import Training
-from launcher.training.loop.validating import ALL_SIGNALS, STOP_REQUESTS, expected_results, validate
+from launcher.training.loop.validating import ALL_SIGNALS, expected_results, signals_to_heed_at_start, validate
 from launcher.training.model.building import set_progress
 from launcher.training.model.model import is_sharding
+from launcher.training.rescue.rescue import Rescue
 from launcher.training.validation.validator import Results
 
 
@@ -24,10 +26,13 @@ class Loop:
         self._state, self._hooks = training.state, training.model.hooks
         self._log = TrainingLog(session, training)
         self._checkpointer = Checkpointer(session, training, self._log)
+        self._rescue = Rescue(session, training, self._log, self._checkpointer.state_dict)
+        cleanup.callback(self._rescue.close)
         self._tracer = Tracer(session)
         cleanup.callback(self._tracer.close)
         self._expected = expected_results(self._config, self._hooks.callbacks)
         self._needs_trial = training.has_new_shards or not self._state.results
+        self._line_is_due = self._state.validation_due or bool(saved and saved.get("line_is_due"))
         if saved and best.is_outdated(saved, self._config.checkpoint, session.run):
             best.choose_again(self._state, self._config.checkpoint, session.run)
 
@@ -38,49 +43,57 @@ class Loop:
 
     def run(self) -> bool:
         """Returns whether the run has completed. If it has not, it has saved."""
-        stop = self._start()
-        while not stop and not self._is_at_the_end():
-            stop = self._run_step()
+        try:
+            stop = self._start()
+            while not stop and not self._is_at_the_end():
+                stop = self._run_step()
+        except (Exception, SystemExit):
+            self._rescue.after_error()
+            raise
         return self._finish()
 
     def _run_step(self) -> bool:
         """Returns whether to stop."""
-        state, config, training, stepper = self._state, self._config, self._training, self._training.stepper
-        feed = training.feed
+        state, config, training = self._state, self._config, self._training
 
-        self._tracer.before_step(state.step + 1)
-        self._hooks.before_step(starts_epoch=feed.is_between_epochs(state.step))
-        stepper.follow_job("before_step")
-        micro_batches = self._session.stopwatch.timing(feed.micro_batches(state.step))
-        vote = stepper.train(state.step, micro_batches)
-        state.step += 1
-        set_progress(training.job, feed.progress(state.step))
-        epoch = training.job.progress.epoch if feed.is_between_epochs(state.step) else None
-        self._hooks.after_step(ends_epoch=epoch is not None)
-        stepper.follow_job("after_step")
-        self._session.finished_step(state.step)
-
+        vote = self._train()
         state.ended_early |= self._hooks.want_to_finish
-        is_time_to_validate = bool(training.validator.datasets) and config.validation.is_due(state.step, epoch)
+        is_time_to_validate = bool(training.validator.datasets) and self._is_due(config.validation)
         state.validation_due = is_time_to_validate or self._is_at_the_end()
         if vote.stop or state.validation_due:
-            vote = _either(vote, stepper.catch_up())
+            vote = _either(vote, training.stepper.catch_up())
+        is_time_to_log = state.validation_due or self._is_due(config.log)
+        is_time_to_save = self._is_due(config.checkpoint)
+        self._rescue.mark(state.step, is_time_to_log, is_time_to_save)
+        self._session.finished_step(state.step)
+
         stop = vote.stop
         if self._needs_trial and not stop:
             self._run_trial()
-
-        is_time_to_log = state.validation_due or config.log.is_due(state.step, epoch)
         if is_time_to_log:
             self._log.add_training_values()
+            if not state.validation_due:
+                self._log.write_line()
         if state.validation_due and not stop:
-            stop = self._validate(ALL_SIGNALS)
-        if is_time_to_log and not state.validation_due:
-            self._log.write_line()
-
-        is_last = stop or self._is_at_the_end()
-        if is_last or vote.save or state.best_step == state.step or config.checkpoint.is_due(state.step, epoch):
-            self._checkpointer.save(is_last, is_final=self._is_at_the_end())
+            stop = self._validate(ALL_SIGNALS, is_left_over=False)
+        if stop or vote.save or is_time_to_save or state.best_step == state.step or self._is_at_the_end():
+            self._save(stop)
         return stop
+
+    def _train(self) -> Vote:
+        """One step, with the hooks around it."""
+        state, session, stepper, feed = self._state, self._session, self._training.stepper, self._training.feed
+        self._tracer.before_step(state.step + 1)
+        self._hooks.before_step(starts_epoch=feed.is_between_epochs(state.step))
+        stepper.follow_job("before_step")
+        session.beat_on_log.is_in_step = True
+        vote = stepper.train(state.step, session.stopwatch.timing(feed.micro_batches(state.step)))
+        session.beat_on_log.is_in_step = False
+        state.step += 1
+        set_progress(self._training.job, feed.progress(state.step))
+        self._hooks.after_step(ends_epoch=feed.is_between_epochs(state.step))
+        stepper.follow_job("after_step")
+        return vote
 
     def _start(self) -> bool:
         """Finishes what the last attempt left undone of its last step. Returns whether to stop."""
@@ -90,17 +103,26 @@ class Loop:
         training.stepper.remark_on_parameters()
         if self._expected and not training.validator.datasets:
             session.progress.remark(f"{', '.join(self._expected.values())} has no effect: the job has no val_data().")
-        session.begin(state.step, training.feed.total_steps, first_step_to_log=state.step + (not state.validation_due))
+        session.begin(state.step, training.feed.total_steps, first_step_to_log=state.step + (not self._line_is_due))
+        if self._line_is_due and not state.validation_due:
+            self._log.write_line()
         if not (state.validation_due or self._is_at_the_end()):
             return False
-        stop = False
-        if state.validation_due:
-            # A warning that came during start-up must not stop this, or the run might never get on.
-            stop = self._validate(STOP_REQUESTS)
-            if not state.validation_due:
-                self._log.write_line()
-        self._checkpointer.save(is_last=stop or self._is_at_the_end(), is_final=self._is_at_the_end())
+        stop = state.validation_due and self._validate(signals_to_heed_at_start(session), is_left_over=True)
+        self._save(stop)
         return stop
+
+    def _save(self, stop: bool) -> None:
+        is_final = self._is_at_the_end()
+        is_regular = stop or is_final or self._session.timed_save_is_due or self._checkpoint_is_due()
+        self._checkpointer.save(is_last=stop or is_final, is_final=is_final, is_recovery=not is_regular)
+
+    def _checkpoint_is_due(self) -> bool:
+        return self._is_due(self._config.checkpoint) or self._state.best_step == self.step
+
+    def _is_due(self, cadence: Cadence) -> bool:
+        step, training = self._state.step, self._training
+        return cadence.is_due(step, training.job.progress.epoch if training.feed.is_between_epochs(step) else None)
 
     def _finish(self) -> bool:
         completed = self._is_at_the_end() and not self._state.validation_due
@@ -121,18 +143,23 @@ class Loop:
             trial.try_saving(self._session, self._training, self._checkpointer)
         trial.try_validating_and_loading(self._session, self._training, self._expected)
 
-    def _validate(self, signals: frozenset[str]) -> bool:
+    def _validate(self, signals: frozenset[str], is_left_over: bool) -> bool:
         """Returns whether to stop, for one of the `signals`. Cut short, the validation stays due."""
         session, training = self._session, self._training
         if not training.validator.datasets:
             self._state.validation_due = False
+            self._log.write_line()
             return False
-        with self._checkpointer.saving_on_error(), training.optimizers.evaluating():
-            results = validate(session, training.model, training.validator, signals, self._expected)
+        protection = nullcontext() if is_left_over else self._checkpointer.protecting_from_validation()
+        with protection, training.optimizers.evaluating():
+            results = validate(session, training.model, training.validator, signals, self._expected, is_left_over)
         training.stepper.follow_job("validation")
         if results is None:
             return True
+        self._rescue.end_boundary()
         self._take_results(results)
+        self._log.write_line()
+        self._rescue.mark(self.step, is_time_to_log=False, is_regular=self._checkpoint_is_due(), ends_a_step=False)
         return any(session.world.gather(bool(session.signals.received() & signals)))
 
     def _take_results(self, results: Results) -> None:

@@ -7,6 +7,7 @@ from launcher.config.schema import Config
 from launcher.session.rank import RankSession
 from launcher.training.callbacks import Callback, EarlyStopping, result_named
 from launcher.training.model.model import Model
+from launcher.training.validation.bookmark import Bookmark
 from launcher.training.validation.validator import Results, Validator
 
 STOP_REQUESTS = frozenset({"SIGTERM", "SIGINT"})
@@ -14,14 +15,20 @@ ALL_SIGNALS = STOP_REQUESTS | {"SIGUSR2"}  # with the time limit's warning
 
 
 def validate(
-    session: RankSession, model: Model, validator: Validator, signals: frozenset[str], expected: Mapping[str, str]
+    session: RankSession,
+    model: Model,
+    validator: Validator,
+    signals: frozenset[str],
+    expected: Mapping[str, str],
+    is_left_over: bool,
 ) -> Results | None:
-    """None if one of the `signals` has cut it short."""
+    """None if one of the `signals` has cut it short. One that `is_left_over` goes on from where that happened."""
     with session.stopwatch.phase("validation"):
         model.hooks.validation_start()
         try:
             with model.modes.evaluating():
-                results = validator.validate(lambda: bool(session.signals.received() & signals))
+                bookmark = Bookmark(session, model.job, model.hooks.users_callbacks, is_left_over)
+                results = validator.validate(lambda: bool(session.signals.received() & signals), bookmark)
             check_results(results, expected)
         except Exception:
             with suppress(Exception):
@@ -29,6 +36,12 @@ def validate(
             raise
         model.hooks.validation_end(results or {})
     return results
+
+
+def signals_to_heed_at_start(session: RankSession) -> frozenset[str]:
+    """A warning that came during start-up must not stop a validation, or the run might never get on."""
+    is_warned = any(session.world.gather(bool(session.signals.received() - STOP_REQUESTS)))
+    return STOP_REQUESTS if is_warned else ALL_SIGNALS
 
 
 def expected_results(config: Config, callbacks: list[Callback]) -> dict[str, str]:

@@ -120,7 +120,7 @@ class Model:
         self.parameters.load_state_dict(saved["parameters"])
         self.modes.load_state_dict(saved["modes"])
         self.settings.load_state_dict(saved["dataset"])
-        for path, generator in self._generators().items():
+        for path, generator in self.generators().items():
             if path in saved["generators"]:
                 set_state(generator, saved["generators"][path])
         if session.world.is_first:
@@ -135,10 +135,10 @@ class Model:
         self.mesh.cut_checkpoint(saved, self.job)
 
     def _own_state(self) -> dict[str, Any]:
-        generators = {path: state_of(generator) for path, generator in self._generators().items()}
+        generators = {path: state_of(generator) for path, generator in self.generators().items()}
         return {"generators": generators, "dataset": self.settings.state_dict()}
 
-    def _generators(self) -> dict[str, Generator]:
+    def generators(self) -> dict[str, Generator]:
         return generators_in(holders_in(self.job, skip=Dataset))
 
     def _take_own_part(self, saved: dict[str, Any]) -> None:

@@ -13,14 +13,13 @@ Differences = list[tuple[tuple[Any, ...], Any]]  # each value, with the keys tha
 def gather_differences(state: dict[str, dict[Any, Any]], world: World) -> list[Differences]:
     """Every rank's, on rank 0. What is alike on all ranks, however large, crosses the network as a digest only."""
     first = world.from_first(lambda: _outline(state))
-    own: Differences = []
-    if not world.is_first:
-        for part in ("dataset", "feed"):
-            own += _differences(state[part], first[part], (part,))
-        for part in ("model", "callbacks", "generators"):
-            for name in state[part].keys() & first[part].keys():
-                own += _differences(state[part][name], first[part][name], (part, name))
-    return world.gather_on_first(own)
+    return world.gather_on_first([] if world.is_first else _differences_from(first, state))
+
+
+def differences_among(states: list[dict[str, dict[Any, Any]]]) -> list[Differences]:
+    """As `gather_differences`, where one process has every rank's state."""
+    first = _outline(states[0])
+    return [[], *(_differences_from(first, state) for state in states[1:])]
 
 
 def apply(differences: Differences, checkpoint: dict[str, Any]) -> None:
@@ -29,6 +28,16 @@ def apply(differences: Differences, checkpoint: dict[str, Any]) -> None:
         for key in path:
             holder = holder[key]
         holder[last] = value
+
+
+def _differences_from(first: dict[str, Any], state: dict[str, dict[Any, Any]]) -> Differences:
+    own: Differences = []
+    for part in ("dataset", "feed"):
+        own += _differences(state[part], first[part], (part,))
+    for part in ("model", "callbacks", "generators"):
+        for name in state[part].keys() & first[part].keys():
+            own += _differences(state[part][name], first[part][name], (part, name))
+    return own
 
 
 def _outline(value: Any) -> Any:

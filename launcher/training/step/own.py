@@ -72,13 +72,13 @@ class OwnStep:
             raise UserError("train.micro_batch_size: training_step cannot accumulate. Unset this key.")
         self._step, self._is_finite, self._loss_is_finite = step, True, True
         self._world.copy_from_first(self._job.buffers())  # as DDP does
-        self._session.before_update()
         seed_all(mix(self._train.seed, Use.FORWARD, step, self._batch.samples.start), self._world.device)
         with autocast(self._train, self._world.device), guard or nullcontext():
             output = self._job.training_step(self._batch.batch, self)
         result = read_output(Output() if output is None else output, len(self._batch.samples), self._batch.is_filler)
         self._values.add(result.values, result.weight)
         after_forward([result.output])
+        self._session.before_update()
         for group in self._groups.values():
             group.end_step(step)
         vote = vote_in(self._sum_over_ranks([vote_as_number(self._session.vote())]).item())
@@ -101,6 +101,7 @@ class OwnStep:
             if own_weight:
                 self._backward(group, loss * (own_weight / total_weight), parameters, retain_graph)
             self._sum_gradients(parameters)
+            self._session.before_update()
             is_bad = self._checks[group].prepare(Gradients(sums, total_weight, []), total_weight).item()
             if not is_bad:
                 self._groups[group].update(self._step)

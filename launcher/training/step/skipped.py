@@ -13,15 +13,10 @@ log = logging.getLogger(__name__)
 class SkippedSteps:
     def __init__(self, world: World, scalers: Scalers, limit: int) -> None:
         self._world, self._scalers, self._limit = world, scalers, limit
-        self._in_a_row = self._count = 0
-
-    def take_count(self) -> int:
-        """Since the last call."""
-        count, self._count = self._count, 0
-        return count
+        self._in_a_row = self.count = 0
 
     def note(self, report: StepReport) -> None:
-        self._count += not report.is_finite
+        self.count += not report.is_finite
         if report.is_finite or (report.loss_is_finite and self._scalers.can_shrink()):
             self._in_a_row = 0
             return

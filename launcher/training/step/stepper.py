@@ -35,6 +35,7 @@ class Stepper:
         patience = session.config.recovery.max_nonfinite_steps
         self.skipped = SkippedSteps(world, self._work.scalers, min(patience, job.progress.total_steps or patience))
         self._statistics = RunningStatistics(job)
+        self.adaptations = 0  # to parameters that have changed
         self._guard = _guard_for(session) if has_new_shards else None
 
     def train(self, step: int, micro_batches: Iterable[MicroBatch]) -> Vote:
@@ -60,6 +61,8 @@ class Stepper:
         model = self._model
         if not model.parameters.have_changed(model.job.progress.step, place):
             return
+        self._session.before_update()
+        self.adaptations += 1
         self._optimizers.follow_job()
         self._work.follow_job(has_gradients=place == "forward")
         model.hooks.parameters_changed()

@@ -36,7 +36,9 @@ class SummedStep:
         groups, scaler = list(optimizers.groups.values()), self.scalers.of(WHOLE)
         self._accumulator = Accumulator(self._parallel, train, world, scaler, values)
         check = GradientCheck(groups, train.clip_grad_norm, world.device, scaler, values, "grad_norm")
-        self._updater = Updater(groups, check, world.device)
+        # An update that is queued behind a dead rank's all-reduce would leave the host a step ahead of the weights.
+        may_run_ahead = world.size == 1 or not session.config.recovery.survivors_save
+        self._updater = Updater(groups, check, world.device, may_run_ahead)
 
     def run(
         self,

@@ -25,9 +25,11 @@ class StepReport(NamedTuple):
 
 
 class Updater:
-    def __init__(self, groups: list[Group], check: GradientCheck, device: torch.device) -> None:
+    def __init__(self, groups: list[Group], check: GradientCheck, device: torch.device, may_run_ahead: bool) -> None:
         self._groups, self._check = groups, check
-        self.reports_late = runs_ahead(device) and all(group.can_skip_on_device for group in self._groups)
+        self.reports_late = (
+            may_run_ahead and runs_ahead(device) and all(group.can_skip_on_device for group in self._groups)
+        )
         self._waiting: tuple[int, Tensor, torch.cuda.Event, list[Output]] | None = None
 
     def update(self, step: int, gradients: Gradients) -> tuple[Tensor | bool, StepReport | None]:

@@ -1,6 +1,6 @@
 """A rank's batches of one validation set, which has random access or is a stream."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class Setting(NamedTuple):
     world: World
     batch_size: int  # of a rank
     seed: int
+    tick: Callable[[], None]  # a sign of life
 
 
 def in_lockstep(batches: Iterator[ValidationBatch], world: World) -> Iterator[ValidationBatch]:
@@ -52,15 +53,18 @@ def in_lockstep(batches: Iterator[ValidationBatch], world: World) -> Iterator[Va
 
 
 class IndexedSource:
+    repeats = True  # the same batches each time
+
     def __init__(self, dataset: Any, name: str, setting: Setting) -> None:
         self._dataset, self._name, self._setting = dataset, name, setting
         if self._size() == 0:
             raise UserError(f"The validation set {name!r} is empty. Give it samples, or leave it out.")
 
     @contextmanager
-    def batches(self, limit: int | None) -> Iterator[Iterator[ValidationBatch]]:
-        job, train, world, _, seed = self._setting
+    def batches(self, limit: int | None, skip: int) -> Iterator[Iterator[ValidationBatch]]:
+        job, train, world, _, seed, _ = self._setting
         shard = sample_of(self._shard(world.rank), limit) if limit else self._shard(world.rank)
+        shard = Shard(shard.requests[skip:], shard.counted - skip)
         workers = min(train.workers, len(shard.requests))
         with loading(Batches(self._dataset, job, seed), shard.requests, workers, world.device) as batches:
             yield (
@@ -79,7 +83,7 @@ class IndexedSource:
         return size_of(self._dataset, f"val_data()[{self._name!r}]")
 
     def _shard(self, rank: int) -> Shard:
-        _, train, world, batch_size, _ = self._setting
+        _, train, world, batch_size, *_ = self._setting
         return shard_of(self._size(), batch_size, rank, world.size, train.even_shards)
 
 
@@ -89,10 +93,11 @@ class StreamSource:
     def __init__(self, stream: Any, name: str, setting: Setting) -> None:
         self._stream, self._name, self._setting = stream, f"val_data()[{name!r}]", setting
         self._reading: Reading | None = None
+        self.repeats = True
 
     @contextmanager
-    def batches(self, limit: int | None) -> Iterator[Iterator[ValidationBatch]]:
-        job, train, world, batch_size, seed = self._setting
+    def batches(self, limit: int | None, skip: int) -> Iterator[Iterator[ValidationBatch]]:
+        job, train, world, batch_size, seed, tick = self._setting
         reading = self._reading = self._reading or self._probe()
         rank, ranks = (0, 1) if reading.is_sharded else (world.rank, world.size)
         batches = Batches(self._stream, job, seed)
@@ -107,15 +112,19 @@ class StreamSource:
 
         one_pass = Pass(self._stream, reading, seed, world.rank, batch_size * ranks, collate)
         with one_pass.chunks(Position(), world.device) as chunks:
-            yield chain.from_iterable(chunk.made for chunk in islice(chunks, limit))
+            made = chain.from_iterable(chunk.made for chunk in islice(chunks, limit))
+            for _ in islice(made, skip):
+                tick()
+            yield made
 
     def guard(self) -> UnevenShardsGuard | None:
         world = self._setting.world
         return None if self._setting.train.even_shards or world.size == 1 else UnevenShardsGuard(world, True)
 
     def _probe(self) -> Reading:
-        _, train, world, _, seed = self._setting
+        _, train, world, _, seed, _ = self._setting
         found = probe(self._stream, self._name, train.workers, seed, world)
+        self.repeats = found.repeats
         if found.shards_by_rank and train.even_shards:
             raise UserError(f"train.even_shards: {self._name} shards itself. Have every rank read the whole of it.")
         # Always in a worker: a stream that keeps its position must not keep that of the last validation.

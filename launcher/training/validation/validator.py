@@ -17,7 +17,8 @@ from launcher.training.model.model import is_sharding
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.step.outputs import read_output
 from launcher.training.step.precision import autocast
-from launcher.training.tally import Sums, Tally, combine, means
+from launcher.training.tally import Tally, combine, means
+from launcher.training.validation.bookmark import Bookmark, Place
 from launcher.training.validation.evaluator import Evaluator, States, flatten
 from launcher.training.validation.sources import IndexedSource, Setting, StreamSource, in_lockstep
 
@@ -29,7 +30,8 @@ Results = dict[str, float]
 class _Part(NamedTuple):
     """One rank's work on one dataset."""
 
-    sums: Sums
+    place: Place
+    is_whole: bool
     states: States | None
 
 
@@ -45,9 +47,9 @@ class Validator:
         self._is_sharded = is_sharding(session)
         self._seed = mix(train.seed, Use.VALIDATION)
         share = math.ceil(train.batch_size / self._world.size)
-        setting = Setting(
-            job, train, self._world, self._config.validation.batch_size or train.micro_batch_size or share, self._seed
-        )
+        batch_size = self._config.validation.batch_size or train.micro_batch_size or share
+        setting = Setting(job, train, self._world, batch_size, self._seed, self._tick)
+        self._layout = [self._world.size, batch_size, train.even_shards, train.workers]
         self._sources = {
             name: (StreamSource if isinstance(dataset, IterableDataset) else IndexedSource)(dataset, name, setting)
             for name, dataset in self.datasets.items()
@@ -59,9 +61,13 @@ class Validator:
         """Under the names that notes and checkpoints give them."""
         return {f"val_data()[{name!r}]": dataset for name, dataset in self.datasets.items()}
 
-    def validate(self, should_stop: Callable[[], bool]) -> Results | None:
-        """The results, alike on all ranks, or None if a rank was told to stop."""
-        return self._validate(should_stop, None)
+    def validate(self, should_stop: Callable[[], bool], bookmark: Bookmark) -> Results | None:
+        """The results, alike on all ranks, or None if a rank was told to stop. The bookmark then has the work done."""
+        self.previews = bookmark.previews
+        results = self._validate(should_stop, None, bookmark)
+        if results is not None:
+            bookmark.remove()
+        return results
 
     def try_out(self, should_stop: Callable[[], bool], expected: Collection[str]) -> Results | None:
         """Raises what a validation would, from a few batches if those give the `expected` results, or else from all."""
@@ -72,35 +78,60 @@ class Validator:
         return results
 
     @torch.no_grad()
-    def _validate(self, should_stop: Callable[[], bool], batches: int | None) -> Results | None:
-        results: Results = {}
+    def _validate(
+        self, should_stop: Callable[[], bool], limit: int | None, bookmark: Bookmark | None = None
+    ) -> Results | None:
+        results, finished = (bookmark.results, bookmark.finished) if bookmark else ({}, [])
         self._world.copy_from_first(self._job.buffers())  # BatchNorm's statistics differ between ranks
-        for name in self.datasets:
-            own = self._validate_one(name, should_stop, batches)
+        for name in [name for name in self.datasets if name not in finished]:
+            own = self._validate_one(name, should_stop, limit, bookmark)
             if own is None:
                 return None
             results |= own
+            finished.append(name)
         return results
 
-    def _validate_one(self, name: str, should_stop: Callable[[], bool], batches: int | None) -> Results | None:
+    def _validate_one(
+        self, name: str, should_stop: Callable[[], bool], limit: int | None, bookmark: Bookmark | None
+    ) -> Results | None:
         world = self._world
         metric = self._job.evaluator(name)
         evaluator = None if metric is None else Evaluator(metric, name, world.device)
-        parts = world.gather_on_first(self._own_part(name, evaluator, should_stop, batches))
-        return world.from_first(lambda: _summary(name, evaluator, parts, is_partial=bool(batches)))
+        start = bookmark.place_in(name, self._layout) if bookmark else Place(0, {}, False, {})
+        if evaluator:
+            evaluator.go_on_from(start.evaluator)
+        own = self._own_part(name, evaluator, should_stop, limit, start)
+        parts = world.gather_on_first(own)
+        results = world.from_first(lambda: _summary(name, evaluator, parts, is_partial=bool(limit)))
+        if results is None and bookmark:
+            self._keep(name, own.place, evaluator, bookmark)
+        return results
+
+    def _keep(self, name: str, place: Place, evaluator: Evaluator | None, bookmark: Bookmark) -> None:
+        obstacle = bookmark.obstacle(evaluator is not None and evaluator.has_job())
+        if not self._sources[name].repeats:
+            obstacle = f"val_data()[{name!r}] gives other items each time that it is read"
+        try:
+            place = place._replace(evaluator=evaluator.changes() if evaluator else {})
+        except UserError as error:
+            obstacle = str(error).partition(". ")[0]
+        if gathered := self._world.gather_on_first((place, obstacle)):
+            places, obstacles = zip(*gathered, strict=True)
+            bookmark.store(name, self._layout, list(places), list(filter(None, obstacles)))
 
     def _own_part(
-        self, name: str, evaluator: Evaluator | None, should_stop: Callable[[], bool], limit: int | None
-    ) -> _Part | None:
-        """None if it was cut short."""
+        self, name: str, evaluator: Evaluator | None, should_stop: Callable[[], bool], limit: int | None, start: Place
+    ) -> _Part:
         job, device, source = self._job, self._world.device, self._sources[name]
         guard = source.guard() if limit and not self._is_sharded else None
-        tally, has_counted = Tally(), False
+        tally, is_whole = Tally(), True
+        done, tally.sums, has_counted, _ = start
         self._next_stop_check = 0.0
-        with source.batches(limit) as batches:
+        with source.batches(limit, done) as batches:
             for batch, position, size, counts in in_lockstep(batches, self._world) if self._is_sharded else batches:
                 if self._is_told_to_stop(should_stop()):
-                    return None
+                    is_whole = False
+                    break
                 seed_all(mix(self._seed, Use.FORWARD, position), device)
                 with autocast(self._config.train, device), guard or nullcontext():
                     result = read_output(job(batch), size)
@@ -112,9 +143,11 @@ class Validator:
                     tally.add(result.values, result.weight)
                     if evaluator:
                         evaluator.update(batch, result.output)
+                done += 1
                 self._tick()
-        is_needed = has_counted and not self._world.is_first
-        return _Part(tally.take(), evaluator.states() if evaluator and is_needed else None)
+        is_needed = is_whole and has_counted and not self._world.is_first
+        states = evaluator.states() if evaluator and is_needed else None
+        return _Part(Place(done, tally.take(), has_counted, {}), is_whole, states)
 
     def _is_told_to_stop(self, is_signalled: bool) -> bool:
         if self._config.train.even_shards or self._is_sharded:  # collectives need all ranks to leave together
@@ -125,15 +158,14 @@ class Validator:
         return self._world.any_has_raised("stop", is_signalled)  # no collective: ranks differ in their batches
 
 
-def _summary(name: str, evaluator: Evaluator | None, parts: list[_Part | None], is_partial: bool) -> Results | None:
+def _summary(name: str, evaluator: Evaluator | None, parts: list[_Part], is_partial: bool) -> Results | None:
     """None if a rank was cut short, or if a part of the data is too little for the evaluator."""
-    whole = [part for part in parts if part]
-    if len(whole) < len(parts):
+    if not all(part.is_whole for part in parts):
         return None
-    results = means(combine(part.sums for part in whole), f"val/{name}/")
+    results = means(combine(part.place.sums for part in parts), f"val/{name}/")
     if evaluator is None:
         return results
-    evaluator.merge([part.states for part in whole if part.states])
+    evaluator.merge([part.states for part in parts if part.states])
     try:
         computed = evaluator.compute()
     except Exception:

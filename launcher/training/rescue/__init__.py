@@ -1,0 +1,1 @@
+"""After a fault, a rank that is left saves the last finished step. docs/architecture.md has the design."""

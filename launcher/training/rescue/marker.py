@@ -1,0 +1,72 @@
+"""Marks each boundary between steps: every rank sends its note, and a deputy keeps what else it would need."""
+
+import copy
+import time
+
+import torch
+
+from launcher.session.rank import RankSession
+from launcher.training.loop.log import TrainingLog
+from launcher.training.loop.training import Training
+from launcher.training.rescue.boundary import Boundary
+from launcher.training.rescue.deputies import Deputies, Note
+from launcher.training.rescue.packing import Torn, pack
+from launcher.training.rescue.volatile import VolatileState
+
+MARKS_PER_SEARCH = 500  # of the job, for generators that it has made since
+MARKS_PER_BILL = 20
+MAX_SECONDS = 0.005  # of a mark, unless that is also under
+MAX_SHARE = 0.1  # of a step
+
+
+class Marker:
+    def __init__(self, session: RankSession, training: Training, log: TrainingLog, deputies: Deputies) -> None:
+        self._world, self._training, self._log, self._deputies = session.world, training, log, deputies
+        self._serial = 0
+        self._volatile: VolatileState | None = None
+        self._adaptations = 0
+        self._costs: list[float] = []
+        self._last_bill = time.perf_counter()
+
+    def mark(self, is_time_to_log: bool, is_regular: bool, ends_a_step: bool) -> tuple[Note, Boundary | None]:
+        """Returns the note to send, and on a deputy the boundary."""
+        start, training, world = time.perf_counter(), self._training, self._world
+        self._serial += 1
+        if (
+            self._volatile is None
+            or self._adaptations != training.stepper.adaptations
+            or not self._serial % MARKS_PER_SEARCH
+        ):
+            self._volatile, self._adaptations = VolatileState(training), training.stepper.adaptations
+        volatile, values = self._volatile, training.stepper.values
+        state = volatile.read(world.is_first)
+        packed = pack((state, (training.state.unlogged_sums, self._log.unlogged_values())))
+        sums = values.read() if world.size > 1 else {}
+        note = Note(self._serial, packed, volatile.is_replicated(state), sums, self._log.gathers)
+        boundary = None
+        if self._deputies.includes_this_rank:
+            boundary = Boundary(
+                note,
+                values.copy(),
+                volatile,
+                copy.copy(training.state),
+                training.job.progress,
+                volatile.modes(),
+                volatile.checksums(),
+                self._log.settings() if is_time_to_log else None,
+                is_regular,
+                ends_a_step,
+                torch.cuda.current_stream().record_event() if world.device.type == "cuda" else None,
+            )
+        self._bill(time.perf_counter() - start)
+        return note, boundary
+
+    def _bill(self, seconds: float) -> None:
+        """Goes by the quickest of some marks, since a busy machine delays any one of them."""
+        self._costs.append(seconds)
+        if len(self._costs) < MARKS_PER_BILL:
+            return
+        cost, step_seconds = min(self._costs), (time.perf_counter() - self._last_bill) / MARKS_PER_BILL
+        self._costs, self._last_bill = [], time.perf_counter()
+        if cost > max(MAX_SECONDS, MAX_SHARE * step_seconds):
+            raise Torn(f"noting the state of the job and its callbacks takes {cost / step_seconds:.0%} of each step")

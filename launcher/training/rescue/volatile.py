@@ -1,0 +1,91 @@
+"""The state that a step may change before its update, and that a rank must therefore note between steps."""
+
+import copy
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.training.callbacks import Callback, Ema
+from launcher.training.loop.training import Training
+from launcher.training.objects.generators import state_of
+from launcher.training.rescue.packing import Torn, bits_of, checksum
+from launcher.training.torch_internals import saved_buffers
+
+
+class VolatileState:
+    """It searches the job once, so that reading is quick. `check_plan` tells whether that search still holds."""
+
+    def __init__(self, training: Training) -> None:
+        self._training, self._model, job = training, training.model, training.job
+        self._modules = list(job.modules())
+        self._buffers = saved_buffers(job)
+        self._keys = _beside_parameters(job).keys()
+        self._generators, self._dataset_generators = self._model.generators(), self._model.settings.generators()
+        callbacks = dict(enumerate(self._model.hooks.callbacks))
+        self.averages = {index: each for index, each in callbacks.items() if isinstance(each, Ema)}
+        self._callbacks = {index: each for index, each in callbacks.items() if index not in self.averages}
+        self.parameter_state = copy.deepcopy(self._model.parameters.state_dict())
+        self.parameters = [each for each in job.parameters() if not nn.parameter.is_lazy(each)]
+        self._addresses: list[int] = []
+        self._bits: list[Tensor] = []
+        self._modes: tuple[list[bool], dict[str, Any]] = ([], {})
+        self._has_own_state = (
+            self._keys != self._buffers.keys()
+            or bool(self._generators or self._dataset_generators or training.feed.differs_by_rank)
+            or any(type(each).state_dict is not Callback.state_dict for each in self._model.hooks.users_callbacks)
+        )
+
+    def read(self, is_first: bool) -> dict[str, Any]:
+        """By a checkpoint's keys. Only rank 0's buffers count, as under DDP."""
+        state: dict[str, Any] = {
+            "model": self._weights(is_first),
+            "callbacks": {},
+            "feed": self._training.feed.state_dict(),
+            "generators": {path: state_of(each) for path, each in self._generators.items()},
+            "dataset": self._model.settings.state_dict(self._dataset_generators),
+        }
+        for index, callback in self._callbacks.items():
+            with nullcontext() if is_first else suppress(Exception):  # a callback may keep its state on rank 0 alone
+                state["callbacks"][index] = callback.state_dict()
+        if is_first:
+            state["averages"] = {index: each._averages_of_buffers() for index, each in self.averages.items()}
+        return state
+
+    def is_replicated(self, state: dict[str, Any]) -> bool:
+        """Whether any other rank's `read` would give the same."""
+        return not (self._has_own_state or state["model"] or state["dataset"]["set"])
+
+    def modes(self) -> dict[str, Any]:
+        flags = [module.training for module in self._modules]
+        if flags != self._modes[0]:
+            self._modes = flags, self._model.modes.state_dict()
+        return self._modes[1]
+
+    def checksums(self) -> list[Tensor]:
+        """Of the parameters. A job may change one through `.data`, which torch's own version counter misses."""
+        addresses = list(map(torch.Tensor.data_ptr, self.parameters))
+        if addresses != self._addresses:
+            self._addresses, self._bits = addresses, list(map(bits_of, self.parameters))
+        return list(map(checksum, self._bits))
+
+    def check_plan(self) -> None:
+        now = VolatileState(self._training)
+        if now._identities() != self._identities():
+            raise Torn("the job had made or replaced a parameter, a buffer or a random generator")
+
+    def _identities(self) -> tuple[Any, ...]:
+        generators = {**self._generators, **self._dataset_generators}
+        return list(self._keys), list(map(id, self.parameters)), {path: id(each) for path, each in generators.items()}
+
+    def _weights(self, is_first: bool) -> dict[str, Any]:
+        if self._keys == self._buffers.keys():
+            return {key: getattr(*home) for key, home in self._buffers.items()} if is_first else {}
+        rest = _beside_parameters(self._training.job)
+        return {key: value for key, value in rest.items() if is_first or key.endswith("_extra_state")}
+
+
+def _beside_parameters(job: nn.Module) -> dict[str, Any]:
+    state = job.state_dict(keep_vars=True)
+    return {key: value for key, value in state.items() if not isinstance(value, nn.Parameter)}
