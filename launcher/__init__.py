@@ -58,4 +58,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-    return getattr(import_module(f"launcher.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"launcher.{_HOMES[name]}"), name)  # a job may ask in every step
+    return globals()[name]

@@ -17,16 +17,19 @@ _TYPE = "__launcher_type__"  # marks a dict that stands for a type which `weight
 
 
 class StateCopier:
-    """Its copies share buffers from one call to the next, since fresh memory is most of a copy's cost."""
+    """Its copies share buffers from one call to the next, since fresh memory is most of a copy's cost.
+
+    From a GPU it copies on a stream of its own, so that a copy in another thread runs beside the training's kernels.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[Key, torch.Tensor] = {}
-        self._gpus: set[torch.device] = set()
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}  # of the copy in progress
 
     def copy(self, value: Any, key: Key = ()) -> Any:
         copied = _plain(value, key, self._copy_tensor)
-        while self._gpus:  # their copies are only queued so far
-            torch.cuda.current_stream(self._gpus.pop()).synchronize()
+        while self._streams:  # their copies are only queued so far
+            self._streams.popitem()[1].synchronize()
         return copied
 
     def _copy_tensor(self, tensor: torch.Tensor, key: Key) -> torch.Tensor:
@@ -35,9 +38,16 @@ class StateCopier:
         buffer = self._buffers.get(key)
         if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
             buffer = self._buffers[key] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        if tensor.is_cuda:
-            self._gpus.add(tensor.device)
-        return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+        if not tensor.is_cuda:
+            return buffer.copy_(tensor.detach())
+        with torch.cuda.stream(self._stream_of(tensor.device)):
+            return buffer.copy_(tensor.detach(), non_blocking=True)
+
+    def _stream_of(self, device: torch.device) -> torch.cuda.Stream:
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+            self._streams[device].wait_stream(torch.cuda.current_stream(device))  # the last update may still be queued
+        return self._streams[device]
 
 
 def as_plain(value: Any, key: Key = ()) -> Any:

@@ -25,6 +25,7 @@ from launcher.runs.importable import editable_modules
 from launcher.session import checkpoints
 from launcher.training.callbacks import build_callback
 from launcher.training.data.fingerprint import compare_data, describe_data
+from launcher.training.data.returned_loaders import refuse_loaders
 from launcher.training.importing import SHIPPED_JOBS, import_class
 from launcher.training.job import Job
 from launcher.training.settings import SettingError
@@ -33,6 +34,7 @@ from launcher.training.step.optimizers import check_group_names
 from launcher.training.step.own import check_own_step, has_own_step
 from launcher.training.weights.files import read_weights
 from launcher.training.weights.init_from import weights_for
+from launcher.training.weights.parts import without_values
 
 _known: dict[str, Any] = {}  # the runs of a sweep mostly share their answers
 
@@ -41,6 +43,7 @@ def answer(request: PreflightRequest) -> PreflightReply:
     tree, config, code = request.tree, request.config, request.code
     with _blaming(tree, ("job",)):
         kind = import_class(config.job, Job, code)
+        refuse_loaders(kind, trains=not config.validation.only)
     params = validate(kind.Params, tree, ("params",))
     values = params.model_dump(mode="json", by_alias=True)
     samples, groups = _once(
@@ -111,9 +114,9 @@ def _check_weights(kind: type[Job], params: Any, source: Path, skip: list[str]) 
     job = _without_weights(kind, params)
     try:
         if job is None:
-            read_weights(source)
+            read_weights(source, empty=without_values)
         else:
-            weights_for(job, source, skip)
+            weights_for(job, source, skip, empty=without_values)
     except UserError as error:
         raise UserError(str(error).removeprefix("train.init_from: ")) from None
 

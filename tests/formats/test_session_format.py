@@ -11,6 +11,7 @@ import torch
 from launcher.training.weights.export import export_weights
 from tests.support.attempts import attempt
 from tests.support.runs import attempts, metrics
+from tests.support.training import notes
 
 STORED = Path(__file__).with_name("session-1")
 
@@ -20,7 +21,7 @@ def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_the_result_that_it_wo
     result = attempt(run, runpy.run_path(str(STORED / "train.py"))["train"])
     assert result == pytest.approx(json.loads((STORED / "result.json").read_text()), rel=1e-5)
     assert attempts(run) == [(0, 5, "signal"), (5, 9, "completed")]
-    assert [line["step"] for line in metrics(run)] == [3, 6, 9]
+    assert [line["step"] for line in metrics(run)] == [3, 6, 9] and not notes(run)
 
 
 def test_its_model_can_be_exported(tmp_path):

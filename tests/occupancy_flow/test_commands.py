@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
+import torch
 from PIL import Image
 
-from jobs.occupancy_flow.challenge.predict import predict
+from jobs.occupancy_flow.challenge.predict import claim_device, predict
 from jobs.occupancy_flow.challenge.submission import Method, read_predictions
 from jobs.occupancy_flow.data.detect import open_source
 from jobs.occupancy_flow.show import show
@@ -84,6 +87,27 @@ def test_predict_writes_exactly_the_listed_scenes_or_nothing(home, run, tmp_path
     assert not list((tmp_path / "out").iterdir())
     attempt(home / "test", frozenset(ids_of([1])))
     assert [found.scenario_id for found in read_predictions(tmp_path / "out" / "entry.tar.gz")] == ids_of([1])
+
+
+@pytest.mark.slow
+def test_a_worker_loads_the_model_once_for_all_its_shards(home, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("jobs.occupancy_flow.challenge.predict.load_job", loading := Mock(wraps=load_job))
+    assert predict(str(run), open_source(home / "test"), tmp_path / "entry.tar.gz", Method(), workers=1, gpus=0) == 3
+    assert loading.call_count == 2  # the other is for the checks before any shard
+
+
+def test_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    with ThreadPoolExecutor(6) as workers:
+        devices = workers.map(claim_device, [tmp_path] * 6, [3] * 6)
+    assert sorted(devices) == ["cuda:0", "cuda:0", "cuda:1", "cuda:1", "cuda:2", "cuda:2"]
+
+
+@pytest.mark.gpu
+def test_workers_on_gpus_predict_every_scene(home, run, tmp_path):
+    assert predict(str(run), open_source(home / "test"), tmp_path / "entry.tar.gz", Method(), workers=2) == 3
+    assert [found.scenario_id for found in read_predictions(tmp_path / "entry.tar.gz")] == ids_of([0, 1, 2])
 
 
 @pytest.mark.long

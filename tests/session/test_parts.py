@@ -19,10 +19,11 @@ from launcher.config.schema import Config
 from launcher.runs.directory import Run
 from launcher.session import checkpoints, signals
 from launcher.session.checkpoint_writer import CheckpointWriter
+from launcher.session.digest import digest as whole_digest
+from launcher.session.digest import quick_digest
 from launcher.session.metrics import MetricsWriter
 from launcher.session.plain_state import StateCopier
 from launcher.session.script import schedule
-from launcher.session.script.digest import digest
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import metrics
 from tests.support.waiting import wait_until
@@ -101,7 +102,8 @@ def test_slow_steps_get_a_vote_each(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
 @pytest.mark.parametrize("size", [5, 100_000])
-def test_a_digest_notices_one_changed_element(dtype, size):
+@pytest.mark.parametrize("digest", [whole_digest, quick_digest])
+def test_a_digest_notices_one_changed_element(dtype, size, digest):
     tensor = torch.zeros(size, dtype=dtype)
     before = digest({"a": [tensor, object()]})
     assert digest({"a": [tensor.clone(), object()]}) == before

@@ -168,7 +168,7 @@ def test_a_step_that_is_not_finite_on_one_rank_updates_none(run, orders):
         start(run, "resources.procs=2", "checkpoint={every_steps: 1, keep: 20}", "recovery.max_nonfinite_steps=4")
     )
     assert code == 1 and "At step 10, the loss 'small' has not been finite for 4 steps" in output
-    assert "Step 4 was skipped: a gradient is not finite" in output and len(attempts(run)) == 1
+    assert "Step 4 was skipped: the gradients' norm is not finite" in output and len(attempts(run)) == 1
     first, skipped, later = (
         torch.load(run / "checkpoints" / f"step-{step:09}.pt", weights_only=True)["model"] for step in (1, 4, 5)
     )

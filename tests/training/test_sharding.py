@@ -4,9 +4,11 @@ import json
 import os
 import pickle
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
@@ -15,9 +17,13 @@ import launcher
 from launcher import Job, Output, UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
+from launcher.session import checkpoints
 from launcher.session.parts import checksum
+from launcher.training.weights.export import export_weights
+from launcher.training.weights.files import read_weights
+from launcher.training.weights.parts import without_values
 from tests.support.ranks import complete_on_ranks, train_on_ranks
-from tests.support.runs import EXTRAS, LINE, attempts, last_checkpoint, make_run
+from tests.support.runs import EXTRAS, LINE, attempts, last_checkpoint, make_run, start_cli
 from tests.support.training import column, named, notes, train
 
 slow = pytest.mark.slow
@@ -107,6 +113,27 @@ def test_a_sharded_run_starts_from_and_evaluates_either_kind(tmp_path, sharded, 
         settings = FSDP | {"job": named(Tied), "train.init_from": source, "validation.only": True}
         run = complete_on_ranks(make_run(tmp_path / source.parent.name, settings, LINE), 2)
         assert column(run, "val/some/loss") == pytest.approx(column(source, "val/some/loss")[-1:], rel=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
+def test_eval_of_a_sharded_checkpoint_repeats_its_validation(run, sharded, ranks):
+    flags = ["--local", "--procs", str(ranks), "--run-dir", str(run)]
+    output, _ = start_cli("eval", sharded, *flags).communicate()
+    assert launcher.status(run)["state"] == "completed", output
+    for key in ("val/some/loss", "val/one/loss"):
+        assert column(run, key) == pytest.approx(column(sharded, key)[-1:], rel=1e-5)
+
+
+@slow
+def test_its_weights_are_verified_once_and_checked_without_being_read(sharded, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "damage_in", verify := Mock(wraps=checkpoints.damage_in))
+    export_weights(sharded, tmp_path / "out.safetensors")
+    weights = launcher.load_job(sharded).state_dict()
+    assert verify.call_count == 2
+    torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), dict(weights), rtol=0, atol=0)
+    outline = read_weights(sharded, empty=without_values)
+    assert all(outline[key].is_meta and outline[key].shape == value.shape for key, value in weights.items())
 
 
 @slow

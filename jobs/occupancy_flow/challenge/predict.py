@@ -2,9 +2,11 @@
 
 import logging
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -72,13 +74,7 @@ class _Predictor:
 
     def __call__(self, shard: tuple[int, Source]) -> list[str]:
         number, source = shard
-        if self.gpus and not torch.cuda.is_available():
-            raise UserError(
-                "A GPU was asked for, but torch finds none. Install a CUDA build of torch, or give --gpus 0."
-            )
-        job = load_model(self.run)
-        job.load_state_dict(torch.load(self.weights, weights_only=True))
-        job.to(f"cuda:{number % min(self.gpus, torch.cuda.device_count())}" if self.gpus else "cpu")
+        job = _model_of_this_worker(self.run, self.weights, self.gpus)
         parameters = sum(parameter.numel() for parameter in job.parameters())
         return write_shard(self.shard_path(number), self._predictions(job, source), self.method, parameters)
 
@@ -87,6 +83,30 @@ class _Predictor:
         while batch := list(islice(samples, _GPU_BATCH if self.gpus else 1)):
             for sample, prediction in zip(batch, predict_samples(job, batch), strict=True):
                 yield encode_prediction(sample["scenario_id"], prediction)
+
+
+@lru_cache(1)
+def _model_of_this_worker(run: str, weights: Path, gpus: int) -> Any:
+    device = claim_device(weights.parent, gpus)
+    job = load_model(run)
+    job.load_state_dict(torch.load(weights, weights_only=True))
+    return job.to(device)
+
+
+def claim_device(folder: Path, gpus: int) -> str:
+    """Workers take the GPUs in turn. Each learns its number from the first file that it can make in `folder`."""
+    if not gpus:
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise UserError("A GPU was asked for, but torch finds none. Install a CUDA build of torch, or give --gpus 0.")
+    worker = 0
+    while True:
+        try:
+            (folder / f"worker-{socket.gethostname()}-{worker}").touch(exist_ok=False)
+        except FileExistsError:
+            worker += 1
+        else:
+            return f"cuda:{worker % min(gpus, torch.cuda.device_count())}"
 
 
 def predict(
@@ -138,5 +158,7 @@ def predict(
         if cluster is None:  # An array's logs are kept, since its error points at them.
             shutil.rmtree(folder, ignore_errors=True)
         raise
+    finally:
+        _model_of_this_worker.cache_clear()  # this process may have been the one worker
     shutil.rmtree(folder, ignore_errors=True)
     return len(found)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from launcher.errors import UserError
-from launcher.session.script.digest import digest
+from launcher.session.digest import quick_digest
 from launcher.session.script.objects import is_stateful
 from launcher.session.script.random_state import generators_of, get_random_state, set_random_state
 
@@ -53,7 +53,7 @@ class Epoch:
         return batches
 
     def note_first(self, batch: Any) -> None:
-        self._first_batch = digest(batch)
+        self._first_batch = quick_digest(batch)
 
     def state(self) -> dict[str, Any]:
         return {

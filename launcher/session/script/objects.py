@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from launcher.config.section import leaves
 from launcher.errors import UserError
+from launcher.session.digest import quick_digest
 from launcher.session.plain_state import as_plain, check_plain
-from launcher.session.script.digest import digest
 from launcher.session.script.random_state import GENERATORS
 from launcher.session.world import World
 
@@ -84,7 +84,7 @@ def differences_from_first(states: States, world: World) -> States:
     """What this rank must save beside rank 0's `states`. Under DDP that is little, such as BatchNorm's statistics."""
     if world.size == 1:
         return {}
-    own = {name: {key: digest(value) for key, value in _entries(state).items()} for name, state in states.items()}
+    own = {name: {key: quick_digest(value) for key, value in _entries(state).items()} for name, state in states.items()}
     first = world.from_first(lambda: own)
     differences: States = {}
     for name, state in states.items():

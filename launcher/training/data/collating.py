@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from launcher.session.digest import digest
 from launcher.training.job import Job
 from launcher.training.objects.attributes import Watch, holders_in, is_same
-from launcher.training.objects.digest import digest
 from launcher.training.objects.snapshot import is_small_array
 
 

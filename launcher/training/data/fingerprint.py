@@ -7,11 +7,11 @@ from torch.utils.data import Dataset
 
 from launcher.config.section import dotted, paths_in
 from launcher.errors import UserError
+from launcher.session.digest import digest_of_numbers
 from launcher.training.data.loading import load_one
 from launcher.training.data.sampler import size_of
 from launcher.training.job import Job
 from launcher.training.objects.attributes import holders_in
-from launcher.training.objects.digest import digest
 from launcher.training.objects.generators import generators_in
 from launcher.training.seeding import seed_all
 
@@ -27,7 +27,7 @@ def describe_data(job: Job, dataset: Dataset, workers: int) -> Description:
         for index in indices:
             seed_all(index)
             samples.append(dataset[index])
-        return digest(samples, numbers_only=True)  # text often holds the path itself
+        return digest_of_numbers(samples)  # text often holds the path itself
 
     sample_digest = load_one(digest_of, sorted({0, size // 2, size - 1}), workers, torch.device("cpu"))
     repeats = not generators_in(holders_in(dataset, skip=Job))

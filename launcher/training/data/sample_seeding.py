@@ -6,6 +6,7 @@ Seeding NumPy and `random` costs more than a sample from memory does. The sample
 import random
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -47,7 +48,7 @@ class SampleSeeder:
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
         self._samples_to_watch = WATCHED_SAMPLES
-        self._idle = {each: each.first_draw(_IDLE_SEED) for each in _GLOBAL_GENERATORS}  # with what shows that it is
+        self._idle = list(_GLOBAL_GENERATORS)
         self._seeders: list[Callable[[int], Any]] = [torch.default_generator.manual_seed]
 
     def fetch(self, indices: list[int], seeds: list[int], own: list[Generator]) -> list[Any]:
@@ -59,7 +60,7 @@ class SampleSeeder:
         for generator in self._idle:
             generator.seed(_IDLE_SEED)
         samples = self._fetch(indices, seeds, seeders)
-        if used := [each for each, expected in self._idle.items() if each.module.random() != expected]:
+        if used := [each for each in self._idle if each.module.random() != _idle_draw(each)]:
             self._wake(used)
             return self.fetch(indices, seeds, own)
         return samples
@@ -86,8 +87,13 @@ class SampleSeeder:
 
     def _wake(self, generators: list[_GlobalGenerator]) -> None:
         for generator in generators:
-            del self._idle[generator]
+            self._idle.remove(generator)
             self._seeders.append(generator.seed)
+
+
+@cache
+def _idle_draw(generator: _GlobalGenerator) -> float:
+    return generator.first_draw(_IDLE_SEED)
 
 
 def _spying_on(module: ModuleType, name: str) -> Any:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from launcher.config.schema import Train
 from launcher.errors import UserError
 from launcher.training.data.orders import Order
+from launcher.training.data.returned_loaders import loader_error
 from launcher.training.seeding import Use, mix
 
 
@@ -74,10 +75,7 @@ class StepSampler(DistributedSampler[Request]):
 
 def size_of(dataset: Any, source: str) -> int:
     if isinstance(dataset, DataLoader):
-        raise UserError(
-            f"{source} returned a DataLoader. Return its dataset: train.batch_size, train.workers and the job's "
-            "collate(samples) take the place of the loader's arguments."
-        )
+        raise loader_error(source)
     if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
         raise UserError(
             f"{source} returned a {type(dataset).__name__}. "

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from launcher.errors import UserError
+from launcher.session.digest import digest
 from launcher.session.world import World
 from launcher.training.data.stream_reading import Chunk, Pass, Position, Reading
 from launcher.training.job import Job
 from launcher.training.objects.attributes import holders_in
-from launcher.training.objects.digest import digest
 from launcher.training.objects.generators import generators_in, state_of
 
 _ITEMS = 8  # in each chunk that is compared

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from launcher.session.digest import digest
 from launcher.training.data.loading import loading
 from launcher.training.job import Job
 from launcher.training.objects.attributes import holders_in
-from launcher.training.objects.digest import digest
 from launcher.training.objects.generators import generators_in, reseed
 from launcher.training.seeding import Use, mix, seed_all
 

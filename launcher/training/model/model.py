@@ -16,6 +16,7 @@ from launcher.training.data.settings import DatasetSettings
 from launcher.training.model import rank_state
 from launcher.training.model.blocks import checkpoint_activations, fill
 from launcher.training.model.building import build_job, fill_whole, load_weights
+from launcher.training.model.compiling import let_progress_vary
 from launcher.training.model.growth import regrow
 from launcher.training.model.hooks import Hooks
 from launcher.training.model.modes import Modes
@@ -53,6 +54,8 @@ class Model:
         self.mesh: Mesh | None = None
         if config.train.checkpoint_activations:
             checkpoint_activations(job)
+        if config.train.compile:
+            let_progress_vary()
         if is_sharding(session):
             from launcher.training.sharding import mesh  # slow to import
 

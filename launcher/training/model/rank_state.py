@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from typing import Any
 
+from launcher.session.digest import digest
 from launcher.session.plain_state import as_plain, from_plain
 from launcher.session.world import World
-from launcher.training.objects.digest import digest
 
 Differences = list[tuple[tuple[Any, ...], Any]]  # each value, with the keys that lead to it
 

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import Dataset
 
+from launcher.session.digest import digest
 from launcher.training.objects.attributes import holders_in, members, path_of
-from launcher.training.objects.digest import digest
 from launcher.training.objects.snapshot import is_small_array
 from launcher.training.torch_internals import saved_buffers
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from launcher.session.digest import digest
 from launcher.training.objects.attributes import contents, holders_in
-from launcher.training.objects.digest import digest
 from launcher.training.objects.generators import generators_in, set_state, state_of
 from launcher.training.torch_internals import saved_buffers
 

@@ -77,6 +77,8 @@ def read_shards(
         saved[key] = unmark(saved[key])
     reader = _SafeReader(folder / saved["shards"])
     reader.read_metadata()  # torch would bury its error
+    if all(tensor.is_meta for tensor in tensors.values()):
+        return
     # It warns that each rank reads by itself, which is meant.
     with _raising_the_cause(), warnings.catch_warnings(action="ignore", category=UserWarning):
         dcp.load(tensors, storage_reader=reader, no_dist=True)

@@ -16,6 +16,7 @@ from launcher.training.job import Job
 from launcher.training.model.blocks import blocks_of
 from launcher.training.names import listed
 from launcher.training.sharding.tensors import is_sharded
+from launcher.training.step.optimizers import member_names
 
 
 class Mesh:
@@ -61,12 +62,7 @@ class Mesh:
         averages = [saved["callbacks"][index]["average"] for index in saved.get("averages", ())]
         for weights in (saved["model"], saved.get("evaluated", {}), *averages):
             weights.update({key: self.cut(value, own.get(key)) for key, value in weights.items()})
-        members = saved.get("group_members") or _members_of(job)
+        members = saved.get("group_members") or member_names(job, job.parameter_groups())
         for name, group in saved["optimizers"].items():
             for index, state in group["optimizer"]["state"].items():
                 state.update({key: self.cut(value, own[members[name][index]]) for key, value in state.items()})
-
-
-def _members_of(job: Job) -> dict[str, list[str]]:
-    names = {parameter: name for name, parameter in job.named_parameters()}
-    return {group: [names[each] for each in members] for group, members in job.parameter_groups().items()}

@@ -24,7 +24,10 @@ class GradientCheck:
         self._one, self._is_bad = torch.ones((), device=device), torch.zeros((), device=device)
 
     def prepare(self, gradients: Gradients, weight: float | None) -> Tensor:
-        """Returns 1, on the device, unless the loss and all gradients are finite. The host may know the `weight`."""
+        """Returns 1, on the device, unless the loss, all gradients and the norm that clips them are finite.
+
+        The host may know the `weight`.
+        """
         is_as_assumed = weight is not None and math.isclose(weight, gradients.assumed_weight, rel_tol=_ROUNDING)
         correction = self._one if is_as_assumed else self._correction(gradients)
         parameters = [parameter for group in self._groups for parameter in group.parameters]
@@ -46,6 +49,7 @@ class GradientCheck:
         if self._clip and present:
             norm: Any = nn.utils.clip_grad_norm_(parameters, self._clip)
             norm = norm.full_tensor() if is_sharded(norm) else norm
+            self._is_bad.masked_fill_(norm.isinf(), 1)  # squares have overflowed, and the clip has left only zeros
             self._values.add({self._norm_name: norm.where(gradients.sums[1] > 0, math.nan)}, 1)
         return self._is_bad
 

@@ -12,12 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.schema import Train
 from launcher.errors import UserError
+from launcher.session.digest import digest
 from launcher.session.world import World
 from launcher.training.data.feed import MicroBatch
 from launcher.training.job import Job
 from launcher.training.model.parameters import JobParameters
 from launcher.training.names import listed
-from launcher.training.objects.digest import digest
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.step.outputs import Result, read_output
 from launcher.training.step.precision import autocast

@@ -86,8 +86,7 @@ class Optimizers:
         return {name: swapped[parameter] for name, parameter in names if parameter in swapped}
 
     def members(self) -> dict[str, list[str]]:
-        names = {parameter: name for name, parameter in self._job.named_parameters()}
-        return {name: [names[each] for each in group.parameters] for name, group in self.groups.items()}
+        return member_names(self._job, {name: group.parameters for name, group in self.groups.items()})
 
     def state_dict(self) -> dict[str, Any]:
         return {name: group.state_dict() for name, group in self.groups.items()}
@@ -112,6 +111,11 @@ class Optimizers:
                         f"The groups {owners[parameter]!r} and {name!r} share a parameter. Put it in one only."
                     )
         return groups
+
+
+def member_names(job: Job, groups: Mapping[str, Iterable[nn.Parameter]]) -> dict[str, list[str]]:
+    names = {parameter: name for name, parameter in job.named_parameters()}
+    return {group: [names[each] for each in members] for group, members in groups.items()}
 
 
 def _as_list(name: str, members: Iterable[Any]) -> list[nn.Parameter]:

@@ -23,7 +23,7 @@ class SkippedSteps:
         self._in_a_row += 1
         own = {name for output in report.outputs for name, loss in output.losses.items() if not loss.isfinite()}
         terms = sorted(set().union(*self._world.gather(own)))
-        what = f"the loss {' and '.join(map(repr, terms))}" if terms else "a gradient"
+        what = f"the loss {' and '.join(map(repr, terms))}" if terms else "the gradients' norm"
         hint = " If it is a mean over no labels, give their number as Output(weight=...)." if terms else ""
         log.warning("Step %d was skipped: %s is not finite.%s", report.step, what, hint)
         if self._in_a_row >= self._limit:

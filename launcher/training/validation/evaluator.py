@@ -14,11 +14,11 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from launcher.errors import UserError
+from launcher.session.digest import digest
 from launcher.session.plain_state import check_plain
 from launcher.training.data.transfer import moved
 from launcher.training.job import Job
 from launcher.training.objects.attributes import holders_in, members
-from launcher.training.objects.digest import digest
 from launcher.training.tally import as_number
 from launcher.training.validation.torchmetrics_internals import is_metric, merge_states, never_sync
 

@@ -52,8 +52,7 @@ def evaluation_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_checkpoint(name: str | Path, with_weights: bool = True) -> tuple[Path, dict[str, Any]]:
     """Of a run, its newest whole one."""
-    path = _find(name)
-    state = _read(path)
+    path, state = _open(name)
     if _is_of_a_script(state):
         raise UserError(f"{path} was saved by a script, and this needs a Job's. `export` gives its weights.")
     _refuse_a_foreign_file(path, state)
@@ -64,14 +63,12 @@ def read_checkpoint(name: str | Path, with_weights: bool = True) -> tuple[Path, 
 
 def read_weights(name: str | Path, **placing: Any) -> dict[str, Any]:
     """From a run, a checkpoint, a Hugging Face folder, a state dict, or a file with one under a usual key."""
-    path = _find(name)
-    return _weights_in(path, _read(path), **placing)
+    return _weights_in(*_open(name), **placing)
 
 
 def read_trained(name: str | Path) -> tuple[Path, int, dict[str, Any]]:
     """The file, step and weights of a Job's checkpoint or a script's."""
-    path = _find(name)
-    state = _read(path)
+    path, state = _open(name)
     _refuse_a_foreign_file(path, state)
     return path, state["step"], _weights_in(path, state)
 
@@ -128,17 +125,19 @@ def _hugging_face_weights(files: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for shard in shards for key, value in load(shard).items()}
 
 
-def _find(name: str | Path) -> Path:
+def _open(name: str | Path) -> tuple[Path, Any]:
+    """The file that `name` stands for, and what it holds."""
     path = Path(name).expanduser()
     for file in (path, *(path / each for each in _HUGGING_FACE_FILES)):
         if file.is_file():
-            return file.parent.resolve() / file.name if file.suffix in (".safetensors", ".json") else file.resolve()
+            found = file.parent.resolve() / file.name if file.suffix in (".safetensors", ".json") else file.resolve()
+            return found, _read(found)
     if path.suffix in _SUFFIXES:
         raise UserError(f"There is no file {path}. Correct the path.")
     newest, _ = checkpoints.newest_whole(Run.find(name))
     if newest is None:
         raise UserError(f"{name} has no checkpoint yet. Wait for its first one.")
-    return newest.resolve()
+    return newest.resolve(), checkpoints.load(newest, mapped=True)  # finding it has verified it
 
 
 def _read(path: Path) -> Any:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
 from launcher.session import checkpoints
+from launcher.session.digest import digest
 from launcher.session.parts import checksum
 from launcher.session.plain_state import as_plain
-from launcher.training.objects.digest import digest
 
 _MIN_BYTES = 2**22  # below this, a checkpoint that stands alone is worth more
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -12,6 +12,11 @@ WEIGHTS = ("model", "evaluated", "callbacks")
 EVERYTHING = (*WEIGHTS, "optimizers")
 
 
+def without_values(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    """As `empty` of `join_parts`, it has no shard read."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def join_parts(
     saved: dict[str, Any],
     folder: Path,
