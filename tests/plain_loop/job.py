@@ -6,7 +6,7 @@ import os
 import torch
 
 from launcher import Job, Output
-from tests.plain_loop.parts import Net, Recipe, sentences
+from tests.plain_loop.parts import Net, Recipe, sentences, trains_body
 
 SAMPLES, VAL_SAMPLES = 23, 7
 
@@ -59,3 +59,15 @@ class FromParts(Job):
             self.passes.append((torch.initial_seed(), indices.tolist()))
         loss, tokens = self.net(x, y)
         return Output({"next": loss}, weight=None if self.net.recipe.labels == "all" else tokens)
+
+
+class WithOwnStep(FromParts):
+    def parameter_groups(self):
+        return dict(zip(("head", "default"), self.net.head_and_body(), strict=True))
+
+    def training_step(self, batch, step):
+        output = self(batch)
+        step.optimize("head", output.losses["next"], output.weight)
+        if trains_body(self.progress.step):
+            step.optimize("default", self.net(*batch[1:])[0], output.weight)
+        return output

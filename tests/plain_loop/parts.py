@@ -55,6 +55,11 @@ def sentences(recipe, count):
     return torch.utils.data.TensorDataset(torch.arange(count), x, y)
 
 
+def trains_body(step):
+    """In a step with two updates: first of the head, and then, from a new loss, of the rest."""
+    return step % 3 != 1
+
+
 def fill(module, seed):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -115,6 +120,10 @@ class Net(nn.Module):
 
     def set_extra_state(self, state):
         self.temperature = state["temperature"]
+
+    def head_and_body(self):
+        body = [parameter for name, parameter in self.named_parameters() if not name.startswith("head.")]
+        return list(self.head.parameters()), body
 
     def before_step(self, step):
         self.step = step

@@ -37,6 +37,7 @@ class Settings:
     stops: list[int]
     streams: bool
     parallel: str
+    own_step: bool = False
 
 
 def draw(case):
@@ -59,14 +60,18 @@ def draw(case):
     )
     if settings.parallel == "fsdp":  # it cannot follow parameters that change
         recipe = replace(recipe, late="none", frozen=choose(["none", "always"]))
+    elif choose([False, False, True]):  # it cannot accumulate, and torch has no reentrant pass into one group
+        settings = replace(settings, own_step=True, micro_batch=None)
+        recipe = replace(recipe, checkpointing=choose(["none", "plain"]))
     return recipe, settings
 
 
 def through_launcher(folder, recipe, settings):
     (notes := folder / "notes").mkdir(parents=True)
     schedule = {"name": settings.schedule, **SCHEDULES[settings.schedule][1]}
+    optimizer = {"name": settings.optimizer, **OPTIMIZERS[settings.optimizer][1], "schedule": schedule}
     config = {
-        "job": "tests.plain_loop.job:FromParts",
+        "job": f"tests.plain_loop.job:{'WithOwnStep' if settings.own_step else 'FromParts'}",
         "params": {"recipe": asdict(recipe), "notes": str(notes), "streams": settings.streams},
         "train": {
             "steps": STEPS,
@@ -77,9 +82,7 @@ def through_launcher(folder, recipe, settings):
             "clip_grad_norm": settings.clip,
             "unused_parameters": settings.finds_unused,
         },
-        "optimizers": {
-            "default": {"name": settings.optimizer, **OPTIMIZERS[settings.optimizer][1], "schedule": schedule}
-        },
+        "optimizers": dict.fromkeys(["head", "default"] if settings.own_step else ["default"], optimizer),
         "validation": {"every_steps": settings.validate_every},
         "log": {"every_steps": 1},
         "callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": settings.stops}],
@@ -111,6 +114,12 @@ def passes_of(notes, step, settings, are_needed):
 def tensors(module_or_state, prefix=""):
     state = module_or_state if isinstance(module_or_state, dict) else module_or_state.state_dict()
     return {key.removeprefix(prefix): value for key, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def test_the_cases_have_each_kind_of_job_on_several_ranks():
+    cases = [settings for _, settings in map(draw, range(CASES)) if settings.ranks > 1]
+    assert any(each.own_step for each in cases) and any(each.streams for each in cases)
+    assert {each.parallel for each in cases} == {"ddp", "fsdp"}
 
 
 @pytest.mark.parametrize("case", range(CASES))

@@ -54,6 +54,7 @@ class Unwrapped(Line):
     def train_data(self):
         data = DataLoader(super().train_data())
         data = data.dataset
+        print(len(data))
         return data
 
     def val_data(self):
