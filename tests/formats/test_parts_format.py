@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import launcher
+from launcher.training.weights.frozen import outline_of
 from tests.support.runs import attempts
-from tests.support.training import notes
 
 STORED = Path(__file__).with_name("checkpoint-format-2")
 
@@ -19,4 +20,8 @@ def test_a_stopped_run_goes_on_to_the_result_that_it_would_have_had(run, kind):
     results = launcher.Trainer(run)()
     assert results == pytest.approx(json.loads((STORED / f"{kind}.json").read_text()), rel=1e-5)
     assert [(start, end) for start, end, _ in attempts(run)] == [(0, 3), (3, 6)]
-    assert "has changed" not in notes(run)
+
+
+def test_a_base_is_still_known_by_the_digest_in_its_name():
+    [part] = (STORED / "base" / "checkpoints" / "parts").iterdir()
+    assert part.name == f"base-{outline_of(torch.load(part, weights_only=True))}.pt"

@@ -23,9 +23,10 @@ class Annealed(Line):
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
-    monkeypatch.setattr(torch.compiler.config, "dynamic_sources", "")
+def fresh_compiler():
     torch.compiler.reset()
+    with torch.compiler.config.patch(dynamic_sources=""):
+        yield
 
 
 def test_it_is_compiled_once_for_all_steps(tmp_path, monkeypatch):

@@ -119,8 +119,8 @@ def test_a_sharded_run_starts_from_and_evaluates_either_kind(tmp_path, sharded, 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_eval_of_a_sharded_checkpoint_repeats_its_validation(run, sharded, ranks):
     flags = ["--local", "--procs", str(ranks), "--run-dir", str(run)]
-    output, _ = start_cli("eval", sharded, *flags).communicate()
-    assert launcher.status(run)["state"] == "completed", output
+    output, _ = (process := start_cli("eval", sharded, *flags)).communicate()
+    assert process.returncode == 0, output
     for key in ("val/some/loss", "val/one/loss"):
         assert column(run, key) == pytest.approx(column(sharded, key)[-1:], rel=1e-5)
 
