@@ -33,9 +33,10 @@ def strike(run, orders, ranks, point, how, rank):
     """Returns the step that the run would go on from."""
     orders.give(point, "hold" if how == "freeze" else how, rank)
     with started_ranks(run, ranks) as processes:
-        victim = orders.arrival(point)
+        wait_until(lambda: not (orders.folder / point).exists() or not processes[rank].is_alive(), point, pause=0.02)
+        assert not (orders.folder / point).exists(), launcher.status(run)
         if how == "freeze":
-            os.kill(victim, signal.SIGSTOP)
+            os.kill(orders.arrival(point), signal.SIGSTOP)
             number = len(attempts(run))
             record_event(Run(run).attempt_file(number), Aborting())
             wait_until(lambda: any(isinstance(each, Rescued) for each in rank_events(Run(run), number)), "the rescue")

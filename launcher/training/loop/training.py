@@ -33,7 +33,7 @@ class Training:
         else:
             self.feed = IndexedFeed(job, dataset, config.train, world, model.settings, model.hooks.has_users_code)
         cleanup.callback(self.feed.close)
-        self.data = self.feed.describe() if world.is_first else {}
+        self.data = world.from_first(self.feed.describe)
         self.state = LoopState(**saved["loop"]) if saved else LoopState()
         job.progress = self.feed.progress(0)
         if saved:
