@@ -38,8 +38,8 @@ lint: venv
 	$(BIN)/lint-imports
 
 chaos: venv
-	CHAOS_FAULTS=50 $(BIN)/pytest --capture=no tests/test_chaos.py
-	set -e; for job in sharded-stream own-step; do CHAOS_FAULTS=13 CHAOS_JOB=$$job $(BIN)/pytest --capture=no tests/test_chaos.py; done
+	CHAOS_FAULTS=200 $(BIN)/pytest --capture=no tests/test_chaos.py
+	set -e; for job in sharded-stream own-step; do CHAOS_FAULTS=18 CHAOS_JOB=$$job $(BIN)/pytest --capture=no tests/test_chaos.py; done
 
 plain-loop: venv
 	PLAIN_LOOP_CASES=200 $(BIN)/pytest --numprocesses 2 tests/plain_loop

@@ -25,7 +25,20 @@ def timed_out(times, saved):
     return (Attempt(1, start_step=0, saved_step=saved, reason="time_limit"),) * times
 
 
+def crawled(times, seconds=5.0):
+    progress = {"start_step": 0, "saved_step": 2, "only_for_recovery": True, "seconds": {"compute": seconds}}
+    return (Attempt(1, reason="killed", failure=KILL, **progress),) * times
+
+
+RESCUED = {"failure": KILL, "made_progress": True, "progress_is_slight": True}
+
 TABLE = [
+    ("restart killed", Evidence(**RESCUED, earlier=crawled(13))),
+    ("fail killed", Evidence(**RESCUED, earlier=crawled(14))),
+    ("fail killed", Evidence(failure=KILL, earlier=crawled(14))),
+    ("restart killed", Evidence(failure=KILL, made_progress=True, earlier=crawled(14))),
+    ("restart killed", Evidence(**RESCUED, earlier=crawled(13) + after(KILL, saved=3) + crawled(13))),
+    ("restart killed", Evidence(**RESCUED, earlier=crawled(100, seconds=3600))),
     ("finish completed", Evidence(completed=True, notice=Notice("preempted"), cancel_requested=True)),
     ("cancel cancelled", Evidence(notice=Notice("cancelled"), warned=True, failure=BUG)),
     ("cancel cancelled", Evidence(notice=Notice("preempted"), cancel_requested=True)),

@@ -15,38 +15,42 @@ class Stream(IterableDataset):
         return (self.points[index] for index in range(len(self.points)))
 
 
-class StreamingToy(Toy):
+class FaultyToy(Toy):
+    """Also has the points `load`, `forward`, `backward`, `update` and `validate`, with or without `-N`."""
+
+    def collate(self, samples):
+        if self.training:
+            reach_at("load", self.progress.step)
+        return super().collate(samples)
+
+    def forward(self, batch):
+        step = self.progress.step
+        reach_at("forward" if self.training else "validate", step)
+        output = super().forward(batch)
+        if self.training:
+            output.predictions.register_hook(lambda gradient: reach_at("backward", step))
+        return output
+
+    def after_step(self):
+        reach_at("update", self.progress.step - 1)
+
+
+def reach_at(place, step):
+    reach(place)
+    reach(f"{place}-{step}")
+
+
+class StreamingToy(FaultyToy):
     def train_data(self):
         return Stream(super().train_data())
 
 
-class SteppingToy(Toy):
+class SteppingToy(FaultyToy):
     def training_step(self, batch, step):
         output = self(batch)
         step.optimize("body", output.losses["fit"] + output.losses["small"], retain_graph=True)
         step.optimize("head", output.losses["fit"])
         return output
-
-
-class FaultyToy(Toy):
-    """Also has the points `load-N`, `backward-N`, `update-N` and `validation-N`, after N finished steps."""
-
-    def collate(self, samples):
-        if self.training:
-            reach(f"load-{self.progress.step}")
-        return super().collate(samples)
-
-    def forward(self, batch):
-        step = self.progress.step
-        if not self.training:
-            reach(f"validation-{step}")
-        output = super().forward(batch)
-        if self.training:
-            output.predictions.register_hook(lambda gradient: reach(f"backward-{step}") and None)
-        return output
-
-    def after_step(self):
-        reach(f"update-{self.progress.step - 1}")
 
 
 class Diary(Callback):

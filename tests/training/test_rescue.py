@@ -56,8 +56,8 @@ def test_three_ranks_lose_no_step_and_change_no_bit(run, orders, how):
     settings = FAULTY | {"train.steps": 18, "validation.every_steps": 8, "recovery.checkpoints": True}
     reference, other = undisturbed_on(3, run, settings), 1 if how == "die" else 2
     make_run(run, settings)
-    faults = [*zip((2, 3, 5, 6, 7, 9), product(("load", "step", "backward"), (0, other)), strict=True)]
-    faults += [(8, ("validation", 0)), (16, ("validation", other))]
+    faults = [*zip((2, 3, 5, 6, 7, 9), product(("load", "forward", "backward"), (0, other)), strict=True)]
+    faults += [(8, ("validate", 0)), (16, ("validate", other))]
     for step, (place, rank) in sorted(faults):
         assert strike(run, orders, 3, f"{place}-{step}", how, rank) == step, (place, rank)
     assert_same_bits(complete_on_ranks(run, 3), reference)
