@@ -1,102 +1,91 @@
 """The language model's tokens per second under launcher, in a bare loop, and under the Hugging Face Trainer.
 
-The three take turns on one thread, with the same model, stream, optimizer and clipping. Steps are timed in CPU seconds.
+They take turns of one step, on one thread, with the demo's model, stream, optimizer, schedule and clipping. All else is
+at its defaults.
 """
 
-import contextlib
-import io
+import logging
 import statistics
-import tempfile
-import time
-from itertools import islice
-from pathlib import Path
 
 import torch
-import transformers
 from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
 
 import launcher
+from benchmarks.measure import print_table
+from benchmarks.runs import make_run
+from benchmarks.turns import ratio, take_turns, tick
 from jobs.language_model import LanguageModel
 from jobs.language_model.model import initialise
 
-ROUNDS, STEPS, WARM_UP, BATCH = 7, 25, 5, 32
+ROUNDS = 40
+BATCH, STEPS, LR, DECAY = 32, 1000, 4e-3, 0.1
 
 
 class Timed(LanguageModel):
-    """Notes when each training step's forward pass starts."""
-
-    def __init__(self, params):
-        super().__init__(params)
-        self.starts = []
-
     def val_data(self):
         return {}
 
     def forward(self, batch):
-        self.starts.append(time.process_time())
-        if len(self.starts) == STEPS:
-            seconds = (self.starts[-1] - self.starts[WARM_UP]) / (STEPS - 1 - WARM_UP)
-            Path("tokens_per_second").write_text(str(batch[0].numel() / seconds))
+        tick()
         return super().forward(batch)
 
 
 def new_job():
-    job = Timed(Timed.Params()).apply(initialise)
-    return job, torch.optim.AdamW(job.parameters(), 4e-3, fused=True)
+    return Timed(Timed.Params()).apply(initialise)
 
 
 def bare(folder):
-    job, optimizer = new_job()
-    for batch in islice(DataLoader(job.train_data(), BATCH), STEPS):
+    job = new_job()
+    optimizer = torch.optim.AdamW(job.parameters(), LR, weight_decay=DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    for batch in DataLoader(job.train_data(), BATCH):
         optimizer.zero_grad()
         job(batch).losses["next_token"].backward()
         torch.nn.utils.clip_grad_norm_(job.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
 
 
 def with_launcher(folder):
-    settings = {"job": f"{__file__}:Timed", "train.steps": STEPS}
-    launcher.Trainer(launcher.create("language_model/demo", settings, run_dir=folder / "run"))()
+    settings = {
+        "job": "benchmarks.language_model:Timed",
+        "train": {"batch_size": BATCH, "steps": STEPS, "clip_grad_norm": 1.0, "device": "cpu"},
+        "optimizers": {"default": {"lr": LR, "weight_decay": DECAY, "schedule": {"name": "cosine"}}},
+    }
+    logging.disable(logging.INFO)
+    launcher.Trainer(make_run(folder / "run", **settings))()
 
 
 def with_hugging_face(folder):
-    class Trainer(transformers.Trainer):
+    class OfJobs(Trainer):
         def compute_loss(self, model, inputs, **options):
             return model(inputs["batch"]).losses["next_token"]
 
-    job, optimizer = new_job()
-    arguments = transformers.TrainingArguments(
+    recipe = {"learning_rate": LR, "weight_decay": DECAY, "lr_scheduler_type": "cosine", "max_steps": STEPS}
+    arguments = TrainingArguments(
         folder,
-        max_steps=STEPS,
         per_device_train_batch_size=BATCH,
         use_cpu=True,
-        save_strategy="no",
         remove_unused_columns=False,
-        report_to=[],
         disable_tqdm=True,
+        **recipe,
     )
-    collate = lambda samples: {"batch": job.collate(samples)}  # noqa: E731
-    Trainer(job, arguments, collate, job.train_data(), optimizers=(optimizer, None)).train()
+    job = new_job()
+    OfJobs(job, arguments, lambda samples: {"batch": job.collate(samples)}, job.train_data()).train()
 
 
 def main():
-    torch.set_num_threads(1)
-    speeds = {way: [] for way in (bare, with_launcher, with_hugging_face)}
-    for _ in range(ROUNDS):
-        for way, measured in speeds.items():
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                contextlib.redirect_stdout(io.StringIO()),
-                contextlib.chdir(folder),
-            ):
-                way(Path(folder))
-                measured.append(float(Path(folder, "tokens_per_second").read_text()))
-    for way, measured in speeds.items():
-        ratios = sorted(speed / reference for speed, reference in zip(measured, speeds[bare], strict=True))
-        print(
-            f"{way.__name__:18} {statistics.median(measured):6.0f} tokens/s, "
-            f"{statistics.median(ratios):.2f} of bare ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+    peer = "Hugging Face Trainer"
+    turns = take_turns({"bare": bare, "launcher": with_launcher, peer: with_hugging_face}, 1, 1, ROUNDS)
+    speeds = {name: [BATCH * Timed.Params().context / turn.cpu for turn in own] for name, own in turns.items()}
+    rows = [
+        (name, f"{statistics.median(own):.0f}", ratio(own, speeds["bare"]), ratio(own, speeds[peer]))
+        for name, own in speeds.items()
+    ]
+    print_table(
+        "Targets: 0.95 of bare, and over 1 of the peer", ("loop", "tokens a CPU second", "of bare", "of the peer"), rows
+    )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import logging
 import os
 import statistics
 import sys
+import warnings
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,9 +24,8 @@ from benchmarks.turns import ratio, take_turns, tick
 
 BATCH = 32  # per rank
 TURN_STEPS = 40  # two of launcher's logging periods
-ROUNDS = {1: 35, 2: 20}  # by the number of ranks
+ROUNDS = {1: 12, 2: 8}  # by the number of ranks
 TARGETS = {1: 1.10, 2: 1.15}
-STARTS = 3
 FOR_EVER = 10**6
 PEERS = [name for name in ("accelerate", "lightning") if find_spec(name)]
 
@@ -142,6 +142,7 @@ def with_lightning(folder):
             return adamw(self)
 
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     options = {"accelerator": "cpu", "devices": ranks(), "default_root_dir": folder, "enable_progress_bar": False}
     lightning.Trainer(max_steps=FOR_EVER, **options).fit(Module(), DataLoader(Points(), BATCH, shuffle=True))
 
@@ -164,7 +165,7 @@ def main(rank_counts):
     for name in (*PEERS, "launcher.training.loop.loop", "torch.utils.tensorboard"):
         import_module(name)
     for count in rank_counts:
-        turns = take_turns(LOOPS, count, TURN_STEPS, ROUNDS[count], STARTS)
+        turns = take_turns(LOOPS, count, TURN_STEPS, ROUNDS[count])
         cpu, wall = ({name: [turn[clock] for turn in turns[name]] for name in turns} for clock in (0, 1))
         peer = "accelerate" if "accelerate" in turns else "bare"
         rows = [

@@ -19,11 +19,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed import TCPStore
 
 Loop = Callable[[Path], object]  # trains for ever, and may write in the folder
 WARM_UP_ROUNDS = 2
+STARTS = 10
+STUDENTS_T = 2.262  # for 95%, from the means of that many starts
 
 
 class Seconds(NamedTuple):
@@ -55,10 +58,10 @@ def tick() -> None:
     _player.tick()
 
 
-def take_turns(loops: Mapping[str, Loop], ranks: int, steps: int, rounds: int, starts: int) -> dict[str, list[Seconds]]:
-    """Each loop's turns of `steps` steps: `rounds` for each of `starts` sets of processes, as one may be lucky."""
+def take_turns(loops: Mapping[str, Loop], ranks: int, steps: int, rounds: int) -> dict[str, list[Seconds]]:
+    """Each loop's turns of `steps` steps: `rounds` for each start, which has new processes."""
     turns: dict[str, list[Seconds]] = {name: [] for name in loops}
-    for _ in range(starts):
+    for _ in range(STARTS):
         with ExitStack() as stack:
             lines = {name: stack.enter_context(_started(loop, ranks, steps)) for name, loop in loops.items()}
             for number in range(-WARM_UP_ROUNDS, rounds):
@@ -70,9 +73,12 @@ def take_turns(loops: Mapping[str, Loop], ranks: int, steps: int, rounds: int, s
 
 
 def ratio(values: list[float], references: list[float]) -> str:
-    """The geometric mean of the rounds' ratios, with its 95% confidence interval."""
-    logs = [math.log(value / reference) for value, reference in zip(values, references, strict=True)]
-    mean, margin = statistics.fmean(logs), 1.96 * statistics.stdev(logs) / math.sqrt(len(logs))
+    """The geometric mean of the rounds' ratios, with its 95% confidence interval.
+
+    The rounds of one start share their processes' luck, so the interval comes from the starts' means.
+    """
+    logs = np.log(np.divide(values, references)).reshape(STARTS, -1).mean(axis=1)
+    mean, margin = logs.mean(), STUDENTS_T * logs.std(ddof=1) / math.sqrt(STARTS)
     return f"{math.exp(mean):.3f} ({math.exp(mean - margin):.3f} to {math.exp(mean + margin):.3f})"
 
 

@@ -118,7 +118,7 @@ def test_a_sharded_run_starts_from_and_evaluates_either_kind(tmp_path, sharded, 
 @slow
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_eval_of_a_sharded_checkpoint_repeats_its_validation(run, sharded, ranks):
-    flags = ["--local", "--procs", str(ranks), "--run-dir", str(run)]
+    flags = ["--new-code", "--local", "--procs", str(ranks), "--run-dir", str(run)]
     output, _ = (process := start_cli("eval", sharded, *flags)).communicate()
     assert process.returncode == 0, output
     for key in ("val/some/loss", "val/one/loss"):

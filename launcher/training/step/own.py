@@ -44,7 +44,16 @@ def check_own_step(config: Config) -> None:
 class OwnStep:
     """DDP allows one backward pass for each forward pass, so each update has an all-reduce of its own instead."""
 
-    def __init__(self, session: RankSession, model: Model, optimizers: Optimizers, values: Tally) -> None:
+    def __init__(
+        self,
+        session: RankSession,
+        model: Model,
+        optimizers: Optimizers,
+        values: Tally,
+        find_changes: Callable[[], None],
+    ) -> None:
+        """`find_changes` takes up the parameters that the step has made so far."""
+        self._find_changes = find_changes
         self._session, self._job, self._groups, self._values = session, model.job, optimizers.groups, values
         self._train, self._world = train, world = session.config.train, session.world
         self.scalers = Scalers(self._groups, train, world.device)
@@ -78,6 +87,8 @@ class OwnStep:
         result = read_output(Output() if output is None else output, len(self._batch.samples), self._batch.is_filler)
         self._values.add(result.values, result.weight)
         after_forward([result.output])
+        if self._may_differ:
+            self.follow_job(has_gradients=False)
         self._session.before_update()
         for group in self._groups.values():
             group.end_step(step)
@@ -90,6 +101,7 @@ class OwnStep:
         if group not in self._groups:
             raise UserError(f"step.optimize: there is no group {group!r}. {suggestion(group, self._groups)}")
         own_weight = 0 if self._batch.is_filler else read_weight("The weight", weight, len(self._batch.samples))
+        self._find_changes()
         parameters = [parameter for parameter in self._groups[group].parameters if parameter.requires_grad]
         with torch.autocast(self._world.device.type, enabled=False):
             sums = self._agree_on(group, own_weight, loss.item() if own_weight else 0)
@@ -119,7 +131,10 @@ class OwnStep:
         return None
 
     def follow_job(self, has_gradients: bool) -> None:
-        self._world.copy_from_first(each.detach() for each in self._job.parameters() if not nn.parameter.is_lazy(each))
+        self._may_differ = has_gradients  # between ranks, until the step's end: a backward pass may need the values
+        if not has_gradients:
+            parameters = (each for each in self._job.parameters() if not nn.parameter.is_lazy(each))
+            self._world.copy_from_first(each.detach() for each in parameters)
 
     def close(self) -> None:
         pass

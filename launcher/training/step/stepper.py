@@ -31,7 +31,11 @@ class Stepper:
         job, world = model.job, session.world
         self._session, self._model, self._optimizers = session, model, optimizers
         self.values, self.counts = Tally(finite_only=True), Counts(job, world)
-        self._work = (OwnStep if has_own_step(type(job)) else SummedStep)(session, model, optimizers, self.values)
+        self._work: OwnStep | SummedStep
+        if has_own_step(type(job)):
+            self._work = OwnStep(session, model, optimizers, self.values, lambda: self.follow_job("forward"))
+        else:
+            self._work = SummedStep(session, model, optimizers, self.values)
         patience = session.config.recovery.max_nonfinite_steps
         self.skipped = SkippedSteps(world, self._work.scalers, min(patience, job.progress.total_steps or patience))
         self._statistics = RunningStatistics(job)
