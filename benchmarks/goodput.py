@@ -1,40 +1,60 @@
-"""The same job under the same real preemptions: with launcher, with stock submitit saving each epoch, with Lightning.
+"""One two-rank job under the same real kills and preemptions: with launcher, with torchrun, and with Lightning.
 
-Each step sleeps, as the host does while a GPU works, and notes its number in a diary. All three are judged from
-their diaries and from SLURM's own record of their allocations.
+Each step sleeps, as the host does while a GPU works, and each update is noted in a diary. All three are judged from
+their diaries and from the time that SLURM has them running.
 """
 
 import os
+import random
+import signal
+import statistics
 import sys
 import tempfile
 import time
-from datetime import datetime
-from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
-import submitit
 import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 import launcher
-from benchmarks.measure import print_table
-from tests.support.cluster import Cluster
-from tests.support.waiting import wait_until
 
 STEP_SECONDS = 0.1
-EPOCH_STEPS = 300
-EPOCHS = 3
-PREEMPT_AFTER_SECONDS = (25, 45, 20)  # of each allocation
+STEPS, BATCH, RANKS = 800, 8, 2
+CHECKPOINT_STEPS = 100  # for the other two. launcher has its defaults, under which no regular one is due
+FAULTS = {
+    70: "kill",
+    160: "preemption",
+    230: "kill",
+    350: "kill",
+    480: "preemption",
+    540: "kill",
+    660: "kill",
+    750: "kill",
+}
+
+
+class Update(NamedTuple):
+    time: float
+    rank: int
+    pid: int
+    step: int
 
 
 def data():
-    return TensorDataset(torch.randn(EPOCH_STEPS * 8, 4))
+    return TensorDataset(torch.randn(CHECKPOINT_STEPS * BATCH, 4))
 
 
 def loss_of(model, batch, step):
+    def note_update(*_):
+        hook.remove()
+        with open(os.environ["GOODPUT_DIARY"], "a") as diary:
+            diary.write(f"{time.time()} {dist.get_rank()} {os.getpid()} {step}\n")
+
+    hook = register_optimizer_step_post_hook(note_update)
     time.sleep(STEP_SECONDS)
-    with open(os.environ["GOODPUT_DIARY"], "a") as diary:
-        print(step, file=diary)
     return model(batch[0]).square().mean()
 
 
@@ -50,20 +70,27 @@ class Ours(launcher.Job):
         return launcher.Output({"size": loss_of(self.model, batch, self.progress.step)})
 
 
-class Stock(submitit.helpers.Checkpointable):
-    def __call__(self, folder):
-        model = torch.nn.Linear(4, 1)
-        optimizer, path, done = torch.optim.AdamW(model.parameters()), folder / "last.pt", 0
-        if path.exists():
-            weights, moments, done = torch.load(path, weights_only=True)
-            model.load_state_dict(weights)
-            optimizer.load_state_dict(moments)
-        for epoch in range(done, EPOCHS):
-            for step, batch in enumerate(DataLoader(data(), 8, shuffle=True), epoch * EPOCH_STEPS):
-                optimizer.zero_grad()
-                loss_of(model, batch, step).backward()
-                optimizer.step()
-            torch.save((model.state_dict(), optimizer.state_dict(), epoch + 1), path)
+def with_torchrun(folder):
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, and the last start's addresses in it would fail this one.
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer, path, done = torch.optim.AdamW(model.parameters()), folder / "last.pt", 0
+    if path.exists():
+        weights, moments, done = torch.load(path, weights_only=True)
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(moments)
+    for first in range(done, STEPS, CHECKPOINT_STEPS):
+        for step, batch in enumerate(DataLoader(data(), BATCH, shuffle=True), first):
+            optimizer.zero_grad()
+            loss_of(model, batch, step).backward()
+            optimizer.step()
+        if rank == 0:
+            torch.save((model.state_dict(), optimizer.state_dict(), first + CHECKPOINT_STEPS), folder / "partial")
+            (folder / "partial").replace(path)
+    dist.barrier()
+    os._exit(0)  # gloo's threads may abort an orderly exit
 
 
 def with_lightning(folder):
@@ -82,54 +109,88 @@ def with_lightning(folder):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    options = {"accelerator": "cpu", "default_root_dir": folder, "enable_progress_bar": False}
-    trainer = lightning.Trainer(max_epochs=EPOCHS, callbacks=[ModelCheckpoint(folder, save_last=True)], **options)
-    trainer.fit(Module(), DataLoader(data(), 8, shuffle=True), ckpt_path="last")
+    options = {"accelerator": "cpu", "devices": RANKS, "default_root_dir": folder, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_steps=STEPS, callbacks=[ModelCheckpoint(folder, save_last=True)], **options)
+    trainer.fit(Module(), DataLoader(data(), BATCH // RANKS, shuffle=True), ckpt_path="last")
 
 
 def start(name, cluster, folder):
     if name == "launcher":
-        (folder / "job.yaml").write_text(f"job: benchmarks.goodput:Ours\ntrain: {{batch_size: 8, epochs: {EPOCHS}}}")
-        return launcher.status(launcher.submit(folder / "job.yaml", run_dir=folder / "run"))["job_id"]
-    if name == "stock submitit":
-        executor = submitit.SlurmExecutor(folder)
-        executor.update_parameters(time=60)
-        return executor.submit(Stock(), folder).job_id
-    options = (
-        "--parsable",
-        "--requeue",
-        "--signal=USR1@90",
-        "--time=60",
-        f"--output={folder}/log",
-        "--ntasks-per-node=1",
-    )
-    return cluster("sbatch", *options, f"--wrap=srun {sys.executable} -m benchmarks.goodput {folder}")
+        (folder / "job.yaml").write_text(
+            f"job: benchmarks.goodput:Ours\ntrain: {{batch_size: {BATCH}, steps: {STEPS}}}"
+        )
+        settings = {"slurm.srun.cpu-bind": "none", "train.workers": 0}
+        run = launcher.submit(folder / "job.yaml", settings, nodes=1, procs=RANKS, run_dir=folder / "run")
+        return launcher.status(run)["job_id"]
+    module, python = f"-m benchmarks.goodput {name} {folder}", sys.executable
+    script = {
+        "torchrun": f"{python} -m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 "
+        f"--local-addr=127.0.0.1 --nproc-per-node={RANKS} --max-restarts={len(FAULTS)} {module}",
+        # Lightning has no restart of its own.
+        "Lightning": f"until srun --kill-on-bad-exit --cpu-bind=none {python} {module}; do :; done",
+    }[name]
+    options = ["--parsable", "--requeue", "--time=60", f"--output={folder}/log", f"--ntasks-per-node={RANKS}"]
+    return cluster("sbatch", *options, "--nodes=1", "--signal=USR1@90", f"--wrap={script}")
+
+
+def updates_in(diary):
+    lines = diary.read_text().splitlines()
+    return [Update(float(stamp), *map(int, rest)) for stamp, *rest in map(str.split, lines)]
 
 
 def measure(name, cluster, folder):
     os.environ["GOODPUT_DIARY"] = str(diary := folder / "diary")
-    job, allocated = start(name, cluster, folder), 0.0
-    for seconds in (*PREEMPT_AFTER_SECONDS, None):
-        wait_until(lambda: cluster.job(job, "JobState") == "RUNNING", "a start", pause=0.2)
-        started = datetime.fromisoformat(cluster.job(job, "StartTime")).timestamp()
-        if seconds:
-            time.sleep(max(0, started + seconds - time.time()))
-            cluster.preempt()
-        wait_until(lambda: cluster.job(job, "JobState") not in ("RUNNING", "COMPLETING"), "an end", 600, 0.2)
-        allocated += time.time() - started
-    steps = diary.read_text().split()
-    assert cluster.job(job, "JobState") == "COMPLETED" and len(set(steps)) == EPOCHS * EPOCH_STEPS, name
-    return name, len(steps) - len(set(steps)), f"{allocated:.0f}", f"{len(set(steps)) * STEP_SECONDS / allocated:.0%}"
+    diary.touch()
+    job, dice, waiting = start(name, cluster, folder), random.Random(0), dict(FAULTS)
+    kills, allocated, last_look = [], 0.0, time.time()
+    while (state := cluster.job(job, "JobState")) != "COMPLETED":
+        assert state in ("PENDING", "RUNNING", "COMPLETING"), f"{name} is {state}"
+        allocated, last_look = allocated + (time.time() - last_look) * (state != "PENDING"), time.time()
+        time.sleep(0.3 + dice.uniform(0, STEP_SECONDS))
+        latest = {update.rank: update for update in updates_in(diary)}
+        if waiting and len(latest) == RANKS and latest[0].step >= min(waiting):
+            if waiting.pop(min(waiting)) == "preemption":
+                cluster.preempt()
+            else:
+                victim = latest[len(kills) % RANKS]
+                os.kill(victim.pid, signal.SIGKILL)
+                kills.append((time.time(), {update.pid for update in latest.values()}))
+    updates = [update for update in updates_in(diary) if update.rank == 0]
+    assert len({update.step for update in updates}) == STEPS and not waiting, name
+    restarts, new_steps = zip(*(seconds_after(*kill, updates) for kill in kills), strict=True)
+    return name, len(updates) - STEPS, spread(restarts), spread(new_steps), f"{STEPS * STEP_SECONDS / allocated:.0%}"
+
+
+def seconds_after(moment, pids, updates):
+    """Until a new process has finished any step, and until one that none had finished before."""
+    furthest = max(update.step for update in updates if update.pid in pids)
+    later = [update for update in updates if update.time > moment and update.pid not in pids]
+    return later[0].time - moment, next(update.time for update in later if update.step > furthest) - moment
+
+
+def spread(seconds):
+    return f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
 
 
 def main():
-    names = ["launcher", "stock submitit", *(["Lightning"] if find_spec("lightning") else [])]
+    # Not at the top, where the ranks would pay for them at each start.
+    from benchmarks.measure import print_table
+    from tests.support.cluster import Cluster
+
     with Cluster() as cluster, tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(cluster.environment, OMP_NUM_THREADS="1")
+        os.environ.update(cluster.environment, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+        names = sys.argv[1:] or ("launcher", "torchrun", "Lightning")
         rows = [measure(name, cluster, Path(tempfile.mkdtemp(dir=scratch))) for name in names]
-    title = f"Goodput: {EPOCHS * EPOCH_STEPS} steps, {len(PREEMPT_AFTER_SECONDS)} preemptions without grace"
-    print_table(title, ("trainer", "steps lost", "seconds allocated", "share on kept steps"), rows)
+    kinds = list(FAULTS.values())
+    title = (
+        f"Goodput: {STEPS} steps, {kinds.count('kill')} kills, {kinds.count('preemption')} preemptions without grace"
+    )
+    columns = "trainer", "steps lost", "seconds from a kill to a step", "to a new step", "share on kept steps"
+    print_table(title, columns, rows)
 
 
 if __name__ == "__main__":
-    with_lightning(sys.argv[1]) if len(sys.argv) > 1 else main()
+    if os.environ.get("GOODPUT_DIARY"):
+        {"torchrun": with_torchrun, "Lightning": with_lightning}[sys.argv[1]](Path(sys.argv[2]))
+    else:
+        main()

@@ -1,6 +1,6 @@
 """Faults at random moments at one three-rank run on the test cluster, which must end as if there had been none.
 
-`make chaos` sends 200, and then each kind once at the other kinds of job. CHAOS_FAULTS, CHAOS_SEED and CHAOS_JOB choose.
+`make chaos` sends 200, then each kind once at other kinds of job. CHAOS_FAULTS, CHAOS_SEED and CHAOS_JOB choose.
 """
 
 import os

@@ -48,6 +48,20 @@ def saved_buffers(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
+def constant_tables(root: nn.Module) -> set[str]:
+    """The names of masks and tables of indices that are not saved, which ranks need not keep sending each other."""
+    saved = saved_buffers(root)
+    return {
+        name
+        for name, buffer in root.named_buffers(remove_duplicate=False)
+        if name not in saved and not (buffer.is_floating_point() or buffer.is_complex()) and buffer.numel() >= 1024
+    }
+
+
+def keep_from_ddp(root: nn.Module, names: Iterable[str]) -> None:
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(root, list(names))
+
+
 def registries(root: nn.Module) -> list[dict[str, Any]]:
     """The dicts in which modules keep their children and parameters. Counting these is far faster than a walk."""
     return [each for module in root.modules() for each in (module._modules, module._parameters) if each]

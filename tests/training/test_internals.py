@@ -46,6 +46,19 @@ def test_saved_buffers_are_those_of_the_state_dict():
     assert torch_internals.saved_buffers(net).keys() == net.state_dict().keys()
 
 
+def test_ddp_leaves_constant_tables_out_of_its_broadcast():
+    net = nn.Sequential(nn.BatchNorm1d(1))
+    net[0].register_buffer("mask", torch.ones(32, 32, dtype=torch.bool), persistent=False)
+    net[0].register_buffer("level", torch.ones(32, 32), persistent=False)
+    torch_internals.keep_from_ddp(net, torch_internals.constant_tables(net))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        sent = DistributedDataParallel(net).named_module_buffers
+    finally:
+        dist.destroy_process_group()
+    assert sent.keys() == dict(net.named_buffers()).keys() - {"0.mask"}
+
+
 def test_registries_grow_and_shrink_with_a_module():
     net = nn.ModuleList([nn.Linear(1, 1)])
     registries = torch_internals.registries(net)

@@ -21,7 +21,7 @@ from launcher.training.objects.digest import digest
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.step.outputs import Result, read_output
 from launcher.training.step.precision import autocast
-from launcher.training.torch_internals import has_reduced_all
+from launcher.training.torch_internals import constant_tables, has_reduced_all, keep_from_ddp
 
 UNUSED_PARAMETERS_FIX = "On several ranks, that needs train.unused_parameters=true, or requires_grad=False on them."
 
@@ -116,6 +116,7 @@ class DataParallel:
             self.close()
         self._shared, self._is_current = self._to_share(), True
         frozen = [parameter.requires_grad_() for parameter in self._shared if not parameter.requires_grad]
+        keep_from_ddp(self._objective, constant_tables(self._objective))
         self._ddp = DistributedDataParallel(
             self._objective, find_unused_parameters=self._finds_unused, gradient_as_bucket_view=True
         )
