@@ -36,14 +36,17 @@ class GradientCheck:
             for group in self._groups:
                 self._scaler.unscale_(group.optimizer)
             self._scaler.update()
-        checked = [gradients.sums[2:].clone()]
+        if weight is None:
+            checked, loss_is_bad = [gradients.sums[2:].clone()], False
+        else:  # the host has waited for the sums, and reads the loss faster than a kernel would
+            checked, loss_is_bad = [], not math.isfinite(gradients.sums.tolist()[2])
         is_spread = bool(present) and is_sharded(present[0])
         for gradient in map(own_part, present) if is_spread else present:
             if gradient.dtype is torch.float32 and not gradient.is_sparse:
                 checked.append(gradient)
             else:
                 checked.append(_magnitude(gradient if correction is self._one else gradient.mul_(correction)))
-        torch_internals.scale_and_check(checked, correction, self._is_bad.zero_())
+        torch_internals.scale_and_check(checked, correction, self._is_bad.fill_(loss_is_bad))
         if is_spread:
             dist.all_reduce(self._is_bad, dist.ReduceOp.MAX)
         if self._clip and present:
