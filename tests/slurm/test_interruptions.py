@@ -199,7 +199,7 @@ def test_another_node_dies(cluster, run, orders, undisturbed):
     cluster.kill_node("n2")
     status = wait_for_state(run, "completed")
     assert set(reasons(run)[:-1]) == {"node_failure"}
-    assert (status["attempts"][-1]["start_step"], status["attempts"][-1]["nodes"]) == (4, "n[1,3]")
+    assert (status["attempts"][-1]["start_step"], status["attempts"][-1]["nodes"]) == (5, "n[1,3]")
     assert_same_bits(run, undisturbed(2))
 
 

@@ -101,7 +101,7 @@ def test_cancel_saves_a_local_run(run, orders, cli):
 def test_the_same_error_twice_fails_with_the_real_traceback(run, orders, cli):
     orders.give("step-5", "raise", rank=1, once=False)
     code, _ = ending(submit(run, "--procs", 2, "checkpoint.every_steps=2"))
-    assert code == 1 and attempts(run) == [(0, 5, "crashed"), (4, 5, "crashed")]
+    assert code == 1 and attempts(run) == [(0, 5, "crashed"), (5, 5, "crashed")]
     shown = cli("status", run).stdout
     assert "failed" in shown and f"on rank 1 (node {os.uname().nodename}) after step 5" in shown
     assert "ValueError: the toy broke at step-5" in shown and "closed by peer" not in shown
@@ -131,7 +131,8 @@ def test_the_watchdog_restarts_a_stuck_loader_and_dumps_its_stack(run, orders, u
 def test_kill_during_a_save_and_damaged_checkpoints(run, orders, undisturbed, cli):
     orders.give("step-8", "hold")
     orders.give("step-10", "hold")
-    command = start(run, "resources.procs=3", "checkpoint.every_steps=3")
+    only_regular = "recovery={checkpoints: false, survivors_save: false}"
+    command = start(run, "resources.procs=3", "checkpoint.every_steps=3", only_regular)
     orders.arrival("step-8")
     wait_until((run / "checkpoints" / "step-000000006.pt").exists, "a checkpoint")
     orders.give("write", "hold")
