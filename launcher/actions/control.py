@@ -23,6 +23,14 @@ def cancel(run: str | Path) -> None:
     cancel_live(statuses(find_runs(run)))
 
 
+def is_left_to_save(status: Status) -> bool:
+    """scancel kills a suspended job with no time to save, so it gets only the mark, for when it goes on.
+
+    The first release's supervisor looks for no mark. Its submissions have no path.
+    """
+    return status.is_suspended and status.history.submissions[-1].path is not None
+
+
 def cancel_live(found: list[Status]) -> list[Status]:
     """Returns those that were live."""
     live = [each for each in found if each.is_live]
@@ -38,7 +46,7 @@ def cancel_live(found: list[Status]) -> list[Status]:
         if here and submission.pid:
             if is_alive(submission.pid, submission.process_start):
                 os.kill(submission.pid, signal.SIGTERM)  # the allocation may be the user's shell, so it is left alone
-        elif submission.job_id and each.is_in_queue:
+        elif submission.job_id and each.is_in_queue and not is_left_to_save(each):
             jobs.append(submission.job_id)
     try:
         if jobs:

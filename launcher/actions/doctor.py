@@ -14,10 +14,11 @@ from launcher.actions.planning import Plan, PlannedRun
 from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
 from launcher.config.tree import Tree
+from launcher.errors import UserError
 from launcher.runs.directory import RUNS, Run
 from launcher.slurm import commands
 from launcher.slurm.site import Finding, describe_site
-from launcher.slurm.status import status_of
+from launcher.slurm.status import PatientAsker, statuses
 
 
 def findings(flags: Flags) -> list[Finding]:
@@ -33,7 +34,10 @@ def findings(flags: Flags) -> list[Finding]:
 def test_all_reduce(flags: Flags, say: Callable[[str], None]) -> tuple[bool, str]:
     """Trains a one-number job by the very path that real runs take."""
     values = {"job": "launcher.training.probe:Probe", "train": {"steps": 1}, "recovery": {"max_failures": 1}}
-    ranks = draft(Tree(values), [], flags).config.resources.ranks
+    resources = draft(Tree(values), [], flags).config.resources
+    if resources.is_a_range:
+        raise UserError(f"--nodes {resources.nodes}: the test needs one number of nodes. Give one.")
+    ranks = resources.ranks
     sizes = parse_overrides({"train.batch_size": ranks, "params.ranks": ranks, "slurm.time": 10})
     config = draft(Tree(values), sizes, flags).config
     RUNS.mkdir(exist_ok=True)
@@ -44,7 +48,8 @@ def test_all_reduce(flags: Flags, say: Callable[[str], None]) -> tuple[bool, str
         run.path.rmdir()
         raise
     say(f"\nQueued an all-reduce test on {ranks} ranks as job {job_id}. Waiting for it.")
-    while (status := status_of(run)).is_live:
+    ask = PatientAsker()
+    while (status := statuses([run], ask)[0]).is_live:
         time.sleep(2)
     if status.state != "completed":
         problem = status.failure.message if status.failure else status.detail

@@ -22,6 +22,7 @@ from launcher.config.validation import absolute
 from launcher.errors import UserError
 from launcher.runs.directory import RUNS, Run, is_run
 from launcher.runs.sources import Sources, job_sources
+from launcher.slurm.batch import doubts_about_request
 from launcher.slurm.status import status_of
 from launcher.supervisor.claims import refuse_if_live
 from launcher.supervisor.status import Status
@@ -66,6 +67,7 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         found = [*self.doubts, *(f"{remark}." for remark in (self.code.remarks if self.code else []))]
+        found += [] if self.is_local else doubts_about_request(self.runs[0].config)
         if not self.is_local and f"{self.folder}/".startswith(_NODE_LOCAL):
             found.append(
                 f"{self.folder} looks node-local, and the nodes must all see it. "
@@ -92,7 +94,7 @@ def plan_submit(
     plan = Plan(folder, [], code_of(requests, replies))
     for path, request, reply in zip(run_paths(folder, variants), requests, replies, strict=True):
         resolved, scaling = scaled(with_reply(request.config, reply))
-        resolved.train.check_sizes(reply.samples, resolved.resources.ranks)
+        resolved.check_sizes(reply.samples)
         plan.runs.append(PlannedRun(Run(path), resolved, reply.samples, scaling=scaling))
     return plan
 

@@ -148,7 +148,7 @@ def _change(planned: PlannedRun, new: Config, reply: PreflightReply | None) -> N
         free = {("params", *key) for key in reply.path_keys | defaulted}
         new, planned.samples = with_reply(new, reply), reply.samples
         refuse_harmful_changes(planned.config, new, lambda key: key in free)
-    new.train.check_sizes(planned.samples, new.resources.ranks)
+    new.check_sizes(planned.samples)
     planned.config = new
     step = planned.status.step if planned.status else planned.checkpoint_step
     if (planned.total_steps or new.train.steps or step) < step:

@@ -17,11 +17,13 @@ def status(
     """Show the state of runs."""
     from launcher.cli import views
     from launcher.runs.directory import RUNS, find_runs, locate, runs_under
-    from launcher.slurm.status import statuses
+    from launcher.slurm.status import PatientAsker, statuses
+
+    ask = PatientAsker()
 
     def look() -> tuple[str, bool]:
         folder = RUNS if run is None else locate(run)
-        found = statuses(runs_under(RUNS) if run is None else find_runs(folder))
+        found = statuses(runs_under(RUNS) if run is None else find_runs(folder), ask)
         single = bool(found) and found[0].run.path == folder
         if as_json:
             text = json.dumps(
@@ -53,7 +55,7 @@ def logs(
 
 def cancel(run: RunName) -> None:
     """Save and stop a run or a sweep. `resume` continues it."""
-    from launcher.actions.control import cancel_live
+    from launcher.actions.control import cancel_live, is_left_to_save
     from launcher.cli import text
     from launcher.runs.directory import find_runs, locate
     from launcher.slurm.status import statuses
@@ -62,6 +64,8 @@ def cancel(run: RunName) -> None:
     if live := cancel_live(found):
         what = live[0].run.name if len(found) == 1 else f"{len(live)} of {len(found)} runs"
         print(f"Cancelling {what}; whatever is running saves first. To go on: {text.command('resume', locate(run))}")
+        if suspended := " ".join(str(each.job_id) for each in live if is_left_to_save(each)):
+            print(f"A suspended job saves and stops once SLURM lets it go on. To end it unsaved: scancel {suspended}")
     else:
         print(f"Nothing to cancel: {run} is {' or '.join(sorted({each.state for each in found}))}.")
 

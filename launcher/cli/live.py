@@ -16,11 +16,11 @@ from launcher.runs.goodput import duration
 from launcher.runs.history import read_history
 from launcher.runs.logs import DEBUGGER_PROMPT, Tail
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE
-from launcher.slurm.status import status_of, statuses
+from launcher.slurm.status import PatientAsker, status_of, statuses
 
 READ_SECONDS = 0.5
 ECHO_SECONDS = 0.1  # on this machine, where someone may be typing at a prompt
-ASK_SECONDS = 5.0  # between calls to the scheduler, which all of a site's users share
+LOOK_SECONDS = 5.0  # between looks at the state of runs
 
 
 class _Echo:
@@ -125,19 +125,21 @@ def follow(runs: list[Run]) -> None:
         _follow_log(runs[0], 0, from_end=True)
         return
 
+    ask = PatientAsker()
+
     def look() -> tuple[str, bool]:
-        found = statuses(runs)
+        found = statuses(runs, ask)
         return views.overview(found, runs[0].path.parent), any(status.is_live for status in found)
 
     watch(look, redraw=True)
 
 
 def _follow_log(run: Run, rank: int, from_end: bool) -> None:
-    echo, told = _Echo(run, rank, from_end), None
-    while (status := status_of(run)).is_live:
-        if status.state == "pending" and status.detail not in (told, None):
-            warn(f"Pending ({(told := status.detail)}).")
-        for _ in range(int(ASK_SECONDS / READ_SECONDS)):
+    echo, told, ask = _Echo(run, rank, from_end), None, PatientAsker()
+    while (status := statuses([run], ask)[0]).is_live:
+        if (status.state == "pending" or status.is_suspended) and status.detail not in (told, None):
+            warn(f"{status.state_for_people.capitalize()} ({(told := status.detail)}).")
+        for _ in range(int(LOOK_SECONDS / READ_SECONDS)):
             echo()
             time.sleep(READ_SECONDS)
     echo()
@@ -153,13 +155,13 @@ def watch(look: Callable[[], tuple[str, bool]], redraw: bool) -> None:
         with Live(auto_refresh=False) as screen:
             screen.update(Text(text, no_wrap=True), refresh=True)
             while is_live:
-                time.sleep(ASK_SECONDS / 2)
+                time.sleep(LOOK_SECONDS)
                 text, is_live = look()
                 screen.update(Text(text, no_wrap=True), refresh=True)
         return
     print(text, flush=True)
     while is_live:
-        time.sleep(ASK_SECONDS)
+        time.sleep(LOOK_SECONDS)
         previous, (text, is_live) = text, look()
         if text != previous:
             print(text, flush=True)

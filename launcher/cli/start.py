@@ -22,7 +22,7 @@ Words = Annotated[
     Argument(metavar="CONFIG KEY=VALUE", help="A config file or a shipped config's name, then overrides."),
 ]
 Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Overrides, such as train.workers=8.")]
-Nodes = Annotated[int | None, Option(help="Nodes to ask for.")]
+Nodes = Annotated[str | None, Option(metavar="N|MIN-MAX", help="Nodes to ask for, or a range such as 2-8.")]
 Gpus = Annotated[int | None, Option(help="GPUs per node, with one rank on each.")]
 Procs = Annotated[int | None, Option(help="Ranks per node, without GPUs.")]
 Local = Annotated[bool, Option("--local", help="Run on this machine, in the foreground.")]

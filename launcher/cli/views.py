@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.cli.text import command, number, plural, short_path, table
+from launcher.config.durations import to_seconds
 from launcher.config.placeholders import fill
 from launcher.runs.goodput import duration
 from launcher.supervisor.status import Status
@@ -21,17 +22,20 @@ if TYPE_CHECKING:
 def plan(plan: Plan) -> str:
     first = plan.runs[0]
     config, train, resources = first.config, first.config.train, first.config.resources
-    ranks = resources.ranks
-    on = "this machine" if resources.local else plural(resources.nodes, "node")
+    fewest, most = resources.ranks, resources.node_counts[-1] * resources.ranks_per_node
+    ranks = _span(fewest, most)
+    nodes = _span(resources.node_counts[0], resources.node_counts[-1], "node")
+    on = "this machine" if resources.local else nodes
     if resources.gpus:
-        where = f"{on} x {plural(resources.gpus, 'GPU')} = {plural(ranks, 'GPU')} in total"
+        where = f"{on} x {plural(resources.gpus, 'GPU')} = {_span(fewest, most, 'GPU')} in total"
         where += " (but train.device is cpu)" if train.device == "cpu" else ""
     else:
         where = f"on {on}, without GPUs"
-    each = " or ".join(map(str, sorted({train.batch_size // ranks, math.ceil(train.batch_size / ranks)})))
+    shares = sorted({train.batch_size // most, math.ceil(train.batch_size / fewest)})
+    each = (" to " if resources.is_a_range else " or ").join(map(str, shares))
     pieces = (
         f", {train.micro_batch_size} at a time"
-        if (train.micro_batch_size or math.inf) < train.batch_size / ranks
+        if (train.micro_batch_size or math.inf) < train.batch_size / fewest
         else ""
     )
     rows: list[tuple[str, object]] = [("sweep" if plan.is_sweep else "run", short_path(plan.folder))]
@@ -56,13 +60,20 @@ def plan(plan: Plan) -> str:
             (f"{value} ({key})" for key, value in site.sbatch.items() if key.startswith("mem") and value), None
         )
         workers = " (slurm.cpus_per_task)" if own else f", with {plural(train.workers, 'loader worker')}"
+        may_get_less = site.min_time and to_seconds(site.min_time) < to_seconds(site.time)
+        time = f"{site.min_time} to {site.time}" if may_get_less else site.time
         rows += [
-            ("time", f"{site.time} per allocation, requeued until done"),
+            ("time", f"{time} per allocation, requeued until done"),
             ("CPUs", f"{config.cpus_per_rank} per rank{workers}"),
             ("memory", f"{memory} per node" if site.mem else memory or "the site's default"),
             ("partition", site.partition or "the site's default"),
         ]
     return table(rows)
+
+
+def _span(fewest: int, most: int, noun: str | None = None) -> str:
+    end = plural(most, noun) if noun else str(most)
+    return end if fewest == most else f"{fewest} to {end}"
 
 
 def _length(plan: Plan) -> str:
@@ -102,7 +113,7 @@ def overview(found: list[Status], folder: Path) -> str:
         rows.append(
             (
                 str(status.run.path).removeprefix(f"{folder}/"),
-                status.state,
+                status.state_for_people,
                 _progress(status),
                 duration(status.eta_seconds) if status.eta_seconds else None,
                 max(0, len(status.history.attempts) - 1),
@@ -118,7 +129,7 @@ def details(status: Status) -> str:
     spent = status.time
     rows: list[tuple[str, object]] = [
         ("run", short_path(status.run.path)),
-        ("state", status.state + (f" ({status.detail})" if status.detail else "")),
+        ("state", status.state_for_people + (f" ({status.detail})" if status.detail else "")),
     ]
     if status.has_steps:
         eta = f", about {duration(status.eta_seconds)} to go" if status.eta_seconds else ""
@@ -128,6 +139,8 @@ def details(status: Status) -> str:
     if spent.goodput is not None:
         uses = ", ".join(f"{use} {duration(seconds)}" for use, seconds in spent.seconds.items() if seconds >= 0.5)
         rows += [("goodput", f"{spent.goodput:.0%} of {duration(spent.allocated)}: {uses}")]
+    if status.advice:
+        rows.append(("advice", status.advice))
     if spent.queued:
         rows.append(("queued", duration(spent.queued)))
     blocks = [table(rows)]

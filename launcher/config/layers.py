@@ -19,7 +19,7 @@ _SCHEDULE_NAME = re.compile(r"optimizers\.[^.]+\.schedule\.name")
 class Flags:
     """The resource flags. None means not given."""
 
-    nodes: int | None = None
+    nodes: int | str | None = None
     gpus: int | None = None
     procs: int | None = None
     local: bool = False

@@ -4,6 +4,7 @@ from typing import Any
 
 from launcher.config.schema import Config
 from launcher.config.validation import parse
+from launcher.errors import UserError
 
 # Arguments of schedules that count steps, and those that are learning rates.
 _STEP_ARGUMENTS = ("milestones", "T_max", "T_0", "step_size", "total_iters")
@@ -13,6 +14,11 @@ _RATE_ARGUMENTS = ("eta_min", "min_lr", "base_lr", "max_lr")
 def scaled(config: Config) -> tuple[Config, str | None]:
     """The config for its ranks, keeping the batch per rank and the samples seen, and a line for the plan."""
     tuned, ranks = config.scaling.tuned_for_ranks, config.resources.ranks
+    if config.scaling.enabled and config.resources.is_a_range:
+        raise UserError(
+            f"scaling.enabled fits the batch to one number of ranks, and --nodes {config.resources.nodes} has several. "
+            "Ask for one number of nodes, or set scaling.enabled=false and train.batch_size."
+        )
     if tuned is None or tuned == ranks:
         return config, None
     if not config.scaling.enabled:

@@ -15,12 +15,15 @@ from pydantic import (
 )
 
 from launcher.config.durations import to_clock
+from launcher.config.nodes import node_counts, read_nodes
 from launcher.config.section import Section, added
 from launcher.config.validation import yes_or_no
 from launcher.errors import UserError
 
 # Options of sbatch and srun for which `no` is a word, and does not switch them off.
 _TEXT_OPTIONS = ("account", "comment", "constraint", "job-name", "partition", "qos", "reservation", "wckey")
+# Python, autograd, NCCL's network thread and the thread that pins batches all run at once.
+MIN_CPUS_PER_GPU = 4
 
 
 def _one_line(text: str) -> str:
@@ -221,7 +224,7 @@ class Scaling(Section):
 
 class Resources(Section):
     local: bool = False
-    nodes: PositiveInt = 1
+    nodes: Annotated[int | str, BeforeValidator(read_nodes)] = 1
     gpus: NonNegativeInt | None = None
     procs: PositiveInt | None = None
 
@@ -230,8 +233,17 @@ class Resources(Section):
         return self.gpus or self.procs or 1
 
     @property
+    def node_counts(self) -> range:
+        return node_counts(self.nodes)
+
+    @property
+    def is_a_range(self) -> bool:
+        return len(self.node_counts) > 1
+
+    @property
     def ranks(self) -> int:
-        return self.nodes * self.ranks_per_node
+        """For a range of nodes, the fewest."""
+        return self.node_counts[0] * self.ranks_per_node
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -239,7 +251,7 @@ class Resources(Section):
             raise ValueError(
                 "--gpus starts a rank per GPU and --procs is for ranks without one. Give only one of them."
             )
-        if self.local and self.nodes > 1:
+        if self.local and self.nodes != 1:
             raise ValueError("--local uses this one machine. Drop --nodes or --local.")
         return self
 
@@ -250,6 +262,7 @@ class Slurm(Section):
     qos: Line | None = None
     constraint: Line | None = None
     time: Duration = "04:00:00"
+    min_time: Duration | None = added(None)
     warning_seconds: Annotated[int, Field(gt=0, le=65535)] = 180
     cpus_per_task: PositiveInt | None = None
     mem: Annotated[str, BeforeValidator(_memory)] | None = None
@@ -297,9 +310,30 @@ class Config(Section):
         parts = (*self.callbacks, *optimizers, *(optimizer.schedule for optimizer in optimizers))
         return [Path(name.rpartition(":")[0]) for name in (self.job, *(part.name for part in parts)) if ".py:" in name]
 
+    def on_nodes(self, count: int) -> Self:
+        """With a range of nodes settled at the number that an allocation has."""
+        if not self.resources.is_a_range:
+            return self
+        return self.model_copy(update={"resources": self.resources.model_copy(update={"nodes": count})})
+
+    def check_sizes(self, samples: int | None) -> None:
+        """For every number of nodes that the run may get."""
+        resources = self.resources
+        self.train.check_sizes(samples, resources.ranks)
+        for count in resources.node_counts[1:]:
+            try:
+                self.train.check_sizes(samples, count * resources.ranks_per_node)
+            except UserError as error:
+                raise UserError(f"--nodes {resources.nodes} may give {count} nodes, and then {error}") from None
+
     @property
     def cpus_per_rank(self) -> int:
-        return self.slurm.cpus_per_task or 1 + self.train.workers
+        return self.slurm.cpus_per_task or max(1 + self.train.workers, MIN_CPUS_PER_GPU if self.resources.gpus else 1)
+
+    @property
+    def threads_per_rank(self) -> int:
+        """torch's own, on SLURM. The CPUs that a GPU gets by default are for other threads."""
+        return self.slurm.cpus_per_task - self.train.workers if self.slurm.cpus_per_task else 1
 
     @property
     def ranks_per_task(self) -> int:

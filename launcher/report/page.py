@@ -21,7 +21,7 @@ from launcher.supervisor.status import Status
 
 MAX_POINTS = 600
 
-_COLOURS = dict(zip(USES, ("#2e8b57", "#d1495b", "#3d7cc9", "#8e6bbf", "#edae49", "#a0a6ad"), strict=True))
+_COLOURS = dict(zip(USES, ("#2e8b57", "#e07b39", "#d1495b", "#3d7cc9", "#8e6bbf", "#edae49", "#a0a6ad"), strict=True))
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1d232a; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin-top: 1.8em } small, figcaption { color: #5b6570 }

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 FORMAT = 2  # the newest that can be read. Only a command's run needs it, so older launchers can open all others
 RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
+COMPILE_CACHE = ".compile-cache"
 
 _CHECKPOINT = re.compile(r"step-(\d+)\.pt")
 
@@ -87,6 +88,10 @@ class Run:
     @property
     def previews(self) -> Path:
         return self.path / "previews"
+
+    @property
+    def compile_cache(self) -> Path:
+        return self.path / COMPILE_CACHE
 
     @property
     def heartbeat(self) -> Path:

@@ -7,13 +7,15 @@ from pathlib import Path
 import msgspec
 
 from launcher.runs.directory import Run
-from launcher.runs.files import RESERVE, is_disk_full, read_records, write_json
+from launcher.runs.files import RESERVE, is_disk_full, publishing, read_records, write_json
 from launcher.runs.protocol import CLEAN_ENDS, AnyEvent, Event, Failed, Failure, ProgressRecord, RankEvent
+
+MAX_RANK_FILES = 16  # that a past attempt leaves in events/
 
 
 def record_event(path: Path, event: Event, *, first: bool = False) -> None:
     """Appends an event. With `first`, raises FileExistsError unless this call is the one that creates the file."""
-    line = json.dumps(msgspec.to_builtins(event)).encode() + b"\n"  # msgspec's own JSON refuses undecodable file names
+    line = _line(event)
     try:
         with path.open("xb" if first else "ab") as file:
             file.write(line)
@@ -24,6 +26,10 @@ def record_event(path: Path, event: Event, *, first: bool = False) -> None:
         path.with_name(RESERVE).unlink(missing_ok=True)
         with path.open("ab") as file:
             file.write(b"\n" + line)
+
+
+def _line(event: Event) -> bytes:
+    return json.dumps(msgspec.to_builtins(event)).encode() + b"\n"  # msgspec's own JSON refuses undecodable file names
 
 
 def read_events(path: Path | str) -> list[Event]:
@@ -61,6 +67,20 @@ def rank_events(run: Run, attempt: int) -> list[RankEvent]:
                 events.append(event)
             has_ended |= isinstance(event, CLEAN_ENDS)
     return sorted(events, key=lambda event: event.time)
+
+
+def fold_rank_files(run: Run, attempt: int) -> None:
+    """Makes one file of a past attempt's many. Every rank lists events/, which must not grow with the ranks too."""
+    paths = set(run.events.glob(run.rank_file(attempt, "*").name))
+    if len(paths) <= MAX_RANK_FILES:
+        return
+    # Clean ends go last, since they hide the failures that follow them in a file.
+    events = sorted(rank_events(run, attempt), key=lambda event: isinstance(event, CLEAN_ENDS))
+    with suppress(OSError):  # a full disk is for the ranks to report
+        with publishing(folded := run.rank_file(attempt, "all")) as file:
+            file.writelines(map(_line, events))
+        for path in paths - {folded}:
+            path.unlink()
 
 
 def first_failure(events: list[RankEvent]) -> Failure | None:

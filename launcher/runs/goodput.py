@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from launcher.runs.history import History
 
-USES = ("useful steps", "repeated work", "validation", "saving", "start-up", "other")
+USES = ("useful steps", "waiting for data", "repeated work", "validation", "saving", "start-up", "other")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class TimeSpent:
 
     @property
     def goodput(self) -> float | None:
-        """The share of allocated time that went into steps which the run kept."""
+        """The share of allocated time that went into computing steps which the run kept."""
         return self.seconds["useful steps"] / self.allocated if self.allocated and self.has_steps else None
 
 
@@ -35,9 +35,10 @@ def time_spent(history: History, kept_step: int) -> TimeSpent:
         phases = attempt.seconds
         steps = attempt.end_step - attempt.start_step
         kept = min(max(kept_step - attempt.start_step, 0), steps) / steps if steps else 0.0
-        stepping = phases.get("data", 0.0) + phases.get("compute", 0.0)
-        seconds["useful steps"] += stepping * kept
-        seconds["repeated work"] += stepping * (1 - kept)
+        waiting, computing = phases.get("data", 0.0), phases.get("compute", 0.0)
+        seconds["useful steps"] += computing * kept
+        seconds["waiting for data"] += waiting
+        seconds["repeated work"] += computing * (1 - kept)
         for use in ("validation", "saving", "start-up"):
             seconds[use] += phases.get(use, 0.0)
         seconds["other"] += max(0.0, total - sum(phases.values()))

@@ -42,6 +42,7 @@ class Submission:
     log: str | None = None
     comment: str | None = None
     path: str | None = None
+    uid: int | None = None
     total_steps: int | None = None
     cancelled: bool = False
     withdrawn: bool = False  # a local sweep was stopped before this run's turn
@@ -122,7 +123,7 @@ def _submission(number: int, events: list[Event], cancelled: bool) -> Submission
     for event in events:
         if isinstance(event, Submitted):
             submission.time, submission.backend, submission.path = event.time, event.backend, event.path
-            submission.job_id, submission.total_steps = event.job_id, event.total_steps
+            submission.job_id, submission.total_steps, submission.uid = event.job_id, event.total_steps, event.uid
         if isinstance(event, Submitted | Returned):
             submission.host, submission.pid, submission.process_start = event.host, event.pid, event.process_start
         elif isinstance(event, Queued):

@@ -80,6 +80,7 @@ class Submitted(Event, kw_only=True):
     job_id: str | None = None
     total_steps: int | None = None
     path: str | None = None  # of the run, which tells it from a copy
+    uid: int | None = None
 
 
 class Queued(Event, kw_only=True):

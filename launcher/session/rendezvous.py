@@ -1,21 +1,16 @@
 """How the ranks of one start find each other."""
 
 import ipaddress
-import os
 import socket
-import time
 from datetime import timedelta
 
-import msgspec
 import torch.distributed as dist
 
-from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
+from launcher.session.address import JOIN_SECONDS, address_file, wait_for_address
 from launcher.session.placement import Placement
 from launcher.slurm.environment import own_address
-
-JOIN_SECONDS = 1800
 
 
 def meet(run: Run, placement: Placement) -> dist.Store:
@@ -25,7 +20,7 @@ def meet(run: Run, placement: Placement) -> dist.Store:
     if placement.starter == "torchrun":
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
         return dist.PrefixStore(f"launcher-{placement.launch}", store)
-    path = run.events / f"address-{placement.launch}.json"
+    path = address_file(run, placement)
     timeout = timedelta(seconds=JOIN_SECONDS)
     if placement.rank == 0:
         host = "127.0.0.1" if placement.starter == "local" else own_address()
@@ -36,12 +31,7 @@ def meet(run: Run, placement: Placement) -> dist.Store:
             return dist.TCPStore(host, port, placement.size, True, timeout, master_listen_fd=server.detach())
         finally:
             path.unlink()
-    deadline = time.monotonic() + JOIN_SECONDS
-    while path.name not in os.listdir(path.parent):  # listing refreshes NFS's cache
-        if time.monotonic() > deadline:
-            raise UserError(f"Rank {placement.rank} never saw {path}. Put the run directory on a shared file system.")
-        time.sleep(0.02 + placement.size / 1000)
-    host, port = msgspec.json.decode(path.read_bytes(), type=tuple[str, int])
+    host, port = wait_for_address(run, placement)
     return dist.TCPStore(host, port, placement.size, False, timeout)
 
 

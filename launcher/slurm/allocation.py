@@ -1,11 +1,12 @@
 """The SLURM job that this process runs in: what SLURM is doing to it, and its way back into the queue."""
 
+import logging
 import os
 import re
 import time
 from contextlib import suppress
 
-from launcher.slurm.commands import ENDED, SlurmError, call, node_names, parse_fields
+from launcher.slurm.commands import ENDED, UNSET, SlurmError, call, parse_fields
 from launcher.supervisor.allocation import Notice, RequeueFailed
 
 _CAUSES = {
@@ -14,6 +15,10 @@ _CAUSES = {
     "JOB REQUEUE": "requeued",
     "NODE FAILURE": "node_failure",
 }
+# What `scontrol update` may have changed since the script was written, with sbatch's name for it.
+_CHANGEABLE = {"Partition": "partition", "Features": "constraint", "ReqNodeList": "nodelist"}
+
+log = logging.getLogger(__name__)
 
 
 def read_notice(fields: dict[str, str], restarts: int, log_text: str) -> Notice:
@@ -49,6 +54,9 @@ class SlurmAllocation:
         # The plain id of an array's last element would name the whole array.
         self.job_id = f"{array}_{index}" if array and index else os.environ["SLURM_JOB_ID"]
         self.nodes = os.environ.get("SLURM_JOB_NODELIST")
+        self.node_count = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+        self.wanted_time: str | None = None  # to ask for again, if backfill may have granted less
+        self._last_fields: dict[str, str] = {}
         fields = self._fields()
         self.script = fields.get("Command")
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -61,40 +69,53 @@ class SlurmAllocation:
         for pause in (0, 0.5, 1):
             time.sleep(pause)
             with suppress(SlurmError):
-                return parse_fields(call("scontrol", "show", "job", self.job_id))
+                self._last_fields = parse_fields(call("scontrol", "show", "job", self.job_id))
+                return self._last_fields
         return {}
 
     def notice(self) -> Notice:
         fields, text = self._fields(), ""
-        with suppress(OSError), open(self._log, "rb") as log:
-            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 2**20))
-            text = log.read().decode(errors="replace")
+        with suppress(OSError), open(self._log, "rb") as file:
+            file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - 2**20))
+            text = file.read().decode(errors="replace")
         return read_notice(fields, self._restarts, text)
 
     def can_spare(self, node: str) -> bool:
-        """Whether enough other nodes are up, so that the job would not wait for ever without this one."""
+        """SLURM is asked about the job's own script, since only it can weigh all that a job may ask for."""
         fields = self._fields()
+        options = [
+            f"--{option}={fields[name]}" for name, option in _CHANGEABLE.items() if fields.get(name, UNSET) != UNSET
+        ]
+        options += [f"--exclude={_excluding(fields, node)}", "--dependency="]  # the jobs that it waited for are gone
+        options += ["--array=0"] if "ArrayJobId" in fields else []
         try:
-            if node in node_names(fields["ReqNodeList"]):
-                return False
-            listing = call("sinfo", "--noheader", "--Node", f"--partition={fields['Partition']}", "--format=%N %t")
-            usable = {
-                name
-                for name, state in map(str.split, listing.splitlines())
-                if not state.startswith(("down", "drain", "fail"))
-            }
-            return len(usable - {node, *node_names(fields["ExcNodeList"])}) >= len(node_names(fields["NodeList"]))
-        except (SlurmError, KeyError):
+            script = call("scontrol", "write", "batch_script", fields.get("JobId", self.job_id), "-")
+            call("sbatch", "--test-only", *options, stdin=script)
+        except SlurmError as error:
+            log.warning("The job keeps %s, as it might never start without it. %s", node, error)
             return False
+        return True
 
-    def requeue(self, exclude: str | None = None) -> None:
-        excluded = node_names(self._fields().get("ExcNodeList", "(null)")) if exclude else []
+    def requeue(self) -> None:
         try:
             call("scontrol", "requeue", self.job_id)
         except SlurmError as error:
             raise RequeueFailed(str(error), error.is_refusal) from None
-        # Only a pending job takes this change. The requeue's TERM may end the command, so it gets a second try.
-        for _ in range(3 if exclude else 0):
+
+    def prepare_return(self, exclude: str | None) -> None:
+        if exclude:
+            self._update(f"ExcNodeList={_excluding(self._last_fields, exclude)}")
+        if self.wanted_time:  # SLURM would keep the shorter limit for good
+            self._update(f"TimeLimit={self.wanted_time}")
+
+    def _update(self, setting: str) -> None:
+        """Only a pending job takes these changes. The requeue's TERM may end the command, so it gets more tries."""
+        for _ in range(3):
             with suppress(SlurmError):
-                call("scontrol", "update", f"JobId={self.job_id}", f"ExcNodeList={','.join([*excluded, str(exclude)])}")
+                call("scontrol", "update", f"JobId={self.job_id}", setting)
                 return
+
+
+def _excluding(fields: dict[str, str], node: str) -> str:
+    earlier = fields.get("ExcNodeList", UNSET)
+    return node if earlier == UNSET else f"{earlier},{node}"

@@ -2,9 +2,12 @@
 
 import logging
 import os
+import re
 import shlex
+import shutil
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.config.schema import Config
@@ -31,6 +34,18 @@ def executor_for(config: Config, folder: Path, name: str) -> Executor:
     )
 
 
+def doubts_about_request(config: Config) -> Iterator[str]:
+    """What SLURM will take, though it may not do what the user expects."""
+    warning = config.slurm.sbatch.get("signal")
+    if warning and not re.fullmatch(r"([RB]+:)?((SIG)?USR2|12)(@\d+)?", str(warning), re.IGNORECASE):
+        yield f"slurm.sbatch.signal={warning} is not USR2, which warns of the time limit. Use slurm.warning_seconds."
+    if config.command and config.resources.is_a_range:
+        yield (
+            "The number of ranks may change at each requeue. The command must split its global batch by WORLD_SIZE "
+            "or {ranks}, and load checkpoints of another size."
+        )
+
+
 def _run_of(pickle: Path) -> Run:
     """A job can start before `submit` has named its pickle and recorded its id, so this waits for both."""
     run = None
@@ -48,7 +63,8 @@ def _run_of(pickle: Path) -> Run:
 def supervise(submitit_folder: str) -> int:
     allocation = SlurmAllocation()
     run = _run_of(task_file(submitit_folder, allocation.job_id))
-    history, config = read_history(run), run.config()
+    history, config = read_history(run), run.config().on_nodes(allocation.node_count)
+    allocation.wanted_time = config.slurm.min_time and config.slurm.time
     submission = history.submissions[-1].number
     attempts = tuple(history.attempts_of(submission))
     if history.submissions[-1].job_id != allocation.job_id or (attempts and attempts[-1].action == "finish"):
@@ -63,4 +79,6 @@ def supervise(submitit_folder: str) -> int:
     for remark in remarks:
         log.warning("Note: %s.", remark)
     decision = Supervisor(run, submission, program_of(config), SrunRanks(run, config), allocation, remarks)()
+    if decision.action == "finish":
+        shutil.rmtree(run.compile_cache, ignore_errors=True)
     return {"finish": 0, "fail": EXIT_FAILED}.get(decision.action, EXIT_RESUMABLE)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from launcher.errors import UserError
 
 TIMEOUT_SECONDS = 60
+UNSET = "(null)"
 
 # States in which the controller still remembers a job that will not run again.
 ENDED = {
@@ -46,7 +47,7 @@ class QueueEntry(NamedTuple):
     marks: str = ""  # its comment and the path of its script
 
 
-def call(*words: str) -> str:
+def call(*words: str, stdin: str = "") -> str:
     # These variables would filter or reshape the output.
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
@@ -56,6 +57,7 @@ def call(*words: str) -> str:
         # In a session of its own, so that a signal to our process group does not end it.
         done = subprocess.run(
             words,
+            input=stdin,
             capture_output=True,
             text=True,
             errors="replace",
@@ -72,8 +74,11 @@ def call(*words: str) -> str:
     return done.stdout
 
 
-def list_queue(job_ids: Iterable[str]) -> dict[str, QueueEntry]:
-    """The jobs that the controller remembers, from one call. An array's elements are named `12_3`."""
+def list_queue(job_ids: Iterable[str], are_mine: bool = False) -> dict[str, QueueEntry]:
+    """The jobs that the controller remembers, from one call. An array's elements are named `12_3`.
+
+    For several ids squeue fetches the site's whole queue and filters it, unless it is told whose they are.
+    """
     bases = sorted({job_id.partition("_")[0] for job_id in job_ids})
     if not bases:
         return {}
@@ -86,6 +91,7 @@ def list_queue(job_ids: Iterable[str]) -> dict[str, QueueEntry]:
             "--states=all",
             "--format=%i|%T|%r|%k|%o",
             f"--jobs={','.join(bases)}",
+            *(["--me"] if are_mine else []),
         )
     except SlurmError as error:
         if "Invalid job id" in str(error):
@@ -115,4 +121,4 @@ def node_address(name: str) -> str:
 
 def node_names(node_list: str) -> list[str]:
     """Expands `n[1-3]`."""
-    return [] if node_list == "(null)" else call("scontrol", "show", "hostnames", node_list).split()
+    return [] if node_list == UNSET else call("scontrol", "show", "hostnames", node_list).split()

@@ -20,6 +20,7 @@ from launcher.config.interpreter import search_path
 from launcher.config.schema import Resources, Slurm
 from launcher.errors import UserError
 from launcher.runs import protocol
+from launcher.slurm import compile_cache
 from launcher.slurm.commands import SlurmError
 from launcher.slurm.setup_lines import watched
 from launcher.slurm.submitit_internals import REFUSALS, EditingExecutor
@@ -47,12 +48,14 @@ class Executor(EditingExecutor):
             raise UserError(f"SLURM would misread the {match[0]!r} in {str(folder)!r}. Choose a path without it.")
         super().__init__(folder, python=python)
         seconds = to_seconds(site.time)
+        fewest_seconds = min(seconds, to_seconds(site.min_time or site.time))
         directives = {
             "partition": site.partition,
             "account": site.account,
             "qos": site.qos,
             "constraint": site.constraint,
             "mem": site.mem,
+            "time-min": math.ceil(fewest_seconds / 60) if fewest_seconds < seconds else None,
             "requeue": True,
             "wckey": None,
             **_gpu_directives(site, resources, ranks_per_task),
@@ -66,7 +69,7 @@ class Executor(EditingExecutor):
             ntasks_per_node=resources.ranks_per_node // ranks_per_task,
             cpus_per_task=cpus * ranks_per_task,
             time=math.ceil(seconds / 60),
-            signal_delay_s=max(1, min(site.warning_seconds, int(seconds / 4))),
+            signal_delay_s=max(1, min(site.warning_seconds, int(fewest_seconds / 4))),
             array_parallelism=site.max_parallel,
             setup=[*watched(site.setup), *(f"export {key}={shlex.quote(value)}" for key, value in site.env.items())],
             stderr_to_stdout=True,
@@ -103,6 +106,8 @@ class Executor(EditingExecutor):
         outer = [*protocol.RANK_VARIABLES, "TORCHELASTIC_RUN_ID"]
         if "SLURM_JOB_ID" in os.environ:
             outer += ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"]
+        if compile_cache.is_set_by_others():
+            outer.append(compile_cache.VARIABLE)
         with submitit.helpers.clean_env(outer), patch.dict(os.environ, kept | search_path()):
             yield
 

@@ -11,11 +11,20 @@ Finding = tuple[str, str]
 def describe_site(only_partition: str | None) -> Iterator[Finding]:
     try:
         text = commands.call("scontrol", "show", "config")
-        partitions = commands.call("scontrol", "--oneliner", "show", "partition", *filter(None, [only_partition]))
     except commands.SlurmError as error:
         yield "SLURM", f"{error} Only --local runs will work."
         return
-    yield from explain_site(text, partitions)
+    try:
+        partitions = commands.call("scontrol", "--oneliner", "show", "partition", *filter(None, [only_partition]))
+    except commands.SlurmError as error:
+        yield from explain_site(text, "")
+        is_private = re.search(r"^PrivateData\s+= .*partitions", text, re.MULTILINE)
+        yield (
+            "partitions",
+            "the site hides them (PrivateData), which is no obstacle to a run" if is_private else str(error),
+        )
+    else:
+        yield from explain_site(text, partitions)
 
 
 def explain_site(config_text: str, partitions_text: str) -> Iterator[Finding]:

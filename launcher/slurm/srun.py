@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 class SrunRanks:
     def __init__(self, run: Run, config: Config) -> None:
+        self.size = config.resources.ranks
         self.options = {
             "ntasks": config.tasks,
             # Some versions of srun do not inherit this from the job.
@@ -35,7 +36,7 @@ class SrunRanks:
         }
         # Without these, the ranks share their node's GPUs. NCCL fails where cgroups hide a peer's.
         self.unset = _GPU_BINDING if config.slurm.gpu_request == "gpus-per-task" else ()
-        self.threads = config.cpus_per_rank - config.train.workers
+        self.threads = config.threads_per_rank
         # A container that srun itself starts has only the Python that slurm.python names.
         self.is_in_container = any(option.startswith("container") for option in config.slurm.srun)
         self.python = config.slurm.python

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from launcher.runs.directory import Run
 from launcher.runs.heartbeat import MAX_BEAT_SECONDS, last_beat
@@ -24,6 +24,9 @@ from launcher.supervisor.status import (
 
 Queue = dict[str, QueueEntry] | SlurmError  # or why it could not be listed
 
+# Between two questions about runs whose own records stay the same. All of a site's users share the controller.
+MIN_ASK_SECONDS, MAX_ASK_SECONDS = 2.0, 30.0
+
 _WAITING_FOR = {
     "None": "about to start",
     "BeginTime": "BeginTime: SLURM holds a requeued job back for a short while",
@@ -33,15 +36,36 @@ _WAITING_FOR = {
 }
 
 
-def statuses(runs: Sequence[Run]) -> list[Status]:
+def ask_slurm(histories: Sequence[History]) -> Queue:
+    submissions = [history.submissions[-1] for history in histories]
+    job_ids = [submission.job_id for submission in submissions if submission.job_id]
+    try:
+        return list_queue(job_ids, are_mine=all(each.uid == os.getuid() for each in submissions if each.job_id))
+    except SlurmError as error:
+        return error
+
+
+class PatientAsker:
+    """For a loop that watches runs: it asks SLURM again when their records change, and otherwise ever more seldom."""
+
+    def __init__(self) -> None:
+        self._queue: Queue = {}
+        self._records: object = None
+        self._pause, self._next_time = MIN_ASK_SECONDS, 0.0
+
+    def __call__(self, histories: Sequence[History]) -> Queue:
+        records = [(each.submissions[-1], [(one.reason, one.action) for one in each.attempts]) for each in histories]
+        if records != self._records or time.monotonic() >= self._next_time:
+            self._pause = MIN_ASK_SECONDS if records != self._records else min(2 * self._pause, MAX_ASK_SECONDS)
+            self._queue, self._records = ask_slurm(histories), records
+            self._next_time = time.monotonic() + self._pause
+        return self._queue
+
+
+def statuses(runs: Sequence[Run], ask: Callable[[Sequence[History]], Queue] = ask_slurm) -> list[Status]:
     """With at most one call to the scheduler."""
     histories = [read_history(run) for run in runs]
-    unsettled = [history.submissions[-1] for history in histories if not recorded_state(history)]
-    queue: Queue
-    try:
-        queue = list_queue(submission.job_id for submission in unsettled if submission.job_id)
-    except SlurmError as error:
-        queue = error
+    queue = ask([history for history in histories if not recorded_state(history)])
     results = []
     for run, history in zip(runs, histories, strict=True):
         status = _status(run, history, queue)
@@ -65,6 +89,12 @@ def _status(run: Run, history: History, queue: Queue) -> Status:
     entry = queue.get(job_id)
     if entry and not _is_own(entry, history):
         entry = None
+    if entry and entry.state == "SUSPENDED":
+        is_cancelled = history.submissions[-1].cancelled
+        detail = (
+            "cancelled: it saves and stops once SLURM lets it go on" if is_cancelled else "SLURM has paused its job"
+        )
+        return Status(run, history, "running", detail, is_in_queue=True, is_suspended=True)
     state, detail = _live_state(run, history, entry) or _ended_state(history, entry)
     return Status(run, history, state, detail, is_in_queue=entry is not None)
 

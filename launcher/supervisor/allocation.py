@@ -26,5 +26,8 @@ class Allocation(Protocol):
     def can_spare(self, node: str) -> bool:
         """Whether the job could still be scheduled without this node."""
 
-    def requeue(self, exclude: str | None = None) -> None:
+    def requeue(self) -> None:
         """Puts the job back into the queue, which ends this process soon after. Raises `RequeueFailed`."""
+
+    def prepare_return(self, exclude: str | None) -> None:
+        """Settles what the job asks for, once it is back in the queue. `exclude` is a node to stay away from."""

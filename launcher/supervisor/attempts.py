@@ -6,12 +6,13 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 
 import msgspec
 
 from launcher.runs.directory import Run
-from launcher.runs.events import first_failure, rank_events, read_progress, record_event
+from launcher.runs.events import first_failure, fold_rank_files, rank_events, read_progress, record_event
 from launcher.runs.history import read_history
 from launcher.runs.protocol import TIME_LIMIT_WARNING, Completed, Ended, Ending, Exited, Failure, Progressed, Started
 from launcher.runs.snapshot import remarks_on
@@ -42,6 +43,8 @@ class OpenAttempt:
     ) -> None:
         self.run, self.submission, self.allocation, self.supervised = run, submission, allocation, supervised
         self.config = config = run.config()
+        self.tasks = ranks // config.ranks_per_task
+        self.is_warned = False  # whether the time limit's warning came to the supervisor
         history = read_history(run)
         self.earlier = tuple(history.attempts_of(submission))
         self.notice: Notice | None = None
@@ -50,13 +53,15 @@ class OpenAttempt:
         if allocation:
             started.job_id, started.job_script, started.nodes = allocation.job_id, allocation.script, allocation.nodes
         run.make_folders()
+        if history.attempts:
+            fold_rank_files(run, history.attempts[-1].number)
         for self.number in count(history.attempts[-1].number + 1 if history.attempts else 1):
             try:
                 record_event(run.attempt_file(self.number), started, first=True)
                 break
             except FileExistsError:  # a stale listing on a network file system
                 continue
-        self.signs = ScriptSigns(run, self.number, config.command, config.tasks) if config.command else None
+        self.signs = ScriptSigns(run, self.number, config.command, self.tasks) if config.command else None
         self._has_progressed = False
         self._is_closed = threading.Event()
         if not supervised:
@@ -98,7 +103,7 @@ class OpenAttempt:
         self._is_closed.set()
         notice = self.notice or (self.allocation.notice() if self.allocation else None)
         evidence = self._evidence(notice, signalled, failure)
-        decision, failure = decide(evidence), evidence.failure
+        decision, failure = self._decide(evidence), evidence.failure
         if failure and failure.kind != "error" and decision.reason in _OUTSIDE_REASONS:
             failure = None
         is_blind = evidence.progress_is_a_guess and decision == Decision("requeue", "time_limit")
@@ -113,6 +118,15 @@ class OpenAttempt:
         log.info("Attempt %d ended: %s. Next: %s.", self.number, decision.reason, decision.action)
         return decision
 
+    def _decide(self, evidence: Evidence) -> Decision:
+        """The scheduler is asked about a node only when it is to be left, since that question is a dear one."""
+        decision = decide(evidence)
+        if decision.exclude and self.allocation and not self.allocation.can_spare(decision.exclude):
+            kept = f"{decision.exclude} keeps failing, but the job might never start without it"
+            decision = decide(replace(evidence, node_can_be_spared=False))
+            return decision._replace(note="; ".join(filter(None, [decision.note, kept])))
+        return decision
+
     def _record_end(self, decision: Decision, failure: Failure | None) -> None:
         ended = Ended(**decision._asdict(), failure=failure, end_time=time.time())
         if progress := read_progress(self.run, self.number):
@@ -124,10 +138,10 @@ class OpenAttempt:
     ) -> Evidence:
         events = rank_events(self.run, self.number)
         failure = first_failure(events) or fallback
-        warned = any(TIME_LIMIT_WARNING.name in event.signals for event in events)
+        warned = self.is_warned or any(TIME_LIMIT_WARNING.name in event.signals for event in events)
         at_time_limit = warned or bool(notice and notice.cause == "time_limit")
         if self.config.command and self.supervised:  # one rank's end is not the command's
-            completed = sum(isinstance(event, Exited) and event.finished for event in events) == self.config.tasks
+            completed = sum(isinstance(event, Exited) and event.finished for event in events) == self.tasks
         else:
             completed = any(isinstance(event, Completed) for event in events)
         return Evidence(
@@ -140,7 +154,7 @@ class OpenAttempt:
             failure=failure,
             made_progress=self._made_progress(saving, at_time_limit),
             progress_is_a_guess=bool(self.signs and self.signs.is_a_guess),
-            node_can_be_spared=self._can_spare_node_of(failure),
+            node_can_be_spared=self._may_leave_node_of(failure),
             earlier=self.earlier,
             max_failures=self.config.recovery.max_failures,
         )
@@ -151,12 +165,10 @@ class OpenAttempt:
         # With the ranks still saving, the steps that they have done are about to count.
         return (progress.end_step if saving else progress.saved_step) > progress.start_step
 
-    def _can_spare_node_of(self, failure: Failure | None) -> bool:
+    def _may_leave_node_of(self, failure: Failure | None) -> bool:
         if self.allocation is None or failure is None or failure.node is None or failure.kind == "peer":
             return False
-        if self.config.command and not failure.hardware:  # a broken script should not wait in the queue to fail
-            return False
-        return self.allocation.can_spare(failure.node)
+        return not self.config.command or failure.hardware  # a broken script should not wait in the queue to fail
 
     def _requeue(self, decision: Decision, notice: Notice) -> Decision:
         """A busy or restarting scheduler gets more tries, and between them a cancellation still wins."""
@@ -165,7 +177,7 @@ class OpenAttempt:
             if notice.requeued:
                 break
             try:
-                self.allocation.requeue(decision.exclude)
+                self.allocation.requeue()
                 break
             except RequeueFailed as error:
                 notice = self.allocation.notice()
@@ -174,4 +186,5 @@ class OpenAttempt:
                 if not notice.requeued and (error.is_refusal or not tries_left):
                     return Decision("stop", decision.reason, f"it could not be requeued: {error}")
                 time.sleep(0 if notice.requeued else REQUEUE_PAUSE_SECONDS)
+        self.allocation.prepare_return(decision.exclude)
         return decision

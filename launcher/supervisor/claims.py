@@ -1,5 +1,7 @@
 """Only one submission may have a run at a time. Creating its numbered file is the claim."""
 
+import os
+
 from launcher.errors import UserError
 from launcher.runs.events import record_event
 from launcher.runs.files import is_disk_full
@@ -29,7 +31,7 @@ def claim(status: Status, backend: str, job_id: str | None = None, total_steps: 
         run.make_folders()
         run.fill_reserve()
         event = Submitted(backend=backend, job_id=job_id, total_steps=total_steps, **identity()._asdict())
-        event.path = str(run.path)
+        event.path, event.uid = str(run.path), os.getuid()
         record_event(run.submission_file(number), event, first=True)
     except FileExistsError:
         raise UserError(f"Another command has just started {run.path}. See `launcher status`.") from None

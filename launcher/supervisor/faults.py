@@ -4,8 +4,14 @@ import re
 
 PEER_SECONDS = 10.0  # from a lost peer until its own failure is known: a script or torchrun can be slow to exit
 
-HARDWARE = re.compile(r"CUDA (driver )?error(?!: (out of memory|device-side))|NCCL|cuDNN|ECC|Input/output error")
-LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited|Failed to recv|Connection refused")
+HARDWARE = re.compile(
+    r"(CUDA|HIP) (driver |unknown )?error(?!: (out of memory|device-side))|CUDA driver initialization failed"
+    r"|No (CUDA|HIP) GPUs are available|NCCL|cuDNN|ECC|Input/output error"
+)
+LOST_PEER = re.compile(
+    r"(closed|reset) by (remote )?peer|Broken pipe|remote process exit|Failed to recv|Connection refused"
+    r"|No route to host|Network is unreachable|Connection timed out"
+)
 
 
 def is_lost_peer(message: str) -> bool:

@@ -16,7 +16,7 @@ from launcher.supervisor.watch import Process
 
 class LocalRanks:
     def __init__(self, run: Run, config: Config) -> None:
-        self.run, self.count = run, config.tasks
+        self.run, self.size, self.count = run, config.resources.ranks, config.tasks
         self.threads = len(os.sched_getaffinity(0)) // config.resources.ranks
 
     def address(self) -> str:

@@ -45,7 +45,7 @@ def program_of(config: Config) -> Program:
     if command is None:
         return python_module("launcher.training", python=python)
     notice = None if command.signal == "none" else f"SIG{command.signal}"
-    layout = command.per_node, resources.nodes, resources.ranks_per_node
+    layout = command.per_node, resources.node_counts[0], resources.ranks_per_node
     return Program(tuple(command.words), Script(str(command.folder), notice, *layout, command.values, python))
 
 

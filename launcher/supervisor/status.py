@@ -15,6 +15,7 @@ from launcher.runs.goodput import TimeSpent, time_spent
 from launcher.runs.heartbeat import last_beat
 from launcher.runs.history import Attempt, History, Submission
 from launcher.runs.protocol import Failure
+from launcher.supervisor.advice import note_on_loss, what_would_help
 
 State = Literal["pending", "running", "stopped", "cancelled", "failed", "completed"]
 Finding = tuple[State, str | None]  # with a detail for people
@@ -33,6 +34,12 @@ class Status:
     state: State
     detail: str | None = None
     is_in_queue: bool = False  # whether the scheduler here lists a job that is known to be this run's
+    is_suspended: bool = False  # a running one, which the scheduler has paused
+
+    @property
+    def state_for_people(self) -> str:
+        """Programs see `running` for a suspended run, since they take any state that is new to them for an end."""
+        return "suspended" if self.is_suspended else self.state
 
     @property
     def is_live(self) -> bool:
@@ -87,7 +94,7 @@ class Status:
     def eta_seconds(self) -> float | None:
         """Of running time, at the pace of the latest attempt, with its validations and saves."""
         attempt = self.latest
-        if not (self.is_live and attempt and self.total_steps):
+        if self.is_suspended or not (self.is_live and attempt and self.total_steps):
             return None
         steps = (attempt.end_step or 0) - (attempt.start_step or 0)
         seconds = sum(seconds for phase, seconds in attempt.seconds.items() if phase != "start-up")
@@ -102,9 +109,28 @@ class Status:
     def time(self) -> TimeSpent:
         return time_spent(self.history, self.step)
 
+    @property
+    def advice(self) -> str | None:
+        return what_would_help(self.history, self.time)
+
+    def _is_running(self, attempt: Attempt) -> bool:
+        return self.state == "running" and attempt is self.history.attempts[-1] and attempt.action is None
+
+    def _lost_steps(self) -> list[int]:
+        """For each attempt, the steps that it finished beyond the one that the run went on from, or would."""
+        lost, next_start = [], None
+        for attempt in reversed(self.history.attempts):
+            if attempt.end_step is None or attempt.action == "finish" or self._is_running(attempt):
+                lost.append(0)
+            else:
+                kept = (attempt.saved_step or 0) if next_start is None else next_start
+                lost.append(max(0, attempt.end_step - kept))
+            next_start = next_start if attempt.start_step is None else attempt.start_step
+        return lost[::-1]
+
     def reason_for(self, attempt: Attempt) -> str | None:
         """None for the attempt that is running."""
-        if attempt.reason or (self.state == "running" and attempt is self.history.attempts[-1]):
+        if attempt.reason or self._is_running(attempt):
             return attempt.reason
         if attempt.failure and attempt.failure.kind != "peer":
             return attempt.failure.kind
@@ -114,7 +140,8 @@ class Status:
 
     def as_dict(self) -> dict[str, Any]:
         attempts, saved = [], 0
-        for attempt in self.history.attempts:
+        for attempt, lost in zip(self.history.attempts, self._lost_steps(), strict=True):
+            on_loss = None if self._is_running(attempt) else note_on_loss(attempt, lost)
             start, end = (saved, saved) if attempt.start_step is None else (attempt.start_step, attempt.end_step)
             saved = saved if attempt.saved_step is None else attempt.saved_step
             attempts.append(
@@ -122,8 +149,9 @@ class Status:
                     "start_step": start,
                     "end_step": end,
                     "saved_step": saved,
+                    "lost_steps": lost,
                     "reason": self.reason_for(attempt),
-                    "notes": [*attempt.remarks, *filter(None, [attempt.note])],
+                    "notes": [*attempt.remarks, *filter(None, [attempt.note, on_loss])],
                     "failure": attempt.failure and {key: getattr(attempt.failure, key) for key in _FAILURE_KEYS},
                     **{key: getattr(attempt, key) for key in ("job_id", "nodes", "ranks", "start_time", "end_time")},
                 }
@@ -134,7 +162,9 @@ class Status:
                 key: getattr(self, key)
                 for key in ("state", "detail", "step", "total_steps", "job_id", "eta_seconds", "metrics")
             },
+            "suspended": self.is_suspended,
             "goodput": self.time.goodput,
+            "advice": self.advice,
             "seconds": {**self.time.seconds, "queued": self.time.queued},
             "attempts": attempts,
         }

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from launcher.runs import protocol
 from launcher.runs.directory import Run
-from launcher.runs.protocol import STOP_SIGNALS
+from launcher.runs.protocol import STOP_SIGNALS, TIME_LIMIT_WARNING
 from launcher.supervisor.allocation import Allocation
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import Decision
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 class Ranks(Protocol):
     """Where the ranks run: on this machine, or on an allocation's nodes."""
+
+    size: int
 
     def address(self) -> str:
         """Where the ranks reach rank 0."""
@@ -45,8 +47,10 @@ class Supervisor:
     ) -> None:
         self.run, self.submission, self.program, self.ranks = run, submission, program, ranks
         self.allocation, self.remarks = allocation, remarks
-        self.config, self.identity = run.config(), run.identity()
+        self.identity = run.identity()
         self.signals: list[int] = []
+        self.processes: list[Process] = []
+        self.is_warned = False
 
     def __call__(self) -> Decision:
         with self._noting_signals():
@@ -55,7 +59,7 @@ class Supervisor:
         return decision
 
     def _attempt(self) -> Decision:
-        size = self.config.resources.ranks
+        size = self.ranks.size
         attempt = OpenAttempt(self.run, self.submission, size, self.allocation, supervised=True, remarks=self.remarks)
         variables = {
             protocol.RUN: str(self.run.path),
@@ -65,7 +69,7 @@ class Supervisor:
         if self.program.script:
             variables |= {"MASTER_ADDR": self.ranks.address(), "MASTER_PORT": str(_free_port())}
         watch = (ScriptWatch if self.program.script else Watch)(attempt, self.signals, self.has_its_run)
-        processes = self.ranks.start(self.program, variables)
+        processes = self.processes = self.ranks.start(self.program, variables)
         try:
             failure = watch.wait(processes)
         finally:
@@ -75,15 +79,25 @@ class Supervisor:
         if not self.has_its_run():
             log.info("%s has been deleted or replaced, so its ranks were ended.", self.run.path)
             return Decision("cancel", "cancelled")
+        attempt.is_warned = self.is_warned
         return attempt.close(bool(self.signals), failure)
 
     def has_its_run(self) -> bool:
         return self.run.identity() == self.identity and (self.run.path / "config.json").exists()
 
+    def _pass_warning_on(self) -> None:
+        """A scheduler may have been told to warn the batch script alone."""
+        self.is_warned = True
+        for process in self.processes:
+            process.send_signal(TIME_LIMIT_WARNING)
+
     @contextmanager
     def _noting_signals(self) -> Iterator[None]:
         def note(number: int, frame: FrameType | None) -> None:
-            self.signals.append(number)
+            if self.allocation and number == TIME_LIMIT_WARNING:
+                self._pass_warning_on()
+            else:
+                self.signals.append(number)
 
         # A closed terminal should save too, unless the user has asked for nohup.
         hangup = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}

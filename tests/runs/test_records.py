@@ -80,9 +80,10 @@ def test_where_the_time_went():
     ]
     spent = time_spent(History([Submission(1, time=0, job_id="7")], attempts), kept_step=200)
     assert spent.seconds == pytest.approx(
-        {"useful steps": 200, "repeated work": 20, "validation": 7, "saving": 2, "start-up": 13, "other": 2}
+        {"useful steps": 192, "waiting for data": 10, "repeated work": 18}
+        | {"validation": 7, "saving": 2, "start-up": 13, "other": 2}
     )
-    assert spent.queued == 30 + 4 + 7 and spent.goodput == pytest.approx(200 / 244)
+    assert spent.queued == 30 + 4 + 7 and spent.goodput == pytest.approx(192 / 244)
 
 
 def test_the_watchdog_counts_silence_but_not_a_suspension_or_a_slow_start(run, monkeypatch):
