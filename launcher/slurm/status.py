@@ -90,11 +90,10 @@ def _status(run: Run, history: History, queue: Queue) -> Status:
     if entry and not _is_own(entry, history):
         entry = None
     if entry and entry.state == "SUSPENDED":
-        is_cancelled = history.submissions[-1].cancelled
-        detail = (
-            "cancelled: it saves and stops once SLURM lets it go on" if is_cancelled else "SLURM has paused its job"
+        then = (
+            "it is cancelled, and saves once it may go on" if history.submissions[-1].cancelled else "nothing is lost"
         )
-        return Status(run, history, "running", detail, is_in_queue=True, is_suspended=True)
+        return Status(run, history, "running", f"SLURM has paused its job; {then}", is_in_queue=True, is_suspended=True)
     state, detail = _live_state(run, history, entry) or _ended_state(history, entry)
     return Status(run, history, state, detail, is_in_queue=entry is not None)
 

@@ -7,12 +7,12 @@ import launcher
 from launcher import UserError
 from launcher.cli.live import print_outcome
 from launcher.runs.directory import Run, runs_under
-from launcher.runs.events import failed_event, first_failure, record_event
+from launcher.runs.events import failed_event, first_failure, rank_events, record_event
 from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, write_json
 from launcher.runs.goodput import time_spent
 from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
 from launcher.runs.history import Attempt, History, Submission
-from launcher.runs.protocol import Failed, Failure
+from launcher.runs.protocol import Failed, Failure, Signalled, Stopped
 from launcher.slurm.status import status_of
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.claims import claim
@@ -141,3 +141,15 @@ def test_resume_is_advised_only_where_it_can_help(run, capsys, kind, advice):
     assert advice in output if advice else "resume" not in output
     with pytest.raises(UserError, match="Continue it with `launcher resume`" if advice else "has failed. Choose"):
         launcher.create(LINE, run_dir=run.path)
+
+
+def test_the_files_of_a_past_attempts_many_ranks_become_one_that_says_the_same(run):
+    run = Run(make_run(run))
+    OpenAttempt(run, 1, 100, None, supervised=True)
+    for rank in range(100):
+        record_event(run.rank_file(1, rank), Signalled() if rank == 70 else Stopped())
+        record_event(run.rank_file(1, rank), Failed(kind="killed", message="SIGKILL", rank=rank))
+    before = rank_events(run, 1)
+    OpenAttempt(run, 1, 100, None, supervised=True)
+    assert rank_events(run, 1) == before and first_failure(before).rank == 70
+    assert len(list(run.events.glob("*rank*"))) == 1

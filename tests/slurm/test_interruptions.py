@@ -12,7 +12,7 @@ import launcher
 from launcher.slurm.commands import SlurmError
 from tests.support.cluster import cluster_with, user_signal_option
 from tests.support.runs import TOY, assert_same_bits, attempts, make_run, processes_of, wait_for_state
-from tests.support.scripts import log_of, reasons, starts, submit_puppet
+from tests.support.scripts import PUPPET, log_of, reasons, starts, submit_puppet
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slurm
@@ -156,6 +156,41 @@ def test_a_save_that_outlasts_kill_wait_does_not_lose_the_job(cluster, run, orde
     cluster.preempt()
     wait_for_state(run, "completed")
     assert (starts(run), reasons(run)) == ([0, 4], ["preempted", "completed"])
+    cut_off = launcher.status(run)["attempts"][0]
+    assert cut_off["lost_steps"] == 1 and "a step and a save must fit" in cut_off["notes"][0]
+
+
+def test_a_cancel_during_a_long_step_says_what_it_cost(cluster, run, orders, cli):
+    orders.give("step-7", "hold")
+    submit_puppet(run)
+    orders.arrival("step-7")
+    launcher.cancel(run)
+    assert wait_for_state(run, "cancelled")["step"] == 4
+    assert "cancelled; lost 3 steps: SLURM ended it before it had saved" in cli("status", run).stdout
+
+
+@main_scenario
+def test_a_suspended_job_is_shown_so_and_saves_before_it_is_cancelled(cluster, run, orders, cli):
+    orders.give("step-5", "await_signal")
+    job = submit_puppet(run)
+    orders.arrival("step-5")
+    cluster("scontrol", "suspend", job)
+    status = launcher.status(run)
+    assert (status["state"], status["suspended"], status["eta_seconds"]) == ("running", True, None)
+    assert f"scancel {job}" in cli("cancel", run).stdout
+    assert "suspended (SLURM has paused its job; it is cancelled" in cli("status", run).stdout
+    cluster("scontrol", "resume", job)
+    wait_for_state(run, "cancelled")
+    assert attempts(run) == [(0, 6, "cancelled")] and launcher.status(run)["step"] == 6
+
+
+@main_scenario
+def test_a_warning_to_the_batch_script_alone_reaches_the_ranks(cluster, run, orders):
+    orders.give("step-5", "await_signal", rank=1)
+    job = submit_puppet(run, "slurm.sbatch.signal=B:USR2@290", nodes=2)
+    orders.arrival("step-5")
+    cluster("scancel", "--batch", "--signal=USR2", job)
+    assert_came_back_once(run, "time_limit")
 
 
 def test_crashes_kills_and_hangs_restart_inside_the_allocation(cluster, run, orders):
@@ -179,6 +214,44 @@ def test_the_job_leaves_a_node_that_keeps_failing(cluster, run, orders):
     status = wait_for_state(run, "completed")
     assert [each["nodes"] for each in status["attempts"]] == ["n1", "n1", "n2"]
     assert cluster.job(job, "ExcNodeList") == "n1"
+
+
+@pytest.fixture
+def two_with_a100s(cluster):
+    cluster("scontrol", "update", "NodeName=n[1-2]", "AvailableFeatures=a100", "ActiveFeatures=a100")
+    yield
+    cluster("scontrol", "update", "NodeName=n[1-2]", "ActiveFeatures=", "AvailableFeatures=")
+
+
+@main_scenario
+@pytest.mark.parametrize(
+    ("nodes", "setting", "is_left"),
+    [
+        (2, "slurm.constraint=a100", False),
+        ("1-2", "slurm.constraint=a100", True),
+        (2, "slurm.sbatch.exclude=n3", False),
+        (2, "slurm.sbatch.nodelist=n2", False),
+        (2, "n3 is drained", False),
+    ],
+)
+def test_a_node_is_left_only_if_the_job_can_start_without_it(
+    cluster, two_with_a100s, run, orders, nodes, setting, is_left
+):
+    if setting == "n3 is drained":
+        cluster("scontrol", "update", "NodeName=n3", "State=DRAIN", "Reason=test")
+    orders.give("step-5", "raise", node="n2", once=False, text="CUDA error: uncorrectable ECC error encountered")
+    submit_puppet(run, *([setting] if "=" in setting else []), nodes=nodes)
+    status = wait_for_state(run, "completed" if is_left else "failed")
+    assert status["attempts"][-1]["nodes"] == "n1" if is_left else "might never start without it" in status["detail"]
+
+
+def test_a_sweeps_run_adds_a_node_to_those_that_it_stays_away_from(cluster, orders, cli, tmp_path):
+    orders.give("step-5", "raise", node="n2", once=False, text="CUDA error: uncorrectable ECC error encountered")
+    settings = ("--sweep", "seed=0,1", "slurm.sbatch.exclude=n1", "slurm.max_parallel=1")
+    cli("run", "--run-dir", "sweep", *settings, "--", sys.executable, PUPPET, "speak", "{seed}")
+    status = wait_for_state(tmp_path / "sweep" / "0-seed=0", "completed")
+    assert [each["nodes"] for each in status["attempts"]] == ["n2", "n2", "n3"]
+    assert cluster.job(status["job_id"], "ExcNodeList") in ("n1,n2", "n[1-2]")
 
 
 def test_the_node_with_the_supervisor_dies(cluster, run, orders):

@@ -4,7 +4,7 @@ import pytest
 
 from launcher.slurm.allocation import SlurmAllocation, read_notice
 from launcher.slurm.commands import SlurmError, parse_fields
-from launcher.slurm.site import explain_site
+from launcher.slurm.site import describe_site, explain_site
 from launcher.supervisor.allocation import Notice
 
 JOB = """JobId=7 JobName=tricky JobState=RUNNING Restarts=9
@@ -90,3 +90,14 @@ def test_a_site_with_the_defaults():
     config += "AuthInfo = (null)\nPreemptType = (null)\nPreemptMode = OFF"
     found = dict(explain_site(config, "PartitionName=gpu GraceTime=0 MaxTime=2-00:00:00 PreemptMode=OFF"))
     assert "120 s" in found["requeue"] and found["partition gpu"] == "not preempted; time limit 2-00:00:00"
+
+
+def test_a_site_that_hides_its_partitions_can_still_run_jobs(monkeypatch):
+    def call(*words):
+        if "partition" in words:
+            raise SlurmError("scontrol failed: slurm_load_partitions error: Access/permission denied")
+        return "ClusterName = a\nSLURM_VERSION = 22.05.8\nKillWait = 30 sec\nPrivateData = jobs,partitions\n"
+
+    monkeypatch.setattr("launcher.slurm.commands.call", call)
+    found = dict(describe_site(None))
+    assert found["SLURM"] == "22.05.8, cluster a" and "no obstacle" in found["partitions"]

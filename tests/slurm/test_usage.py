@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -92,8 +93,10 @@ def test_status_makes_one_scheduler_call_for_many_runs(cluster, tmp_path, monkey
     )
     calls, real = [], subprocess.run
     monkeypatch.setattr(subprocess, "run", lambda words, **options: calls.append(words[0]) or real(words, **options))
+    subprocess.check_call(["sdiag", "--reset"], stdout=subprocess.DEVNULL)
     found = launcher.status(sweep)
     assert calls == ["squeue"]
+    assert re.findall(r"REQUEST_JOB_\w*INFO\w*", cluster("sdiag")) == ["REQUEST_JOB_USER_INFO"]  # not the whole queue
     assert [(each["state"], each["detail"]) for each in found] == [("pending", "JobHeldUser")] * 4
     assert len({each["job_id"].partition("_")[0] for each in found}) == 2  # the workers need other CPUs
 
