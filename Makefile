@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
 
-.PHONY: venv demo test test-long test-newer-slurm quick lint chaos plain-loop conformance bench test-gpu
+.PHONY: venv demo test test-long test-newer-slurm test-hosts quick lint chaos plain-loop conformance bench test-gpu
 
 venv: $(VENV)/.installed
 
@@ -19,7 +19,7 @@ demo: venv
 	$(BIN)/python -m launcher submit --local
 
 test: venv
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu and not long'
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu and not long and not hosts'
 
 test-long: venv
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m long
@@ -27,6 +27,9 @@ test-long: venv
 test-newer-slurm: venv
 	slurm/unpack trixie build/slurm-trixie
 	PATH="$$PWD/build/slurm-trixie/bin:$$PATH" $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m newer_slurm
+
+test-hosts: venv
+	slurm/testhosts $(BIN)/pytest -m hosts
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not slurm and not gpu'

@@ -16,6 +16,7 @@ from launcher.runs.protocol import (
     Ending,
     Event,
     Failure,
+    NodesLost,
     Progressed,
     ProgressRecord,
     Queued,
@@ -61,6 +62,7 @@ class Attempt:
     job_id: str | None = None
     job_script: str | None = None
     nodes: str | None = None
+    lost_nodes: str | None = None
     is_command: bool = False
     ranks: int | None = None
     start_time: float = 0.0
@@ -143,6 +145,8 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
             attempt.start_time = attempt.end_time = event.time
         elif isinstance(event, Progressed):
             attempt.has_progressed = True
+        elif isinstance(event, NodesLost):
+            attempt.lost_nodes = event.nodes
         elif isinstance(event, Ending):
             attempt.reason = event.reason
         elif isinstance(event, Ended):

@@ -120,6 +120,12 @@ class Progressed(Event):
     """A command that reports no steps has saved new work, as far as can be told from outside."""
 
 
+class NodesLost(Event, kw_only=True):
+    """From the attempt's supervisor, or else from the next one."""
+
+    nodes: str
+
+
 class Ending(Event, kw_only=True):
     """The scheduler is taking the job away, and may kill the supervisor before it can say more."""
 
@@ -184,6 +190,6 @@ class Failed(RankEvent, kw_only=True):
 CLEAN_ENDS = (Completed, Stopped)
 AnyEvent = (
     (Submitted | Queued | Returned | Withdrawn)
-    | (Started | Progressed | Ending | Ended)
+    | (Started | Progressed | NodesLost | Ending | Ended)
     | (Signalled | Completed | Stopped | Exited | Failed)
 )

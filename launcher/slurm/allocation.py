@@ -80,6 +80,12 @@ class SlurmAllocation:
             text = file.read().decode(errors="replace")
         return read_notice(fields, self._restarts, text)
 
+    def lost_among(self, nodes: str) -> str | None:
+        with suppress(SlurmError):
+            found = call("sinfo", "--noheader", "--all", f"--nodes={nodes}", "--states=down,no_respond", "--format=%N")
+            return found.strip() or None
+        return None
+
     def can_spare(self, node: str) -> bool:
         """SLURM is asked about the job's own script, since only it can weigh all that a job may ask for."""
         fields = self._fields()

@@ -58,6 +58,7 @@ class Executor(EditingExecutor):
             "time-min": math.ceil(fewest_seconds / 60) if fewest_seconds < seconds else None,
             "requeue": True,
             "wckey": None,
+            **({"nodes": resources.nodes} if resources.is_a_range else {}),  # submitit takes only a number
             **_gpu_directives(site, resources, ranks_per_task),
             **site.sbatch,
         }
@@ -65,7 +66,7 @@ class Executor(EditingExecutor):
         self._removed = tuple(f"#SBATCH --{key}" for key in directives.keys() - self._directives.keys())
         self.update_parameters(
             job_name=name,
-            nodes=resources.nodes,
+            nodes=resources.node_counts[0],
             ntasks_per_node=resources.ranks_per_node // ranks_per_task,
             cpus_per_task=cpus * ranks_per_task,
             time=math.ceil(seconds / 60),

@@ -23,6 +23,9 @@ class Allocation(Protocol):
 
     def notice(self) -> Notice: ...
 
+    def lost_among(self, nodes: str) -> str | None:
+        """Those of an attempt's nodes that the scheduler no longer hears from."""
+
     def can_spare(self, node: str) -> bool:
         """Whether the job could still be scheduled without this node."""
 

@@ -14,7 +14,17 @@ import msgspec
 from launcher.runs.directory import Run
 from launcher.runs.events import first_failure, fold_rank_files, rank_events, read_progress, record_event
 from launcher.runs.history import read_history
-from launcher.runs.protocol import TIME_LIMIT_WARNING, Completed, Ended, Ending, Exited, Failure, Progressed, Started
+from launcher.runs.protocol import (
+    TIME_LIMIT_WARNING,
+    Completed,
+    Ended,
+    Ending,
+    Exited,
+    Failure,
+    NodesLost,
+    Progressed,
+    Started,
+)
 from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
 from launcher.supervisor.decision import Decision, Evidence, decide
@@ -55,6 +65,8 @@ class OpenAttempt:
         run.make_folders()
         if history.attempts:
             fold_rank_files(run, history.attempts[-1].number)
+        if self.earlier and self.earlier[-1].reason in (None, "node_failure") and not self.earlier[-1].lost_nodes:
+            self._name_lost_nodes(self.earlier[-1].number, self.earlier[-1].nodes)
         for self.number in count(history.attempts[-1].number + 1 if history.attempts else 1):
             try:
                 record_event(run.attempt_file(self.number), started, first=True)
@@ -97,6 +109,12 @@ class OpenAttempt:
         record_event(self.run.attempt_file(self.number), Ending(reason=decision.reason))
         if decision.action == "requeue" and self._requeue(decision, notice) == decision:
             self.notice = notice._replace(requeued=True)
+        if notice.cause == "node_failure":
+            self._name_lost_nodes(self.number, self.allocation.nodes)
+
+    def _name_lost_nodes(self, attempt: int, nodes: str | None) -> None:
+        if self.allocation and nodes and (lost := self.allocation.lost_among(nodes)):
+            record_event(self.run.attempt_file(attempt), NodesLost(nodes=lost))
 
     def close(self, signalled: bool = False, failure: Failure | None = None) -> Decision:
         """Decides what comes next, records it, and requeues if due. `failure` counts if no rank recorded one."""

@@ -141,6 +141,7 @@ class Status:
     def as_dict(self) -> dict[str, Any]:
         attempts, saved = [], 0
         for attempt, lost in zip(self.history.attempts, self._lost_steps(), strict=True):
+            on_nodes = attempt.lost_nodes and f"SLURM lost {attempt.lost_nodes}"
             on_loss = None if self._is_running(attempt) else note_on_loss(attempt, lost)
             start, end = (saved, saved) if attempt.start_step is None else (attempt.start_step, attempt.end_step)
             saved = saved if attempt.saved_step is None else attempt.saved_step
@@ -151,7 +152,7 @@ class Status:
                     "saved_step": saved,
                     "lost_steps": lost,
                     "reason": self.reason_for(attempt),
-                    "notes": [*attempt.remarks, *filter(None, [attempt.note, on_loss])],
+                    "notes": [*attempt.remarks, *filter(None, [on_nodes, attempt.note, on_loss])],
                     "failure": attempt.failure and {key: getattr(attempt.failure, key) for key in _FAILURE_KEYS},
                     **{key: getattr(attempt, key) for key in ("job_id", "nodes", "ranks", "start_time", "end_time")},
                 }

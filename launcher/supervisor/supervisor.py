@@ -51,16 +51,18 @@ class Supervisor:
         self.signals: list[int] = []
         self.processes: list[Process] = []
         self.is_warned = False
+        self.attempt_number = 0
 
     def __call__(self) -> Decision:
         with self._noting_signals():
-            while (decision := self._attempt()).action == "restart":
+            while (decision := self._attempt()).action == "restart" and self._is_in_charge():
                 pass
         return decision
 
     def _attempt(self) -> Decision:
         size = self.ranks.size
         attempt = OpenAttempt(self.run, self.submission, size, self.allocation, supervised=True, remarks=self.remarks)
+        self.attempt_number = attempt.number
         variables = {
             protocol.RUN: str(self.run.path),
             protocol.RUN_ID: self.identity or "",
@@ -68,7 +70,7 @@ class Supervisor:
         }
         if self.program.script:
             variables |= {"MASTER_ADDR": self.ranks.address(), "MASTER_PORT": str(_free_port())}
-        watch = (ScriptWatch if self.program.script else Watch)(attempt, self.signals, self.has_its_run)
+        watch = (ScriptWatch if self.program.script else Watch)(attempt, self.signals, self._is_in_charge)
         processes = self.processes = self.ranks.start(self.program, variables)
         try:
             failure = watch.wait(processes)
@@ -76,14 +78,18 @@ class Supervisor:
             for process in processes:
                 if process.poll() is None:
                     self.ranks.kill(process)
-        if not self.has_its_run():
-            log.info("%s has been deleted or replaced, so its ranks were ended.", self.run.path)
+        if not self._is_in_charge():
+            log.info("%s has been deleted, replaced or taken over, so its ranks were ended.", self.run.path)
             return Decision("cancel", "cancelled")
         attempt.is_warned = self.is_warned
         return attempt.close(bool(self.signals), failure)
 
     def has_its_run(self) -> bool:
         return self.run.identity() == self.identity and (self.run.path / "config.json").exists()
+
+    def _is_in_charge(self) -> bool:
+        """On a node that the scheduler has lost, we may live on while the job starts again elsewhere."""
+        return self.has_its_run() and not self.run.attempt_file(self.attempt_number + 1).exists()
 
     def _pass_warning_on(self) -> None:
         """A scheduler may have been told to warn the batch script alone."""

@@ -225,22 +225,21 @@ def two_with_a100s(cluster):
 
 @main_scenario
 @pytest.mark.parametrize(
-    ("nodes", "setting", "is_left"),
+    ("nodes", "settings", "drained", "is_left"),
     [
-        (2, "slurm.constraint=a100", False),
-        ("1-2", "slurm.constraint=a100", True),
-        (2, "slurm.sbatch.exclude=n3", False),
-        (2, "slurm.sbatch.nodelist=n2", False),
-        (2, "n3 is drained", False),
+        (1, ["slurm.constraint=a100", "slurm.sbatch.exclude=n1"], None, False),
+        (1, ["slurm.constraint=a100"], "n1", False),
+        (1, ["slurm.sbatch.nodelist=n2"], None, False),
+        ("1-2", ["slurm.constraint=a100"], None, True),
     ],
 )
 def test_a_node_is_left_only_if_the_job_can_start_without_it(
-    cluster, two_with_a100s, run, orders, nodes, setting, is_left
+    cluster, two_with_a100s, run, orders, nodes, settings, drained, is_left
 ):
-    if setting == "n3 is drained":
-        cluster("scontrol", "update", "NodeName=n3", "State=DRAIN", "Reason=test")
+    if drained:
+        cluster("scontrol", "update", f"NodeName={drained}", "State=DRAIN", "Reason=test")
     orders.give("step-5", "raise", node="n2", once=False, text="CUDA error: uncorrectable ECC error encountered")
-    submit_puppet(run, *([setting] if "=" in setting else []), nodes=nodes)
+    submit_puppet(run, *settings, nodes=nodes)
     status = wait_for_state(run, "completed" if is_left else "failed")
     assert status["attempts"][-1]["nodes"] == "n1" if is_left else "might never start without it" in status["detail"]
 
@@ -261,7 +260,7 @@ def test_the_node_with_the_supervisor_dies(cluster, run, orders):
     cluster.kill_node("n1")
     status = wait_for_state(run, "completed")
     assert (starts(run), reasons(run)) == ([0, 4], ["node_failure", "completed"])
-    assert status["attempts"][-1]["nodes"] == "n[2-3]"
+    assert status["attempts"][-1]["nodes"] == "n[2-3]" and "SLURM lost n1" in status["attempts"][0]["notes"]
 
 
 def test_another_node_dies(cluster, run, orders, undisturbed):
