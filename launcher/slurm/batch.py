@@ -63,7 +63,7 @@ def _run_of(pickle: Path) -> Run:
 def supervise(submitit_folder: str) -> int:
     allocation = SlurmAllocation()
     run = _run_of(task_file(submitit_folder, allocation.job_id))
-    history, config = read_history(run), run.config().on_nodes(allocation.node_count)
+    history, config = read_history(run), run.config()
     allocation.wanted_time = config.slurm.min_time and config.slurm.time
     submission = history.submissions[-1].number
     attempts = tuple(history.attempts_of(submission))
@@ -78,7 +78,9 @@ def supervise(submitit_folder: str) -> int:
     config, remarks = after_setup(config)
     for remark in remarks:
         log.warning("Note: %s.", remark)
-    decision = Supervisor(run, submission, program_of(config), SrunRanks(run, config), allocation, remarks)()
+    granted = config.on_nodes(allocation.node_count)
+    ranks = SrunRanks(run, granted, config.resources.is_a_range)
+    decision = Supervisor(run, submission, program_of(granted), ranks, allocation, remarks)()
     if decision.action == "finish":
         shutil.rmtree(run.compile_cache, ignore_errors=True)
     return {"finish": 0, "fail": EXIT_FAILED}.get(decision.action, EXIT_RESUMABLE)

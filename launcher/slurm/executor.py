@@ -58,7 +58,7 @@ class Executor(EditingExecutor):
             "time-min": math.ceil(fewest_seconds / 60) if fewest_seconds < seconds else None,
             "requeue": True,
             "wckey": None,
-            **({"nodes": resources.nodes} if resources.is_a_range else {}),  # submitit takes only a number
+            **_range_directives(resources, cpus),
             **_gpu_directives(site, resources, ranks_per_task),
             **site.sbatch,
         }
@@ -128,6 +128,13 @@ def option_words(options: Mapping[str, Any]) -> list[str]:
     return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
 
 
+def _range_directives(resources: Resources, cpus: int) -> dict[str, Any]:
+    """It asks by the node, and srun splits that up: SLURM 22.05 counts tasks for the fewest nodes, and stops there."""
+    if not resources.is_a_range:
+        return {}
+    return {"nodes": resources.nodes, "ntasks-per-node": None, "cpus-per-task": cpus * resources.ranks_per_node}
+
+
 def _gpu_directives(site: Slurm, resources: Resources, ranks_per_task: int) -> dict[str, str]:
     if not resources.gpus:
         return {}
@@ -137,4 +144,6 @@ def _gpu_directives(site: Slurm, resources: Resources, ranks_per_task: int) -> d
         "gres": f"gpu:{kind}{resources.gpus}",
         "gpus-per-task": f"{kind}{ranks_per_task}",
     }
-    return {site.gpu_request: value[site.gpu_request]}
+    is_per_task = site.gpu_request == "gpus-per-task"  # which SLURM refuses unless it knows the number of tasks
+    form = "gpus-per-node" if is_per_task and resources.is_a_range else site.gpu_request
+    return {form: value[form]}

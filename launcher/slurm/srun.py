@@ -22,12 +22,18 @@ log = logging.getLogger(__name__)
 
 
 class SrunRanks:
-    def __init__(self, run: Run, config: Config) -> None:
+    def __init__(self, run: Run, config: Config, was_a_range: bool = False) -> None:
+        """The job for a range of nodes has asked for one task a node, which is split up here."""
+        split = {
+            "ntasks-per-node": config.resources.ranks_per_node // config.ranks_per_task,
+            "cpus-per-task": config.cpus_per_rank * config.ranks_per_task,
+        }
         self.size = config.resources.ranks
         self.options = {
             "ntasks": config.tasks,
             # Some versions of srun do not inherit this from the job.
             "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK"),
+            **(split if was_a_range else {}),
             "kill-on-bad-exit": True,
             "export": "ALL",
             "output": run.rank_log("%t"),

@@ -67,6 +67,7 @@ def test_the_plan_and_the_script_have_both_ends(tmp_path):
     )
     script = executor_for(config, tmp_path, "run").script()
     assert all(f"#SBATCH --{each}\n" in script for each in ("nodes=2-8", "time-min=10", "time=240", "signal=USR2@150"))
+    assert "--cpus-per-task=16\n" in script and "--ntasks" not in script
     assert "time-min" not in executor_for(config_of("slurm.min_time=1h", time="30m"), tmp_path, "run").script()
 
 

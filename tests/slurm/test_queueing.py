@@ -70,8 +70,21 @@ def test_a_range_of_nodes_and_a_minimum_time_are_asked_for_anew_at_each_requeue(
 def test_a_command_is_told_the_size_that_it_got(cluster, run, orders, cli):
     orders.give("step-5", "await_signal")
     report = f"echo {{nodes}} {{ranks}} $WORLD_SIZE $TORCHINDUCTOR_CACHE_DIR; exec {sys.executable} {PUPPET}"
-    done = cli("run", "--run-dir", run, "--nodes", "1-3", "--procs", 2, "--", "sh", "-c", report)
-    assert "2 to 6: on 1 to 3 nodes" in done.stdout and "must split its global batch" in done.stderr
+    done = cli(
+        "run",
+        "--run-dir",
+        run,
+        "--nodes",
+        "1-3",
+        "--gpus",
+        2,
+        "slurm.gpu_request=gpus-per-task",
+        "--",
+        "sh",
+        "-c",
+        report,
+    )
+    assert "2 to 6: 1 to 3 nodes x 2 GPUs" in done.stdout and "must split its global batch" in done.stderr
     orders.arrival("step-5")
     cluster("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
     (run / ".compile-cache").mkdir()
