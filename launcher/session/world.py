@@ -12,6 +12,7 @@ import torch.distributed as dist
 from launcher.runs.directory import Run
 from launcher.session.placement import Placement
 from launcher.session.rendezvous import meet
+from launcher.supervisor.nccl import prepare_flight_recorder
 
 Value = TypeVar("Value")
 
@@ -32,6 +33,7 @@ class World:
         on_gpu = device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(device)
+            prepare_flight_recorder(run)
         if placement.size == 1 and not on_gpu:
             return cls(0, 1, device, None)
         store = meet(run, placement)

@@ -14,6 +14,7 @@ from typing import NoReturn
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import read_events, record_event
+from launcher.runs.logs import Tail
 from launcher.runs.protocol import (
     ASK_POSITION,
     CLEAN_ENDS,
@@ -26,7 +27,7 @@ from launcher.runs.protocol import (
     Signalled,
     Stalled,
 )
-from launcher.supervisor import processes
+from launcher.supervisor import nccl, processes
 from launcher.supervisor.program import Program
 
 _PARENT_DIED = signal.SIGHUP
@@ -40,6 +41,7 @@ class Keeper:
         self.program, self.rank, self.node = program, rank, node
         self.run, self.attempt = Run(Path(os.environ[protocol.RUN])), int(os.environ[protocol.ATTEMPT])
         self.events = self.run.rank_file(self.attempt, rank)
+        self.output = Tail(self.run.rank_log(rank), from_end=True)
         self.received: set[int] = set()
         self.listeners: set[int] = set()  # the processes that have asked for the signals
 
@@ -59,7 +61,10 @@ class Keeper:
     def _conclude(self, code: int) -> int:
         if any(isinstance(event, CLEAN_ENDS) for event in read_events(self.events)):
             return 0  # any other code could end the ranks that are still leaving
-        self._record_failure(*describe_exit(code))
+        if failure := nccl.explain_abort(code, self.output.read(nccl.OUTPUT_BYTES)):
+            self._record_failure(failure.kind, failure.message, failure.hardware)
+        else:
+            self._record_failure(*describe_exit(code))
         return EXIT_FAILED
 
     def _become_rank(self) -> NoReturn:
@@ -115,10 +120,11 @@ class Keeper:
         for pid in pids:
             if processes.is_stopped(pid):
                 self._record_failure("hung", "The process was stopped by a signal and never continued.")
+            nccl.dump_flight_recorder(pid)
             processes.dump_stacks(pid)
 
-    def _record_failure(self, kind: str, message: str) -> None:
-        self._record(Failed(kind=kind, message=message, rank=self.rank, node=self.node, hardware=True))
+    def _record_failure(self, kind: str, message: str, hardware: bool = True) -> None:
+        self._record(Failed(kind=kind, message=message, rank=self.rank, node=self.node, hardware=hardware))
 
     def _record(self, event: RankEvent) -> None:
         expected = os.environ.get(protocol.RUN_ID)

@@ -5,6 +5,7 @@ A thread of torch's aborts the process for an error in a collective, so no Pytho
 
 import os
 import re
+import signal
 import stat
 import tempfile
 from contextlib import suppress
@@ -14,6 +15,8 @@ from launcher.runs.directory import Run
 from launcher.runs.protocol import Failure
 from launcher.supervisor.faults import HARDWARE, LOST_PEER
 
+OUTPUT_BYTES = 200_000  # torch's last words are followed by long C++ stacks
+
 _LAST_WORDS = re.compile(
     r"watchdog thread terminated with exception: (?P<error>.*(?:\nnccl\w+: .*)?)"
     r"|(?P<stuck>ProcessGroupNCCL's watchdog got stuck for \d+ seconds)"
@@ -22,10 +25,10 @@ _LAST_WORDS = re.compile(
 _PIPE = "launcher-nccl"
 
 
-def explain_abort(output: str) -> Failure | None:
-    """From the end of the output of a rank that died of SIGABRT. None if NCCL had no part in it."""
+def explain_abort(code: int, output: str) -> Failure | None:
+    """From a rank's exit code and the end of its output. None if NCCL had no part in it."""
     found = list(_LAST_WORDS.finditer(output))
-    if not found:
+    if code not in (-signal.SIGABRT, 128 + signal.SIGABRT) or not found:  # the second is a wrapper's
         return None
     words = next((each for each in found if not each["told"]), found[0])
     said = " ".join((words["error"] or words["stuck"] or words["told"]).split())[:1000]

@@ -14,9 +14,8 @@ import psutil
 from launcher.config.words import SHELLS
 from launcher.runs import protocol, redirect
 from launcher.runs.events import read_events
-from launcher.runs.logs import Tail
 from launcher.runs.protocol import EXIT_FAILED, STOP_SIGNALS, TIME_LIMIT_WARNING, Completed, Exited, Failed, Stopped
-from launcher.supervisor import processes
+from launcher.supervisor import nccl, processes
 from launcher.supervisor.faults import HARDWARE, PEER_SECONDS, is_lost_peer
 from launcher.supervisor.keeper import AWAITED, Keeper, describe_exit, reap, send
 from launcher.supervisor.program import Program, Script
@@ -39,7 +38,6 @@ class ScriptKeeper(Keeper):
         super().__init__(program, place.rank, place.node)
         self.script, self.place = script, place
         self.events = self.run.keeper_file(self.attempt, place.rank)
-        self.output = Tail(self.run.rank_log(place.rank), from_end=True)
         self.notice = signal.Signals[script.notice] if script.notice else None
         self.is_stopping = False
         self.told: set[int] = set()
@@ -117,7 +115,8 @@ class ScriptKeeper(Keeper):
         return 0
 
     def _fail(self, code: int) -> int:
-        output, rank = _last_lines(self.output.read(OUTPUT_BYTES)), self.rank
+        text = self.output.read(nccl.OUTPUT_BYTES)
+        output, rank = _last_lines(text[-OUTPUT_BYTES:]), self.rank
         if self.script.per_node:
             rank *= self.script.ranks_per_node
             if cause := _TORCHRUN_CAUSE.search(output):
@@ -129,6 +128,8 @@ class ScriptKeeper(Keeper):
             if self.script.nodes * self.script.ranks_per_node > 1 and is_lost_peer(error):
                 kind = "peer"
         hardware = kind == "killed" or bool(HARDWARE.search(message))
+        if abort := nccl.explain_abort(code, text):
+            kind, message, hardware = abort.kind, abort.message, abort.hardware
         self._record(Failed(kind=kind, message=message, rank=rank, node=self.node, traceback=output, hardware=hardware))
         if kind == "peer":  # our exit would make the scheduler end the rank that has yet to report the cause
             signal.sigtimedwait({signal.SIGTERM}, PEER_SECONDS)

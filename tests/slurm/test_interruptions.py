@@ -1,6 +1,8 @@
 """Each way in which SLURM takes a job away, on real daemons. Most ranks are puppets; a few runs train the toy."""
 
+import json
 import os
+import shlex
 import signal
 import sys
 import time
@@ -285,3 +287,21 @@ def test_a_trainer_under_plain_submitit_comes_back(cluster, run, orders, undistu
     assert_came_back_once(run, "preempted", undisturbed(2))
     wait_until(lambda: cluster.job(job.job_id, "JobState") == "COMPLETED", "the job to end")
     assert job.task(0).result()["val/points/loss"] > 0
+
+
+def test_a_jobs_rank_that_nccl_aborts_for_a_lost_peer_is_not_blamed(cluster, run):
+    words = "Process group watchdog thread terminated with exception: NCCL error: remote process exited"
+    python = shlex.join([sys.executable, "-c", f"import os; print({words!r}, flush=True); os.abort()"])
+    submit_puppet(run, f"slurm.python={json.dumps(python)}", "recovery.max_failures=1")
+    [attempt] = wait_for_state(run, "failed")["attempts"]
+    assert attempt["reason"] == "node_failure" and "remote process exited" in attempt["failure"]["message"]
+
+
+@pytest.mark.long
+def test_the_job_leaves_a_node_on_which_it_keeps_hanging(cluster, run, orders, undisturbed):
+    orders.give("step-5", "hold", node="n2", once=False)
+    submit(run, "recovery.hang_timeout=8s", nodes=2)
+    status = wait_for_state(run, "completed")
+    assert [each["nodes"] for each in status["attempts"]] == [*["n[1-2]"] * 3, "n[1,3]"]
+    assert {(each["failure"]["rank"], each["failure"]["node"]) for each in status["attempts"][:3]} == {(1, "n2")}
+    assert_same_bits(run, undisturbed(2))

@@ -60,10 +60,11 @@ def test_a_range_of_nodes_and_a_minimum_time_are_asked_for_anew_at_each_requeue(
     assert "00:08:00" <= cluster.job(job, "TimeLimit") <= "00:20:00"
     assert "--signal=USR2@120\n" in (run / "slurm" / f"{job}_submission.sh").read_text()
     cluster("scancel", *others)
-    cluster("scontrol", "requeue", job)
+    cluster("scontrol", "requeuehold", job)
+    wait_until(lambda: cluster.job(job, "TimeLimit") == "01:00:00", "the whole time to be asked for")
+    cluster("scontrol", "release", job)
     wait_for_state(run, "completed")
     assert (attempts(run), sizes(run)) == ([(0, 6, "requeued"), (6, 12, "completed")], [2, 3])
-    assert cluster.job(job, "TimeLimit") == "01:00:00"
 
 
 @pytest.mark.newer_slurm
