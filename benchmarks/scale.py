@@ -41,7 +41,7 @@ PROGRAM = Program(("true",))
 
 
 def traced(log, *words, children=True):
-    options = ["--follow-forks"] if children else []
+    options = ["--follow-forks", "--seccomp-bpf"] if children else []
     return ["strace", *options, "--decode-fds=path", "--trace=%file,getdents64", "-o", str(log), sys.executable, *words]
 
 
@@ -119,8 +119,10 @@ def measure(cluster, folder, size):
     seconds = time.monotonic() - start
     assert len(status_of(run).history.attempts) == ATTEMPTS and status_of(run).state == "completed"
     asked = sum(map(int, re.findall(r"REQUEST_(?:JOB|NODE|PARTITION)_\w*INFO.*? count:(\d+)", cluster("sdiag"))))
-    rates = ["{:,.0f} / {:,.0f}".format(*(each / seconds for each in count(folder, part))) for part in PARTS]
-    return f"{size:,}", f"{seconds:.0f}", *rates, asked
+    counts = {part: count(folder, part) for part in PARTS}
+    rates = [f"{calls / seconds:,.0f} / {entries / seconds:,.0f}" for calls, entries in counts.values()]
+    of_a_rank = " / ".join(f"{each / size / ATTEMPTS:.0f}" for each in counts["ranks"])
+    return f"{size:,}", f"{seconds:.0f}", *rates, of_a_rank, asked
 
 
 def main():
@@ -132,8 +134,8 @@ def main():
         for size in SIZES:
             with tempfile.TemporaryDirectory() as folder:
                 rows.append(measure(cluster, Path(folder), size))
-    title = "file system calls / listed entries, per second; and questions to the controller, in all"
-    print_table(title, ("ranks", "seconds", *PARTS, "controller"), rows)
+    columns = ("size", "seconds", *(f"{part}, a second" for part in PARTS), "a rank, an attempt", "controller, in all")
+    print_table("file system calls / entries listed", columns, rows)
 
 
 if __name__ == "__main__":
