@@ -20,6 +20,7 @@ from launcher.config.interpreter import search_path
 from launcher.config.schema import Resources, Slurm
 from launcher.errors import UserError
 from launcher.runs import protocol
+from launcher.slurm import compile_cache
 from launcher.slurm.commands import SlurmError
 from launcher.slurm.setup_lines import watched
 from launcher.slurm.submitit_internals import REFUSALS, EditingExecutor
@@ -47,14 +48,17 @@ class Executor(EditingExecutor):
             raise UserError(f"SLURM would misread the {match[0]!r} in {str(folder)!r}. Choose a path without it.")
         super().__init__(folder, python=python)
         seconds = to_seconds(site.time)
+        fewest_seconds = min(seconds, to_seconds(site.min_time or site.time))
         directives = {
             "partition": site.partition,
             "account": site.account,
             "qos": site.qos,
             "constraint": site.constraint,
             "mem": site.mem,
+            "time-min": math.ceil(fewest_seconds / 60) if fewest_seconds < seconds else None,
             "requeue": True,
             "wckey": None,
+            **_range_directives(resources, cpus),
             **_gpu_directives(site, resources, ranks_per_task),
             **site.sbatch,
         }
@@ -62,11 +66,11 @@ class Executor(EditingExecutor):
         self._removed = tuple(f"#SBATCH --{key}" for key in directives.keys() - self._directives.keys())
         self.update_parameters(
             job_name=name,
-            nodes=resources.nodes,
+            nodes=resources.node_counts[0],
             ntasks_per_node=resources.ranks_per_node // ranks_per_task,
             cpus_per_task=cpus * ranks_per_task,
             time=math.ceil(seconds / 60),
-            signal_delay_s=max(1, min(site.warning_seconds, int(seconds / 4))),
+            signal_delay_s=max(1, min(site.warning_seconds, int(fewest_seconds / 4))),
             array_parallelism=site.max_parallel,
             setup=[*watched(site.setup), *(f"export {key}={shlex.quote(value)}" for key, value in site.env.items())],
             stderr_to_stdout=True,
@@ -103,6 +107,8 @@ class Executor(EditingExecutor):
         outer = [*protocol.RANK_VARIABLES, "TORCHELASTIC_RUN_ID"]
         if "SLURM_JOB_ID" in os.environ:
             outer += ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"]
+        if compile_cache.is_set_by_others():
+            outer.append(compile_cache.VARIABLE)
         with submitit.helpers.clean_env(outer), patch.dict(os.environ, kept | search_path()):
             yield
 
@@ -122,6 +128,13 @@ def option_words(options: Mapping[str, Any]) -> list[str]:
     return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
 
 
+def _range_directives(resources: Resources, cpus: int) -> dict[str, Any]:
+    """It asks by the node, and srun splits that up: SLURM 22.05 counts tasks for the fewest nodes, and stops there."""
+    if not resources.is_a_range:
+        return {}
+    return {"nodes": resources.nodes, "ntasks-per-node": None, "cpus-per-task": cpus * resources.ranks_per_node}
+
+
 def _gpu_directives(site: Slurm, resources: Resources, ranks_per_task: int) -> dict[str, str]:
     if not resources.gpus:
         return {}
@@ -131,4 +144,6 @@ def _gpu_directives(site: Slurm, resources: Resources, ranks_per_task: int) -> d
         "gres": f"gpu:{kind}{resources.gpus}",
         "gpus-per-task": f"{kind}{ranks_per_task}",
     }
-    return {site.gpu_request: value[site.gpu_request]}
+    is_per_task = site.gpu_request == "gpus-per-task"  # which SLURM refuses unless it knows the number of tasks
+    form = "gpus-per-node" if is_per_task and resources.is_a_range else site.gpu_request
+    return {form: value[form]}
