@@ -16,6 +16,7 @@ from launcher.runs.protocol import (
     Ending,
     Event,
     Failure,
+    NodesLost,
     Progressed,
     ProgressRecord,
     Queued,
@@ -42,6 +43,7 @@ class Submission:
     log: str | None = None
     comment: str | None = None
     path: str | None = None
+    uid: int | None = None
     total_steps: int | None = None
     cancelled: bool = False
     withdrawn: bool = False  # a local sweep was stopped before this run's turn
@@ -60,6 +62,7 @@ class Attempt:
     job_id: str | None = None
     job_script: str | None = None
     nodes: str | None = None
+    lost_nodes: str | None = None
     is_command: bool = False
     ranks: int | None = None
     start_time: float = 0.0
@@ -123,7 +126,7 @@ def _submission(number: int, events: list[Event], cancelled: bool) -> Submission
     for event in events:
         if isinstance(event, Submitted):
             submission.time, submission.backend, submission.path = event.time, event.backend, event.path
-            submission.job_id, submission.total_steps = event.job_id, event.total_steps
+            submission.job_id, submission.total_steps, submission.uid = event.job_id, event.total_steps, event.uid
         if isinstance(event, Submitted | Returned):
             submission.host, submission.pid, submission.process_start = event.host, event.pid, event.process_start
         elif isinstance(event, Queued):
@@ -143,6 +146,8 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
             attempt.start_time = attempt.end_time = event.time
         elif isinstance(event, Progressed):
             attempt.has_progressed = True
+        elif isinstance(event, NodesLost):
+            attempt.lost_nodes = event.nodes
         elif isinstance(event, Ending):
             attempt.reason = event.reason
         elif isinstance(event, Ended):
