@@ -6,6 +6,7 @@ at its defaults.
 
 import logging
 import statistics
+from importlib import import_module
 
 import torch
 from torch.utils.data import DataLoader
@@ -18,7 +19,7 @@ from benchmarks.turns import ratio, take_turns, tick
 from jobs.language_model import LanguageModel
 from jobs.language_model.model import initialise
 
-ROUNDS = 40
+ROUNDS = 25
 BATCH, STEPS, LR, DECAY = 32, 1000, 4e-3, 0.1
 
 
@@ -76,6 +77,7 @@ def with_hugging_face(folder):
 
 
 def main():
+    import_module("launcher.training.loop.loop")  # once, before the forks
     peer = "Hugging Face Trainer"
     turns = take_turns({"bare": bare, "launcher": with_launcher, peer: with_hugging_face}, 1, 1, ROUNDS)
     speeds = {name: [BATCH * Timed.Params().context / turn.cpu for turn in own] for name, own in turns.items()}

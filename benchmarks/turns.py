@@ -4,6 +4,7 @@ A machine's speed drifts by more than the loops differ, but hardly within a roun
 `tick()` in its model, so that a framework which owns the loop is timed as any other.
 """
 
+import ctypes
 import math
 import multiprocessing
 import os
@@ -27,6 +28,7 @@ Loop = Callable[[Path], object]  # trains for ever, and may write in the folder
 WARM_UP_ROUNDS = 2
 STARTS = 10
 STUDENTS_T = 2.262  # for 95%, from the means of that many starts
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = (-1, 2**30), (-3, 2**25)  # mallopt's parameters, with their values
 
 
 class Seconds(NamedTuple):
@@ -37,16 +39,23 @@ class Seconds(NamedTuple):
 
 
 class _Player:
+    """Its process's clocks stand still between its turns, or work that is due each second would be due in every turn."""
+
     def __init__(self, line: Connection, steps: int) -> None:
         self._line, self._steps, self._ticks = line, steps, 0
-        self._start = Seconds(0, 0)
+        self._start, self._waited = Seconds(0, 0), 0.0
+        self._clock, self._paused_at = time.monotonic, math.inf
+
+    def now(self) -> float:
+        return min(self._clock(), self._paused_at) - self._waited
 
     def tick(self) -> None:
         if self._ticks % self._steps == 0:
-            cpu, wall = time.process_time() - self._start.cpu, time.perf_counter() - self._start.wall
-            self._line.send(Seconds(cpu / self._steps, wall / self._steps))
+            start, self._start = self._start, Seconds(time.process_time(), self.now())
+            self._paused_at = self._clock()
+            self._line.send(Seconds(*((end - at) / self._steps for at, end in zip(start, self._start, strict=True))))
             self._line.recv()
-            self._start = Seconds(time.process_time(), time.perf_counter())
+            self._waited, self._paused_at = self._waited + self._clock() - self._paused_at, math.inf
         self._ticks += 1
 
 
@@ -122,6 +131,10 @@ def _play(loop: Loop, folder: Path, player: _Player, variables: dict[str, str]) 
     global _player
     _player = player
     os.environ.update(variables)
+    time.monotonic = time.perf_counter = player.now
     torch.set_num_threads(1)
+    # How much memory malloc returns, to fault it in again in the next step, is luck, and worth 5% of a process's speed.
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(*option)
     with open(os.devnull, "w") as sys.stdout:
         loop(folder)
