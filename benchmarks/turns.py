@@ -39,7 +39,7 @@ class Seconds(NamedTuple):
 
 
 class _Player:
-    """Its process's clocks stand still between its turns, or work that is due each second would be due in every turn."""
+    """Its process's clocks stand still between its turns, or work for each second would be due in every turn."""
 
     def __init__(self, line: Connection, steps: int) -> None:
         self._line, self._steps, self._ticks = line, steps, 0

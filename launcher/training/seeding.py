@@ -1,8 +1,9 @@
 """Random numbers come from a position in the run, so that no generator's state has to be saved."""
 
+import math
 import random
 from enum import IntEnum
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 _MASK = 2**64 - 1
 _START = 0x9E3779B97F4A7C15
+_BLOCK = 2048
 
 
 class Use(IntEnum):
@@ -38,9 +40,16 @@ def mix(*numbers: int) -> int:
 
 
 def mix_each(first: tuple[int, ...], last: range) -> list[int]:
-    """`mix(*first, number)` for each number in `last`, worked out together."""
-    numbers = np.arange(last.start, last.stop, dtype=np.uint64)
-    return _seed_from(_absorb(reduce(_absorb, first, _START), numbers)).tolist()
+    """`mix(*first, number)` for each number in `last`, worked out for many at a time."""
+    start = last.start - last.start % _BLOCK
+    blocks = math.ceil((last.stop - start) / _BLOCK)
+    return _mix_blocks(first, start, blocks)[last.start - start : last.stop - start].tolist()
+
+
+@lru_cache(1)
+def _mix_blocks(first: tuple[int, ...], start: int, blocks: int) -> np.ndarray:
+    numbers = np.uint64(start) + np.arange(blocks * _BLOCK, dtype=np.uint64)
+    return _seed_from(_absorb(reduce(_absorb, first, _START), numbers))
 
 
 def _absorb(state: Any, number: Any) -> Any:
