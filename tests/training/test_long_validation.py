@@ -1,7 +1,10 @@
 """A validation that is cut short again and again still ends, with the results of one that was not."""
 
+import dataclasses
 import signal
+import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset
@@ -10,15 +13,21 @@ from torchmetrics.classification import BinaryAUROC, BinaryPrecision, BinaryReca
 
 import launcher
 from tests.support.ranks import train_on_ranks
-from tests.support.runs import assert_same_bits, make_run
+from tests.support.runs import assert_same_bits, make_run, metrics
 from tests.support.toy import Points, Toy
 from tests.support.toy_kinds import Stream
 from tests.support.training import named, notes
 
 
+@dataclasses.dataclass
+class Options:
+    kind: type
+
+
 class Scores(Metric):
     def __init__(self):
         super().__init__()
+        self.options = Options(np.float32)
         self.signs = MetricCollection([BinaryPrecision(), BinaryRecall(), BinaryAUROC()])
         self.errors, self.batches = {"all": CatMetric()}, []  # the second is no metric's state
 
@@ -99,6 +108,52 @@ class Counts(launcher.Callback):
         self.log("seen", len(self.job.seen))
 
 
+class Carries(Collects):
+    """Its later batches depend on its earlier ones in every way."""
+
+    hidden = 0.0
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.noise = torch.Generator()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def train(self, mode=True):
+        self.hidden = 0.0
+        return super().train(mode)
+
+    def forward(self, batch):
+        if not self.training:
+            self.calls += 1
+            self.hidden = 0.9 * self.hidden + batch["x"].mean()
+            batch["x"] = batch["x"] + self.hidden + torch.randn(8, generator=self.noise) + self.calls / 10
+        return super().forward(batch)
+
+
+class Resets(Counts):
+    def on_validation_start(self):
+        super().on_validation_start()
+        self.job.noise.manual_seed(0)
+        self.job.calls.zero_()
+
+
+def test_what_it_has_changed_in_the_job_comes_back(run, tmp_path):
+    settings = settings_for(Carries, callbacks=[{"name": "ema"}, {"name": named(Resets)}])
+    reference = make_run(tmp_path / "undisturbed", settings)
+    assert attempts_to_complete(reference, 1) == 1
+    assert attempts_to_complete(make_run(run, settings | {"params.pause": 1e-6}), 1) == 6
+    assert metrics(run)[-1]["seen"] == 30
+    for line in (ours := metrics(run)[-1], theirs := metrics(reference)[-1]):
+        line.update((key, 0) for key in list(line) if key.startswith("speed/"))
+    assert ours == theirs
+
+
+class MakesALock(Limited):
+    def forward(self, batch):
+        self.lock = threading.Lock()
+        return super().forward(batch)
+
+
 class HasAnIterator(Limited):
     def evaluator(self, name):
         scores = Scores()
@@ -121,7 +176,7 @@ class Shuffles(Limited):
 @pytest.mark.parametrize(
     ("job", "callbacks", "cause"),
     [
-        (Collects, [{"name": named(Counts)}], "the job or a callback gathers something of its own"),
+        (MakesALock, [], "job.lock is a lock"),
         (HasAnIterator, [], "the evaluator.numbers is a range_iterator"),
         (Shuffles, [], "val_data()['stream'] gives other items"),
     ],

@@ -14,6 +14,8 @@ from launcher.runs.directory import Run
 from launcher.runs.events import rank_events, record_event
 from launcher.runs.protocol import Aborting, Rescued
 from launcher.session.recovery_clock import RecoveryClock
+from launcher.training.callbacks import Ema
+from launcher.training.rescue.checksums import Checksums
 from launcher.training.rescue.packing import LARGE_BYTES, Torn, fingerprint, pack, unpack
 from tests.support import toy_kinds
 from tests.support.ranks import complete_on_ranks, started_ranks
@@ -81,12 +83,28 @@ def test_a_rank_that_dies_in_its_update_costs_steps_only_if_it_has_state_of_its_
     torch.testing.assert_close(*([state["model"], state["callbacks"]] for state in (ours, theirs)), rtol=0, atol=0)
 
 
+class WarmingAverage(Ema):
+    starts = 0
+
+    def on_step_start(self):
+        self.starts += 1
+        self.decay = self.starts / (self.starts + 20)
+
+    def state_dict(self):
+        return super().state_dict() | {"starts": self.starts}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.starts = state["starts"]
+
+
 class Busy(Toy):
     """Changes all that a forward pass may, before the point at which it is made to fail."""
 
     def __init__(self, params):
         super().__init__(params)
         self.register_buffer("table", torch.rand(LARGE_BYTES))
+        self.register_buffer("same_sum", self.table.flip(0))
         self.register_buffer("calls", torch.zeros(()))
         self.dice, self.seen = random.Random(0), 0
 
@@ -115,6 +133,11 @@ class ChangesAWeight(Busy):
 class ChangesALargeBuffer(Busy):
     def meddle(self):
         self.table[0] += 0.01
+
+
+class MovesValues(Busy):
+    def meddle(self):
+        self.table.copy_(self.table.roll(1))
 
 
 class MakesAGenerator(Busy):
@@ -147,6 +170,7 @@ class RaisesBetweenItsUpdates(Toy):
         (toy_kinds.SteppingToy, None),
         (ChangesAWeight, "the job had changed a parameter since"),
         (ChangesALargeBuffer, "a large tensor of the shape (1048576,) had changed"),
+        (MovesValues, "a large tensor of the shape (1048576,) had changed"),
         (MakesAGenerator, "the job had made or replaced"),
         (Unfreezes, "the fault came within the next update"),
         (RaisesBetweenItsUpdates, "the fault came within the next update"),
@@ -154,7 +178,7 @@ class RaisesBetweenItsUpdates(Toy):
 )
 def test_one_rank_that_raises_saves_only_what_is_whole(run, orders, job, why_not):
     settings = {"job": named(job), "checkpoint.every_steps": 4, "recovery.checkpoints": False}
-    settings["train.micro_batch_size"] = None
+    settings |= {"train.micro_batch_size": None, "callbacks": [{"name": named(WarmingAverage)}]}
     reference = train_here(run.with_name("undisturbed"), settings)
     orders.give("step-6", "raise")
     with pytest.raises(ValueError, match="the toy broke"):
@@ -225,3 +249,14 @@ def test_packing_copies_small_tensors_and_vouches_for_large_ones():
     large[7] += 1
     with pytest.raises(Torn):
         unpack(packed, {fingerprint(large): large})
+
+
+@pytest.mark.parametrize("rows", [4, 600])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64])
+def test_checksums_notice_a_mask_that_has_only_moved_in_any_layout(rows, dtype):
+    for mask in (torch.eye(rows).to(dtype), torch.eye(rows).to(dtype).T, torch.eye(2 * rows).to(dtype)[::2, ::2]):
+        checksums = Checksums([mask])
+        taken = checksums.take()
+        assert checksums.match(taken, torch.clone)
+        mask.copy_(mask.flip(0))
+        assert not checksums.match(taken, torch.clone) and checksums.match(checksums.take(), torch.clone)

@@ -18,7 +18,7 @@ from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.step.outputs import read_output
 from launcher.training.step.precision import autocast
 from launcher.training.tally import Tally, combine, means
-from launcher.training.validation.bookmark import Bookmark, Place
+from launcher.training.validation.bookmark import START, Bookmark, Place
 from launcher.training.validation.evaluator import Evaluator, States, flatten
 from launcher.training.validation.sources import IndexedSource, Setting, StreamSource, in_lockstep
 
@@ -63,7 +63,6 @@ class Validator:
 
     def validate(self, should_stop: Callable[[], bool], bookmark: Bookmark) -> Results | None:
         """The results, alike on all ranks, or None if a rank was told to stop. The bookmark then has the work done."""
-        self.previews = bookmark.previews
         results = self._validate(should_stop, None, bookmark)
         if results is not None:
             bookmark.remove()
@@ -81,8 +80,11 @@ class Validator:
     def _validate(
         self, should_stop: Callable[[], bool], limit: int | None, bookmark: Bookmark | None = None
     ) -> Results | None:
-        results, finished = (bookmark.results, bookmark.finished) if bookmark else ({}, [])
         self._world.copy_from_first(self._job.buffers())  # BatchNorm's statistics differ between ranks
+        if bookmark:
+            bookmark.open(self._layout)
+            self.previews = bookmark.previews
+        results, finished = (bookmark.results, bookmark.finished) if bookmark else ({}, [])
         for name in [name for name in self.datasets if name not in finished]:
             own = self._validate_one(name, should_stop, limit, bookmark)
             if own is None:
@@ -97,27 +99,20 @@ class Validator:
         world = self._world
         metric = self._job.evaluator(name)
         evaluator = None if metric is None else Evaluator(metric, name, world.device)
-        start = bookmark.place_in(name, self._layout) if bookmark else Place(0, {}, False, {})
+        start = bookmark.take_place() if bookmark else START
         if evaluator:
             evaluator.go_on_from(start.evaluator)
         own = self._own_part(name, evaluator, should_stop, limit, start)
         parts = world.gather_on_first(own)
         results = world.from_first(lambda: _summary(name, evaluator, parts, is_partial=bool(limit)))
         if results is None and bookmark:
-            self._keep(name, own.place, evaluator, bookmark)
+            bookmark.store(lambda: self._place_to_keep(name, own.place, evaluator))
         return results
 
-    def _keep(self, name: str, place: Place, evaluator: Evaluator | None, bookmark: Bookmark) -> None:
-        obstacle = bookmark.obstacle(evaluator is not None and evaluator.has_job())
+    def _place_to_keep(self, name: str, place: Place, evaluator: Evaluator | None) -> Place:
         if not self._sources[name].repeats:
-            obstacle = f"val_data()[{name!r}] gives other items each time that it is read"
-        try:
-            place = place._replace(evaluator=evaluator.changes() if evaluator else {})
-        except UserError as error:
-            obstacle = str(error).partition(". ")[0]
-        if gathered := self._world.gather_on_first((place, obstacle)):
-            places, obstacles = zip(*gathered, strict=True)
-            bookmark.store(name, self._layout, list(places), list(filter(None, obstacles)))
+            raise UserError(f"val_data()[{name!r}] gives other items each time that it is read")
+        return place._replace(evaluator=evaluator.changes() if evaluator else {})
 
     def _own_part(
         self, name: str, evaluator: Evaluator | None, should_stop: Callable[[], bool], limit: int | None, start: Place
@@ -125,7 +120,7 @@ class Validator:
         job, device, source = self._job, self._world.device, self._sources[name]
         guard = source.guard() if limit and not self._is_sharded else None
         tally, is_whole = Tally(), True
-        done, tally.sums, has_counted, _ = start
+        done, tally.sums, has_counted = start.batches, dict(start.sums), start.has_counted
         self._next_stop_check = 0.0
         with source.batches(limit, done) as batches:
             for batch, position, size, counts in in_lockstep(batches, self._world) if self._is_sharded else batches:
