@@ -54,7 +54,7 @@ REASONS = WITH_NOTICE | {
     "requeue during a restart": "requeued",
     "scancel during a restart": "cancelled",
 }
-COMMON = ["exception", "kill", "kill", "kill during a restart", "kill during a restart"]
+COMMON = ["exception", "kill", "kill", *6 * ["kill during a restart"]]
 
 
 class Witness(launcher.Callback):
