@@ -8,6 +8,7 @@ from pathlib import Path
 
 from launcher.actions.planning import Plan, PlannedRun
 from launcher.errors import UserError
+from launcher.runs.changes import inherit_settings
 from launcher.runs.directory import SWEEP_FILE, Run, write_config
 from launcher.runs.events import record_event
 from launcher.runs.files import write_json
@@ -134,6 +135,8 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
             share_snapshot(planned.parent.code(), run.code())
         if planned.checkpoint:
             _adopt_checkpoint(planned, planned.checkpoint)
+        if planned.parent and planned.trains:
+            inherit_settings(run, planned.parent, planned.checkpoint_step)
     if plan.is_sweep:
         write_json(plan.folder / SWEEP_FILE, {"format": 1, "runs": [planned.run.name for planned in plan.runs]})
 

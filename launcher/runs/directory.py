@@ -92,6 +92,11 @@ class Run:
     def heartbeat(self) -> Path:
         return self.events / "heartbeat"
 
+    @property
+    def inherited_settings(self) -> Path:
+        """Exists in a run that `resume --from-step` has made."""
+        return self.events / "inherited.json"
+
     def rank_log(self, rank: int | str) -> Path:
         return self.logs / f"rank-{rank}.log"
 
