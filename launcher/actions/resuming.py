@@ -8,6 +8,7 @@ from launcher.actions.drafts import draft_from_stored
 from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, with_reply
 from launcher.actions.preflight import run_preflight
 from launcher.actions.running import refuse_job_keys, with_watch_implied
+from launcher.actions.steering import check_steering, doubts_about_decay, for_a_script
 from launcher.config.changes import changed_keys, refuse_harmful_changes
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, Overrides, parse_overrides
@@ -108,10 +109,11 @@ def _resume_request(run: Run, old: Config, overrides: list[Override], flags: Fla
     if old.command and not run.code().exists():
         raise UserError(f"{run.path} has no copy of its code. Start its script again, with LAUNCHER_RUN={run.path}.")
     if old.command:
+        overrides = [for_a_script(each) for each in overrides]
         refuse_job_keys(overrides)
         overrides = with_watch_implied(overrides, old.command.watch)
     tree, config = draft_from_stored(old, run.path / "config.json", overrides, flags)
-    return PreflightRequest(tree, config, None if new_code else run.code(), False, run.path, old.params or {})
+    return PreflightRequest(tree, config, None if new_code else run.code(), False, run.path, old)
 
 
 def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool) -> None:
@@ -124,17 +126,19 @@ def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool)
         refuse_harmful_changes(planned.config, request.config, lambda key: key[0] == "params")
         sections = {key[0] for key in changed_keys(planned.config, request.config)}
         # With no queue to wait in and nothing new, the ranks' own checks come just as soon.
-        needs_preflight |= not request.config.resources.local or bool(sections & {"params", "resources", "train"})
+        needs_preflight |= not request.config.resources.local or bool(sections & {"params", "optimizers", "resources", "train"})
     replies = run_preflight(requests) if requests and needs_preflight else []
     if new_code:
         plan.code = code_of(requests, replies)
     for index, (planned, request) in enumerate(zip(plan.runs, requests, strict=True)):
+        plan.doubts += doubts_about_decay(planned, request.config)
         _change(planned, request.config, replies[index] if replies else None)
 
 
 def _change_commands(plan: Plan, configs: list[Config], new_code: bool) -> None:
     for planned, config in zip(plan.runs, configs, strict=True):
         refuse_harmful_changes(planned.config, config, lambda key: False)
+        check_steering(planned.parent or planned.run, config)
         plan.doubts += [doubt for doubt in check_command(config, has_copy=not new_code) if doubt not in plan.doubts]
         planned.config = config
     if new_code:
@@ -145,9 +149,9 @@ def _change(planned: PlannedRun, new: Config, reply: PreflightReply | None) -> N
     if reply:
         # New code may bring new params, at their defaults.
         defaulted = dict(leaves(reply.params)).keys() - dict(leaves(new.params or {})).keys()
-        free = {("params", *key) for key in reply.path_keys | defaulted}
+        free = {("params", *key) for key in reply.path_keys | reply.changeable_keys | defaulted}
         new, planned.samples = with_reply(new, reply), reply.samples
-        refuse_harmful_changes(planned.config, new, lambda key: key in free)
+        refuse_harmful_changes(planned.config, new, lambda key: any(key[: len(each)] == each for each in free))
     new.train.check_sizes(planned.samples, new.resources.ranks)
     planned.config = new
     step = planned.status.step if planned.status else planned.checkpoint_step

@@ -16,7 +16,8 @@ class PreflightRequest:
     code: Path | None = None  # a snapshot to import from, in place of today's files
     is_new: bool = True
     resumes: Path | None = None  # a run whose training data must be the same as before
-    old_params: dict[str, Any] = field(default_factory=dict)
+    old: Config | None = None  # that run's last
+    awaited: tuple[Path, ...] = ()  # the runs of --after, which may have yet to make the data or the weights
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,4 @@ class PreflightReply:
     sources: list[Path]
     local_gpus: int
     editable_modules: dict[str, str] = field(default_factory=dict)  # that the job could import later
+    changeable_keys: set[Key] = field(default_factory=set)  # of params; one of a section stands for all within it

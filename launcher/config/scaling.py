@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from launcher.config.schema import Config
+from launcher.config.schema import RATE_ARGUMENTS, Config
 from launcher.config.validation import parse
 
-# Arguments of schedules that count steps, and those that are learning rates.
-_STEP_ARGUMENTS = ("milestones", "T_max", "T_0", "step_size", "total_iters")
-_RATE_ARGUMENTS = ("eta_min", "min_lr", "base_lr", "max_lr")
+_STEP_ARGUMENTS = ("milestones", "T_max", "T_0", "step_size", "total_iters", "decay_steps")  # of schedules
 
 
 def scaled(config: Config) -> tuple[Config, str | None]:
@@ -36,7 +34,7 @@ def scaled(config: Config) -> tuple[Config, str | None]:
     for optimizer in values["optimizers"].values():
         schedule = optimizer["schedule"]
         scale(optimizer, ("lr",), steps=False)
-        scale(schedule, _RATE_ARGUMENTS, steps=False)
+        scale(schedule, RATE_ARGUMENTS, steps=False)
         scale(schedule, ("warmup_steps",), steps=True)
         if schedule["interval"] == "step":
             scale(schedule, _STEP_ARGUMENTS, steps=True)

@@ -1,5 +1,6 @@
 """Every config key. docs/config.md describes them."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -21,6 +22,7 @@ from launcher.errors import UserError
 
 # Options of sbatch and srun for which `no` is a word, and does not switch them off.
 _TEXT_OPTIONS = ("account", "comment", "constraint", "job-name", "partition", "qos", "reservation", "wckey")
+RATE_ARGUMENTS = ("eta_min", "min_lr", "base_lr", "max_lr")  # of schedules
 
 
 def _one_line(text: str) -> str:
@@ -61,6 +63,8 @@ def _signal_name(value: Any) -> str:
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Duration = Annotated[str, BeforeValidator(to_clock)]
 Options = Annotated[dict[str, bool | int | Line | None], AfterValidator(_option_names)]
@@ -87,12 +91,17 @@ class Schedule(Named):
     @property
     def spans_the_run(self) -> bool:
         """Whether its shape depends on the run's length."""
-        return self.name == "one_cycle" or (self.name == "cosine" and "T_max" not in self.arguments)
+        return self.name in ("one_cycle", "wsd") or (self.name == "cosine" and "T_max" not in self.arguments)
+
+
+def decay_length(total_steps: int, decay_steps: int | None) -> int:
+    """Of the wsd schedule."""
+    return min(total_steps, decay_steps or math.ceil(total_steps / 10))
 
 
 class Optimizer(Named):
     name: str = "adamw"
-    lr: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-4
+    lr: NonNegative = 1e-4
     schedule: Schedule = Schedule()
 
 
@@ -263,6 +272,23 @@ class Slurm(Section):
     srun: Options = Field(default_factory=dict)
 
 
+class Steering(Section):
+    """What `resume` has changed in an optimizer of a script. None leaves a setting as the checkpoint has it."""
+
+    lr: Positive | None = added(None)
+    weight_decay: NonNegative | None = added(None)
+    betas: tuple[Fraction, Fraction] | None = added(None)
+    eps: NonNegative | None = added(None)
+    momentum: Fraction | None = added(None)
+    dampening: Fraction | None = added(None)
+    alpha: Fraction | None = added(None)
+    rho: Fraction | None = added(None)
+
+
+# An optimizer's state does not depend on these, so they can change on resume.
+STEERABLE = tuple(Steering.model_fields)
+
+
 class Command(Section):
     """What `launcher run` starts, in place of a job."""
 
@@ -274,6 +300,7 @@ class Command(Section):
     save_timeout: Duration = "00:01:00"
     watch: str | None = None
     checkpoints: str | None = None
+    optimizers: dict[str, Steering] = added({})
 
 
 class Config(Section):

@@ -64,6 +64,8 @@ class Fit:
         rank.step = trainer.global_step
         total = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else -1
         rank.begin(int(total) if 0 <= total < math.inf else None, self._state)
+        optimizers = {str(index): optimizer for index, optimizer in enumerate(trainer.optimizers)}
+        rank.steer(optimizers, [each.scheduler for each in trainer.lr_scheduler_configs])
         self._new_metrics()  # of the sanity check
         if self._first_step and not trainer.fit_loop.done:
             self._take_up_the_data()

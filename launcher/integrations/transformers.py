@@ -34,6 +34,7 @@ class LauncherCallback(TrainerCallback):
         if self._rank:
             self._rank.step = state.global_step
             self._rank.begin(state.max_steps, self._state)
+            self._rank.steer({"default": self._trainer.optimizer}, [self._trainer.lr_scheduler])
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._epoch_has_ended = True

@@ -97,6 +97,11 @@ class Run:
         """Exists in a run that `resume --from-step` has made."""
         return self.events / "inherited.json"
 
+    @property
+    def script_optimizers(self) -> Path:
+        """The names of a script's optimizers, each with the settings that `resume` can change."""
+        return self.events / "optimizers.json"
+
     def rank_log(self, rank: int | str) -> Path:
         return self.logs / f"rank-{rank}.log"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
@@ -67,6 +67,9 @@ class Job(nn.Module):
 
     class Params(Section):
         """The config's `params`. A `Path` field arrives absolute, and may change on resume if the data is the same."""
+
+    # The params that `resume` may change, by their dotted names. A section's name covers all of it.
+    changeable_params: ClassVar[Sequence[str]] = ()
 
     params: Any
 

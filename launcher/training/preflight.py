@@ -15,11 +15,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 from launcher.config.preflight import PreflightReply, PreflightRequest
-from launcher.config.schema import Config
+from launcher.config.schema import Config, Optimizer
 from launcher.config.section import Key, paths_in
 from launcher.config.tree import Tree
 from launcher.config.validation import validate
-from launcher.errors import UserError
+from launcher.errors import UserError, suggestion
 from launcher.runs.directory import Run
 from launcher.runs.importable import editable_modules
 from launcher.session import checkpoints
@@ -31,6 +31,7 @@ from launcher.training.settings import SettingError
 from launcher.training.step.group import Group
 from launcher.training.step.optimizers import check_group_names
 from launcher.training.step.own import check_own_step, has_own_step
+from launcher.training.step.steering import steer
 from launcher.training.weights.files import read_weights
 from launcher.training.weights.init_from import weights_for
 
@@ -53,7 +54,9 @@ def answer(request: PreflightRequest) -> PreflightReply:
     length = config.train.steps or (config.train.epochs and 1000)
     for name, settings in config.optimizers.items():
         with _blaming(tree, ("optimizers", name)):
-            Group(settings, [torch.nn.Parameter(torch.zeros(2, 2))], length, 1, code)
+            group = _trial_group(settings, length, code)
+            if request.old and (old := request.old.optimizers[name]) != settings:
+                steer(group, _trial_group(old, length, code).state_dict(), old, settings, 0)
     for index, entry in enumerate(config.callbacks):
         with _blaming(tree, ("callbacks", index)):
             build_callback(entry, code)
@@ -64,11 +67,25 @@ def answer(request: PreflightRequest) -> PreflightReply:
                 ["weights", str(source), skip, config.job, values], lambda: _check_weights(kind, params, source, skip)
             )
     paths = paths_in(params)
-    if request.resumes and any(str(path) != Tree(request.old_params).get(key) for key, path in paths.items()):
+    old_params = Tree((request.old and request.old.params) or {})
+    if request.resumes and any(str(path) != old_params.get(key) for key, path in paths.items()):
         _check_same_data(kind(params), Run(request.resumes))
     gpus = torch.cuda.device_count() if config.resources.local else 0
     modules = _once(["modules", sys.path], editable_modules)
-    return PreflightReply(values, set(paths), samples, _sources(config), gpus, modules)
+    return PreflightReply(values, set(paths), samples, _sources(config), gpus, modules, _changeable_keys(kind, values))
+
+
+def _trial_group(settings: Optimizer, length: int | None, code: Path | None) -> Group:
+    return Group(settings, [torch.nn.Parameter(torch.zeros(2, 2))], length, 1, code)
+
+
+def _changeable_keys(kind: type[Job], values: dict[str, Any]) -> set[Key]:
+    declared = kind.changeable_params
+    names = [declared] if isinstance(declared, str) else declared  # ("a") is easily typed for ("a",)
+    for name in names:
+        if name.partition(".")[0] not in values:
+            raise UserError(f"{kind.__name__}.changeable_params: there is no param {name!r}. {suggestion(name, values)}")
+    return {tuple(name.split(".")) for name in names}
 
 
 def _once(key: list[Any], compute: Any) -> Any:

@@ -238,7 +238,7 @@ def test_scaling_keeps_the_batch_per_rank_and_the_samples_seen(load):
 
 @pytest.mark.parametrize(
     "change",
-    ["job=c:D", "params.width=2", "train.batch_size=2", "train.seed=1", "train.steps=9", "optimizers.default.lr=1"],
+    ["job=c:D", "params.width=2", "train.batch_size=2", "train.seed=1", "train.steps=9", "optimizers.default.name=sgd"],
 )
 def test_harmful_changes_are_refused_by_name(load, change):
     old = load("train: {steps: 5}\nparams: {width: 1}")

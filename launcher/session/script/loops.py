@@ -1,6 +1,6 @@
 """The two shapes of a Session's loop in a run: steps, and epochs of batches."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
@@ -35,6 +35,10 @@ class _Loop:
         finally:
             self.rank.leave_loop()
 
+    def _begin_training(self, total_steps: int | None, collect: Callable[[], State]) -> None:
+        self.rank.begin(total_steps, collect)
+        self.rank.steer(self.objects.optimizers, self.objects.stateful.values())
+
     def _restore_random_state(self, generators: Mapping[str, Any]) -> None:
         if self.state.saved_random:
             set_random_state(self.state.saved_random, generators)
@@ -57,7 +61,7 @@ class StepLoop(_Loop):
             if self.state.saved_loop:
                 for loader in self.objects.loaders.values():
                     loader.state_dict()  # makes a StatefulDataLoader draw its seed now, and not within the step
-            rank.begin(total, self._collect)
+            self._begin_training(total, self._collect)
             self._restore_random_state(self.objects.generators)
             for step in numbers(first, total):
                 yield step
@@ -142,7 +146,7 @@ class EpochLoop(_Loop):
             )
         if state.saved_loop and state.saved_loop["batches_done"] and not state.saved_epoch:
             rank.progress.remark(f"On another number of ranks, epoch {epoch.number} starts again.")
-        rank.begin(self._total_steps(epoch, loader), self._collect)
+        self._begin_training(self._total_steps(epoch, loader), self._collect)
         return batches
 
     def _end_epoch(self) -> None:

@@ -7,7 +7,7 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -18,6 +18,7 @@ from launcher.config.schema import Command, Config, Resources
 from launcher.errors import UserError
 from launcher.runs import protocol
 from launcher.runs.directory import Run
+from launcher.runs.files import write_json
 from launcher.session import checkpoints
 from launcher.session.attempt import RankAttempt
 from launcher.session.failures import RanksApart
@@ -26,6 +27,7 @@ from launcher.session.rank import RankSession
 from launcher.session.script.means import Means, Sums, as_floats, means_of
 from launcher.session.script.peers import Peers, place_in_script
 from launcher.session.script.schedule import Schedule
+from launcher.session.script.steering import SteeredOptimizer
 from launcher.session.signals import StopSignals, keeper_has_sent_term
 
 WRITE_SECONDS = 1.0  # lines that come faster are written together
@@ -124,6 +126,16 @@ class ScriptRank:
         self._state, self._schedule = state, Schedule(self.config, self.step)
         self._last_write = (self.step, time.perf_counter())
         self.has_begun = True
+
+    def steer(self, optimizers: Mapping[str, Any], schedulers: Collection[Any]) -> None:
+        """Call it once they are restored. A single optimizer is called `default`, as a Job's is."""
+        named = dict(zip(["default"], optimizers.values(), strict=True)) if len(optimizers) == 1 else optimizers
+        steered = [SteeredOptimizer(name, optimizer, schedulers) for name, optimizer in named.items()]
+        if self.peers.is_first:
+            write_json(self.run.script_optimizers, {each.name: each.settings() for each in steered}, durable=False)
+        for each in steered:
+            if self.config.command and (wanted := self.config.command.optimizers.get(each.name)):
+                each.apply(wanted.model_dump(mode="json"), self.progress.remark)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Adds to the means of the next line."""

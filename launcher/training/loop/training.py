@@ -51,7 +51,7 @@ class Training:
         job.progress = self.feed.progress(self.state.step)
 
     def _restore_updates(self, saved: dict[str, Any]) -> None:
-        self.optimizers.load_state_dict(saved["optimizers"])
+        self.optimizers.restore(saved)
         self.stepper.load_state_dict(saved)
         total_steps = self.feed.total_steps
         if total_steps != Progress(*saved["progress"]).total_steps:  # the user has asked for another length

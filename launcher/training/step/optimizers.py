@@ -1,5 +1,6 @@
 """Gives each of a job's parameters to one optimizer, also those that it makes or unfreezes later."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,12 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.config import schema
 from launcher.config.schema import Config
+from launcher.config.validation import parse
 from launcher.errors import UserError, suggestion
-from launcher.training.job import Job
+from launcher.training.job import Job, Progress
 from launcher.training.names import listed
 from launcher.training.settings import SettingError
 from launcher.training.step.group import Group
+from launcher.training.step.steering import steer
+
+log = logging.getLogger(__name__)
 
 
 class Optimizers:
@@ -22,8 +28,8 @@ class Optimizers:
         """`members` are a checkpoint's: the names in each group, in the order of its optimizer's state."""
         # A schedule goes on even when a step that was not finite has been skipped.
         warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler.step\(\)` before")
-        self._job = job
         *_, total_steps, steps_per_epoch = job.progress
+        self._job, self._settings, self._total_steps = job, config.optimizers, total_steps
         try:
             wanted = self._ask_job()
             check_group_names(config, wanted)
@@ -92,9 +98,21 @@ class Optimizers:
     def state_dict(self) -> dict[str, Any]:
         return {name: group.state_dict() for name, group in self.groups.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """From a checkpoint, with what `resume` has changed since. Call it once, before any step."""
+        has_new_length = Progress(*saved["progress"]).total_steps != self._total_steps
         for name, group in self.groups.items():
-            group.load_state_dict(state[name])
+            state, new = saved["optimizers"][name], self._settings[name]
+            old = parse(schema.Optimizer, saved["config"]["optimizers"][name])
+            if old == new and not (has_new_length and new.schedule.spans_the_run):
+                group.load_state_dict(state)
+                continue
+            try:
+                steer(group, state, old, new, saved["step"])
+            except SettingError as error:
+                raise UserError(f"optimizers.{name}.{error}") from None
+            before, after = state["optimizer"]["param_groups"][0]["lr"], group.optimizer.param_groups[0]["lr"]
+            log.info("optimizers.%s has new settings. Its rate goes from %.4g to %.4g.", name, before, after)
 
     def _ask_job(self) -> dict[str, list[nn.Parameter]]:
         groups = {name: _as_list(name, members) for name, members in self._job.parameter_groups().items()}
