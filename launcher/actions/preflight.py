@@ -8,17 +8,22 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from launcher.config.interpreter import search_path
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.errors import UserError
+from launcher.runs.snapshot import SameSnapshots
 
 # Short-lived and nearly all imports, which are a third quicker without the garbage collector.
 _PROGRAM = "import gc; gc.disable(); from launcher.training.preflight import main; main()"
 
 
 def run_preflight(requests: Sequence[PreflightRequest]) -> list[PreflightReply]:
-    code, reply = _run(pickle.dumps(requests))
+    snapshots = SameSnapshots()  # or a sweep's code would be imported once for each run
+    code, reply = _run(
+        pickle.dumps([replace(each, code=each.code and snapshots.first_like(each.code)) for each in requests])
+    )
     if code or not reply:
         raise UserError(
             f"Python ended with code {code} while importing {requests[0].config.job}. Try importing it yourself."

@@ -31,6 +31,7 @@ class _Echo:
         self.told = {attempt.number for attempt in read_history(run).attempts if attempt.action}
 
     def __call__(self) -> None:
+        sys.stdout.writelines(self.tail.pieces())
         print(self.read(), end="", flush=True)
 
     def read(self) -> str:
@@ -104,7 +105,7 @@ def print_log(run: Run, rank: int, keep_going: bool) -> None:
     if keep_going:
         _follow_log(run, rank, from_end=False)
     else:
-        sys.stdout.write(Tail(run.rank_log(rank)).read())
+        sys.stdout.writelines(Tail(run.rank_log(rank)).pieces())
     if not run.rank_log(rank).exists():
         status = status_of(run)
         submission = status.history.submissions[-1] if status.history.submissions else None

@@ -105,7 +105,7 @@ class LauncherCallback(TrainerCallback):
     def _unpack(self, rank: ScriptRank) -> tuple[str | None, list[Any] | None]:
         """The folder to resume from, and the training's result if it has ended."""
         _clear_staging(rank)
-        if (saved := rank.load(mapped=True)) is None:
+        if (saved := rank.load()) is None:
             return None, None
         folder = _staging(rank) / "resume"
         rank.peers.from_first(lambda: _write_files(folder, saved["files"]))

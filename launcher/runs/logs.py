@@ -4,9 +4,12 @@ import codecs
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 DEBUGGER_PROMPT = ("(Pdb) ", "ipdb> ")
+PIECE_BYTES = 2**20
 
 
 def log_plainly(level: int = logging.INFO) -> None:
@@ -35,3 +38,12 @@ class Tail:
             return ""
         self._position += len(data)
         return self._decoder.decode(data)
+
+    def pieces(self) -> Iterator[str]:
+        """All that is new, a little at a time. It ends even if the file grows faster than it is read."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            end = file.seek(0, os.SEEK_END)
+            file.seek(self._position)
+            while self._position < end and (data := file.read(PIECE_BYTES)):
+                self._position += len(data)
+                yield self._decoder.decode(data)

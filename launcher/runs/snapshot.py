@@ -1,5 +1,6 @@
 """A copy of the user's code, so that later edits do not reach a run that is already queued."""
 
+import hashlib
 import json
 import os
 import platform
@@ -58,6 +59,31 @@ def remarks_on(code: Path) -> list[str]:
         return json.loads((code / redirect.ORIGINS).read_bytes())["remarks"]
     except FileNotFoundError:
         return []
+
+
+class SameSnapshots:
+    """Gives one folder for all the snapshots that hold the same code, as those of a sweep do."""
+
+    def __init__(self) -> None:
+        self._by_inode: dict[tuple[int, int], Path] = {}
+        self._by_content: dict[bytes, Path] = {}
+
+    def first_like(self, code: Path) -> Path:
+        try:
+            mark = (code / ".environment.json").stat()
+        except FileNotFoundError:
+            return code
+        if (inode := (mark.st_dev, mark.st_ino)) not in self._by_inode:  # linked copies need not be read
+            self._by_inode[inode] = self._by_content.setdefault(_digest(code), code)
+        return self._by_inode[inode]
+
+
+def _digest(code: Path) -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted(code.rglob("*.py")):
+        if path.is_file():
+            digest.update(bytes(path.relative_to(code)) + hashlib.sha256(path.read_bytes()).digest())
+    return digest.digest()
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:

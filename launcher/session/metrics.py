@@ -1,7 +1,6 @@
 """metrics.jsonl, the previews and TensorBoard. They show each step once, however often it was run."""
 
 import io
-import json
 import math
 import os
 import re
@@ -13,7 +12,8 @@ import torch
 
 from launcher.errors import UserError
 from launcher.runs.directory import Run
-from launcher.runs.files import publishing, read_records
+from launcher.runs.files import publishing
+from launcher.runs.metrics import as_line, drop_steps_from
 
 
 class MetricsWriter:
@@ -22,12 +22,7 @@ class MetricsWriter:
         from torch.utils.tensorboard import SummaryWriter  # slow, and only rank 0 needs it
 
         self._run = run
-        kept = [record for record in read_records(run.metrics) if record["step"] < first_step]
-        with publishing(run.metrics, durable=False) as file:
-            file.writelines(map(_line_of, kept))
-        self._last = kept[-1] if kept else {}
-        self.latest: dict[str, float | None] = {key: value for record in kept for key, value in record.items()}
-        self.latest.pop("step", None)
+        self._last, self.latest = drop_steps_from(run, first_step)
         # Unbuffered, so that a kill loses nothing and a forked loader worker has nothing to flush.
         self._lines = run.metrics.open("ab", buffering=0)
         self._board = SummaryWriter(
@@ -46,11 +41,11 @@ class MetricsWriter:
         """More values for the step of the last line are merged into that line."""
         finite = finite_or_none(values)
         if self._last.get("step") == step:
-            self._lines.truncate(self._lines.seek(0, os.SEEK_END) - len(_line_of(self._last)))
+            self._lines.truncate(self._lines.seek(0, os.SEEK_END) - len(as_line(self._last)))
         else:
             self._last = {"step": step}
         self._last |= finite
-        self._lines.write(_line_of(self._last))
+        self._lines.write(as_line(self._last))
         self.latest |= finite
         for name, value in values.items():
             self._board.add_scalar(name, value, step)
@@ -70,10 +65,6 @@ class MetricsWriter:
     def close(self) -> None:
         self._lines.close()
         self._board.close()
-
-
-def _line_of(record: Mapping[str, Any]) -> bytes:
-    return json.dumps(record).encode() + b"\n"
 
 
 def finite_or_none(values: Mapping[str, float]) -> dict[str, float | None]:

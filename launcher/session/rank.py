@@ -15,6 +15,7 @@ from launcher.session import checkpoints
 from launcher.session.attempt import RankAttempt
 from launcher.session.checkpoint_writer import CheckpointWriter
 from launcher.session.identity import check_identity
+from launcher.session.mapping import MappedCheckpoints
 from launcher.session.metrics import MetricsWriter, finite_or_none
 from launcher.session.progress import BeatOnLog, ProgressReporter
 from launcher.session.stopwatch import Stopwatch
@@ -37,24 +38,26 @@ class RankSession:
         self._beat_on_log = BeatOnLog(heartbeat)
         if beat_on_log:  # not in a script, whose logging.basicConfig() would then do nothing
             logging.getLogger().addHandler(self._beat_on_log)
+        self.mapped = MappedCheckpoints()
         self._metrics: MetricsWriter | None = None
         self._writer: CheckpointWriter | None = None
         self._last_save = time.monotonic()
 
-    def load_checkpoint(self, mapped: bool = False) -> dict[str, Any] | None:
-        """The newest whole one, or None for a run that has never saved."""
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        """The newest whole one, or None for a run that has never saved. Let go of it before `begin`."""
         path, remarks = self.world.from_first(lambda: checkpoints.checkpoint_to_resume(self.run))
         for remark in remarks:
             self.progress.remark(remark)
         if path is None:
             return None
-        state = checkpoints.load(path, mapped)
+        state = self.mapped.load(path)
         log.info("Loaded %s.", path)
         return state
 
     def begin(self, step: int, total_steps: int | None, first_step_to_log: int) -> None:
         """Ends the start-up. `step` counts the finished steps."""
         self.signals.received()  # takes back the handlers that the start-up has replaced
+        self.mapped.release()
         if self.world.is_first:
             check_identity(self.run, self.identity)
             self._metrics = MetricsWriter(self.run, self.attempt, first_step_to_log)

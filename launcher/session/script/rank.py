@@ -18,7 +18,6 @@ from launcher.config.schema import Command, Config, Resources
 from launcher.errors import UserError
 from launcher.runs import protocol
 from launcher.runs.directory import Run
-from launcher.session import checkpoints
 from launcher.session.attempt import RankAttempt
 from launcher.session.failures import RanksApart
 from launcher.session.plain_state import as_plain
@@ -84,9 +83,9 @@ class ScriptRank:
             print(f"launcher saves nothing: this is not `launcher run`, and {protocol.RUN} is unset.", file=sys.stderr)
         return None
 
-    def load(self, mapped: bool = False) -> dict[str, Any] | None:
+    def load(self) -> dict[str, Any] | None:
         """The newest whole checkpoint, or None for a run that has never saved."""
-        saved = self._session.load_checkpoint(mapped)
+        saved = self._session.load_checkpoint()
         if saved is None:
             return None
         self.step = saved["step"]
@@ -99,7 +98,7 @@ class ScriptRank:
         return saved
 
     def load_again(self) -> dict[str, Any]:
-        return checkpoints.load(self.checkpoint)
+        return self._session.mapped.load(self.checkpoint)
 
     @property
     def checkpoint(self) -> Path:

@@ -59,10 +59,10 @@ class IndexedFeed:
         return describe_data(self._job, self._dataset, self._train.workers)
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"computes_shuffle": True} if self._sampler.computes_shuffle else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        self._sampler.computes_shuffle = "computes_shuffle" in state  # the first release listed any number of samples
 
     def close(self) -> None:
         self._loader.close()

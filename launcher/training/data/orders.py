@@ -7,19 +7,22 @@ from torch.utils.data import Dataset
 
 from launcher.config.schema import Train
 from launcher.errors import UserError
+from launcher.training.data.shuffle import ComputedShuffle
 from launcher.training.job import Job
 
 # RandomState's stream is frozen, so a newer NumPy resumes with the same order.
-Order = Callable[[np.random.RandomState], np.ndarray]
+Order = Callable[[np.random.RandomState], np.ndarray | range | ComputedShuffle]
+
+MOST_SAMPLES_LISTED = 2**24  # in a shuffled order. Stored runs depend on this number
 
 _BATCHES_SORTED_TOGETHER = 50  # more would pad less, but repeat the same batches in every epoch
 
 
 def order_of(job: Job, dataset: Dataset, samples: int, train: Train) -> Order:
     if train.order == "shuffled":
-        return lambda random: random.permutation(samples)
+        return lambda random: listed_shuffle(samples, random)
     if train.order == "fixed":
-        return lambda random: np.arange(samples)
+        return lambda random: range(samples)
     keys = np.asarray(job.order_by(dataset))
     if keys.shape != (samples,):
         raise UserError(f"order_by() returned the shape {keys.shape}. Return one value for each of {samples} samples.")
@@ -32,6 +35,13 @@ def order_of(job: Job, dataset: Dataset, samples: int, train: Train) -> Order:
         raise UserError("train.order=weighted needs weights from order_by() that are finite, at least 0 and not all 0.")
     chances = keys.astype(np.float64) / keys.sum(dtype=np.float64)
     return lambda random: random.choice(samples, samples, p=chances)
+
+
+def listed_shuffle(samples: int, random: np.random.RandomState) -> np.ndarray:
+    """`random.permutation(samples)`, in half the memory."""
+    order = np.arange(samples, dtype=np.uint32 if samples <= 2**32 else np.int64)
+    random.shuffle(order)
+    return order
 
 
 def _by_length(lengths: np.ndarray, train: Train, random: np.random.RandomState) -> np.ndarray:

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from launcher.config.schema import Train
 from launcher.errors import UserError
-from launcher.training.data.orders import Order
+from launcher.training.data.orders import MOST_SAMPLES_LISTED, Order, listed_shuffle
+from launcher.training.data.shuffle import ComputedShuffle
 from launcher.training.seeding import Use, mix
 
 
@@ -51,7 +52,8 @@ class StepSampler(DistributedSampler[Request]):
         super().__init__(dataset, ranks, rank, seed=train.seed, drop_last=train.drop_last)
         self.samples, self.batch_size = size_of(dataset, "train_data()"), train.batch_size
         self.steps_per_epoch = train.steps_per_epoch(self.samples)
-        self._order = order or (lambda random: random.permutation(self.samples))
+        self._order = order or (lambda random: listed_shuffle(self.samples, random))
+        self.computes_shuffle = train.order == "shuffled" and self.samples > MOST_SAMPLES_LISTED
         last = min(self.batch_size, self.samples - (self.steps_per_epoch - 1) * self.batch_size)
         self._pieces, self._last_pieces = (pieces_of_step(size, train, rank, ranks) for size in (self.batch_size, last))
         self.start_step = 0
@@ -65,10 +67,12 @@ class StepSampler(DistributedSampler[Request]):
         for step in count(self.start_step) if self.stop_step is None else range(self.start_step, self.stop_step):
             epoch, batch = divmod(step, self.steps_per_epoch)
             if order is None or batch == 0:
-                order = self._order(np.random.RandomState(mix(self.seed, Use.ORDER, epoch)))
+                order = None  # frees the last epoch's list before the next is made
+                random = np.random.RandomState(mix(self.seed, Use.ORDER, epoch))
+                order = ComputedShuffle(self.samples, random) if self.computes_shuffle else self._order(random)
             first = batch * self.batch_size
             for samples, _ in self.pieces_of(step):
-                indices = order[first + samples.start : first + samples.stop].tolist()
+                indices = np.asarray(order[first + samples.start : first + samples.stop]).tolist()
                 yield Request(step * self.batch_size + samples.start, indices)
 
 

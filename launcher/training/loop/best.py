@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.config.schema import Checkpoint
 from launcher.runs.directory import Run
-from launcher.runs.files import read_records
+from launcher.runs.metrics import read_metrics
 from launcher.training.loop.state import LoopState
 
 
@@ -30,6 +30,6 @@ def choose_again(state: LoopState, settings: Checkpoint, run: Run) -> None:
     """Among the checkpoints that the run still has."""
     kept = {step for step in run.checkpoint_steps() if step <= state.step}
     state.best_step = state.best_value = None
-    for record in read_records(run.metrics):
+    for record in read_metrics(run, settings.best):
         if record["step"] in kept:
             note_results(state, record["step"], record, settings)

@@ -19,7 +19,7 @@ from launcher.training.weights.parts import WEIGHTS
 class Evaluation:
     def __init__(self, session: RankSession, cleanup: ExitStack) -> None:
         self._session = session
-        saved = session.load_checkpoint(mapped=True)
+        saved = session.load_checkpoint()
         self._model = model = Model(session)
         with session.world.first_goes_first():
             self._validator = Validator(model.job, session)

@@ -12,14 +12,13 @@ from launcher.training.loop.tracing import Tracer
 from launcher.training.loop.training import Training
 from launcher.training.loop.validating import ALL_SIGNALS, STOP_REQUESTS, expected_results, validate
 from launcher.training.model.building import set_progress
-from launcher.training.model.model import is_sharding
 from launcher.training.validation.validator import Results
 
 
 class Loop:
     def __init__(self, session: RankSession, cleanup: ExitStack) -> None:
         self._session, self._config = session, session.config
-        saved = session.load_checkpoint(mapped=is_sharding(session))
+        saved = session.load_checkpoint()
         self._training = training = Training(session, saved, cleanup)
         self._state, self._hooks = training.state, training.model.hooks
         self._log = TrainingLog(session, training)

@@ -41,6 +41,8 @@ class Training:
                 session.progress.remark(remark)
             model.restore(saved, lambda: dataset)
             self.feed.load_state_dict(saved.get("feed", {}))
+        elif session.identity is None and isinstance(self.feed, IndexedFeed):
+            self.feed.load_state_dict({})  # the first release has queued it, so it keeps that release's order
         self.optimizers = Optimizers(job, config, session.run.code(), saved and saved.get("group_members"))
         self.has_new_shards = not saved or saved.get("world_size") != world.size
         self.stepper = Stepper(session, model, self.optimizers, self.has_new_shards)

@@ -1,0 +1,97 @@
+"""Reads metrics.jsonl, which may have millions of lines, and is never held whole."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import msgspec
+
+from launcher.runs.directory import Run
+from launcher.runs.files import Record
+from launcher.runs.history import read_history
+
+Values = dict[str, float | None]  # by name; None for one that is not finite
+
+BLOCK_BYTES = 2**18
+
+
+def read_metrics(run: Run, name: str | None = None) -> Iterator[Record]:
+    """Each line that has a step. With `name`, only those that hold it, which is quicker."""
+    wanted = json.dumps(name).encode() if name and name.isascii() else b""
+    try:
+        file = run.metrics.open("rb")
+    except FileNotFoundError:
+        return
+    with file:
+        for line in file:
+            if wanted in line and (record := _parse(line)) and (name is None or name in record):
+                yield record
+
+
+def as_line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def drop_steps_from(run: Run, first_step: int) -> tuple[Record, Values]:
+    """Cuts the file off before `first_step`. Returns its last line, and the latest value of each name.
+
+    The values that the last attempt has reported spare reading more than the file's end.
+    """
+    reported = next((attempt.metrics for attempt in reversed(read_history(run).attempts) if attempt.metrics), {})
+    last: Record = {}
+    latest: Record = {}
+    dropped: set[str] = set()
+    with run.metrics.open("a+b") as file:
+        start, last_line = 0, b""
+        for offset, line in _lines_backwards(file):
+            if (record := _parse(line)) is None:
+                continue
+            if record["step"] >= first_step and not last:
+                dropped.update(record)
+                continue
+            if not last:
+                last, start, last_line = record, offset, line
+            latest = record | latest
+            # The report may be a moment older than the file, so one block is read in any case.
+            if reported and start - offset > BLOCK_BYTES and dropped <= latest.keys():
+                break
+        if last and last_line != as_line(last):  # the writer must know its length, to add values to it
+            file.truncate(start)
+            file.write(as_line(last))
+        else:
+            file.truncate(start + len(last_line))
+    values = reported | latest
+    return last, {name: values[name] for name in values if name != "step" and (name in latest or name not in dropped)}
+
+
+def finite(value: Any) -> float | None:
+    """None for anything but a finite number. A command that writes the file itself may put anything there."""
+    return value if type(value) in (int, float) and -math.inf < value < math.inf else None
+
+
+def _parse(line: bytes) -> Record | None:
+    """None for half a line, as a writer that was killed may leave."""
+    try:
+        record = msgspec.json.decode(line)
+    except ValueError:
+        try:
+            record = json.loads(line)  # several times slower, but it takes the NaN that a command may write
+        except ValueError:
+            return None
+    return record if isinstance(record, dict) and finite(record.get("step")) is not None else None
+
+
+def _lines_backwards(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each with its offset."""
+    position = offset = file.seek(0, os.SEEK_END)
+    unfinished = b""
+    while position:
+        size = min(position, BLOCK_BYTES)
+        position = file.seek(position - size)
+        lines = (file.read(size) + unfinished).splitlines(keepends=True)
+        unfinished = lines.pop(0) if position else b""
+        for line in reversed(lines):
+            offset -= len(line)
+            yield offset, line
