@@ -20,10 +20,7 @@ _PROGRAM = "import gc; gc.disable(); from launcher.training.preflight import mai
 
 
 def run_preflight(requests: Sequence[PreflightRequest]) -> list[PreflightReply]:
-    snapshots = SameSnapshots()  # or a sweep's code would be imported once for each run
-    code, reply = _run(
-        pickle.dumps([replace(each, code=each.code and snapshots.first_like(each.code)) for each in requests])
-    )
+    code, reply = _run(requests)
     if code or not reply:
         raise UserError(
             f"Python ended with code {code} while importing {requests[0].config.job}. Try importing it yourself."
@@ -34,16 +31,18 @@ def run_preflight(requests: Sequence[PreflightRequest]) -> list[PreflightReply]:
     return result
 
 
-def _run(request: bytes) -> tuple[int, bytes]:
+def _run(requests: Sequence[PreflightRequest]) -> tuple[int, bytes]:
     """Importing a job may start processes, such as a Manager. They would hold a pipe open, and must end with it."""
     command = [sys.executable, "-B", "-P", "-c", _PROGRAM]
-    with tempfile.TemporaryFile() as reply:
+    snapshots = SameSnapshots()  # or a sweep's code would be imported once for each run
+    with tempfile.TemporaryFile() as questions, tempfile.TemporaryFile() as reply:
+        for request in requests:  # one by one, so that the process never holds a whole sweep
+            pickle.dump(replace(request, code=request.code and snapshots.first_like(request.code)), questions)
+        questions.seek(0)
         environment = os.environ | search_path()
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=reply, env=environment, start_new_session=True
-        )
+        process = subprocess.Popen(command, stdin=questions, stdout=reply, env=environment, start_new_session=True)
         try:
-            process.communicate(request)
+            process.wait()
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """The checks that need the job's code. They run in a process of their own, so that `submit` imports none of it."""
 
+import gc
 import json
 import os
 import pickle
@@ -68,7 +69,8 @@ def answer(request: PreflightRequest) -> PreflightReply:
         _check_same_data(kind(params), Run(request.resumes))
     gpus = torch.cuda.device_count() if config.resources.local else 0
     modules = _once(["modules", sys.path], editable_modules)
-    return PreflightReply(values, set(paths), samples, _sources(config), gpus, modules)
+    sources = _once(["sources", list(map(str, config.named_files())), len(sys.modules)], lambda: _sources(config))
+    return PreflightReply(values, set(paths), samples, sources, gpus, modules)
 
 
 def _once(key: list[Any], compute: Any) -> Any:
@@ -158,12 +160,22 @@ def _in_user_code(error: BaseException) -> str:
     return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
 
 
+def _requests() -> Iterator[PreflightRequest]:
+    with open(os.dup(0), "rb") as file:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the job's code must not read them
+        while file.peek():
+            yield pickle.load(file)
+            if not gc.isenabled():  # it was off for the imports
+                gc.freeze()
+                gc.enable()
+
+
 def main() -> None:
     reply = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the job prints must not get into the reply
     result: list[PreflightReply] | UserError
     try:
-        result = [answer(request) for request in pickle.load(sys.stdin.buffer)]
+        result = [answer(request) for request in _requests()]
     except UserError as error:
         result = UserError(str(error))
     except (Exception, SystemExit) as error:
