@@ -1,0 +1,37 @@
+"""Keeps keys and tokens out of the run directory, which people share and copy."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from launcher.config.schema import Config
+from launcher.config.section import Key, leaves
+
+HIDDEN = "[hidden]"
+
+_SECRET = r"(?:\w*_)?(?:api_?key|access_key|secret_key|token|password|secret)"
+_NAME = re.compile(_SECRET, re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)(?!\$)[^/\s]+(?=@)")
+# In shell lines. A value that the shell looks up is not stored.
+_TYPED = re.compile(rf"""(?:\b{_SECRET}=|\bwandb login (?:-\S+ )*|\bBearer )["']?\w{{8}}""", re.IGNORECASE)
+_SHORTEST = 8  # a shorter value, such as 1 or false, would be found everywhere
+
+
+def without_secrets(text: str) -> str:
+    for value in sorted(_secret_values(), key=len, reverse=True):
+        text = text.replace(value, HIDDEN)
+    return _PASSWORD_IN_URL.sub(rf"\1{HIDDEN}", text)
+
+
+def keys_with_secrets(config: Config) -> Iterator[Key]:
+    """Where the settings for loggers, notices, the batch script or the command hold one."""
+    sections = config.model_dump(mode="json", include={"loggers", "notify", "slurm", "command"})
+    for key, value in leaves(sections):
+        if isinstance(value, str) and value and not value.startswith(os.sep):
+            is_named = _NAME.fullmatch(str(key[-1])) and len(value) >= _SHORTEST
+            if is_named or _TYPED.search(value) or without_secrets(value) != value:
+                yield key
+
+
+def _secret_values() -> set[str]:
+    return {value for name, value in os.environ.items() if _NAME.fullmatch(name) and len(value) >= _SHORTEST}

@@ -1,0 +1,67 @@
+"""Weights & Biases."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from launcher.errors import UserError
+from launcher.runs.directory import SWEEP_FILE
+from launcher.runs.logger import LoggedRun, Logger
+
+# These would describe the process that delivers, not the training.
+_LEFT_OUT = {"console": "off", "x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False}
+
+
+class Wandb(Logger):
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        mode: str | None = None,
+    ) -> None:
+        if not ((spec := find_spec("wandb")) and spec.origin):  # a folder of its logs has none
+            raise UserError("wandb is not installed. Run: pip install 'submitit-launcher[wandb]'")
+        if mode not in (None, "online", "offline"):
+            raise UserError("mode is online or offline.")
+        if not isinstance(tags, list | None):
+            raise UserError("tags is a list, such as [baseline].")
+        texts = {"project": project, "entity": entity, "group": group, "mode": mode}
+        self._options: dict[str, Any] = {name: str(value) for name, value in texts.items() if value is not None}
+        self._options["tags"] = tags and list(map(str, tags))
+
+    def start(self, run: LoggedRun) -> int | None:
+        os.environ["WANDB_ERROR_REPORTING"] = "false"
+        os.environ.pop("WANDB_SERVICE", None)  # that of a script which has submitted the run
+        import wandb
+
+        sweep = run.path.parent.name if (run.path.parent / SWEEP_FILE).exists() else None
+        self._run = wandb.init(
+            **{"group": sweep, **self._options},
+            id=run.id,
+            name=run.name,
+            dir=run.folder,
+            resume="allow",
+            reinit="finish_previous",
+            settings=wandb.Settings(**_LEFT_OUT, disable_git=True, save_code=False),  # type: ignore[arg-type]
+        )
+        self._run.config.update(dict(run.settings), allow_val_change=True)
+        self._step = self._run.step
+        return None if self._run.offline else self._step - 1
+
+    def scalars(self, step: int, values: Mapping[str, Any]) -> None:
+        self._step = max(self._step, step)  # it drops what comes for a step that it has closed
+        self._run.log(dict(values), step=self._step)
+
+    def picture(self, step: int, name: str, pixels: Any) -> None:
+        import wandb
+        from PIL import Image
+
+        self.scalars(step, {name: wandb.Image(Image.fromarray(pixels))})
+
+    def close(self, state: str) -> None:
+        if state == "stopped":
+            self._run.mark_preempting()
+        self._run.finish(exit_code=0 if state == "completed" else 1)
