@@ -4,6 +4,7 @@ from typing import Any
 
 from launcher.config.schema import RATE_ARGUMENTS, Config
 from launcher.config.validation import parse
+from launcher.errors import UserError
 
 _STEP_ARGUMENTS = ("milestones", "T_max", "T_0", "step_size", "total_iters", "decay_steps")  # of schedules
 
@@ -11,6 +12,11 @@ _STEP_ARGUMENTS = ("milestones", "T_max", "T_0", "step_size", "total_iters", "de
 def scaled(config: Config) -> tuple[Config, str | None]:
     """The config for its ranks, keeping the batch per rank and the samples seen, and a line for the plan."""
     tuned, ranks = config.scaling.tuned_for_ranks, config.resources.ranks
+    if config.scaling.enabled and config.resources.is_a_range:
+        raise UserError(
+            f"scaling.enabled fits the batch to one number of ranks, and --nodes {config.resources.nodes} has several. "
+            "Ask for one number of nodes, or set scaling.enabled=false and train.batch_size."
+        )
     if tuned is None or tuned == ranks:
         return config, None
     if not config.scaling.enabled:
