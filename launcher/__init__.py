@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from launcher.actions.scripting import create, resume, submit
     from launcher.actions.shards import map_shards
     from launcher.errors import UserError
+    from launcher.runs.logger import Logger
     from launcher.session.script.session import Session
     from launcher.training.callbacks import Callback
     from launcher.training.dynamic_batch import DynamicBatchSize
@@ -19,6 +20,7 @@ __all__ = [
     "Callback",
     "DynamicBatchSize",
     "Job",
+    "Logger",
     "Output",
     "Progress",
     "Session",
@@ -39,6 +41,7 @@ _HOMES = {
     "Callback": "training.callbacks",
     "DynamicBatchSize": "training.dynamic_batch",
     "Job": "training.job",
+    "Logger": "runs.logger",
     "Output": "training.job",
     "Progress": "training.job",
     "Session": "session.script.session",

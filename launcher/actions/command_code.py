@@ -68,6 +68,8 @@ def command_sources(configs: Sequence[Config]) -> Sources:
         sources.add(script, f"{place}/{script.name}")
         if re.search(rb"PYTHONPATH=(?!.*\$\{?PYTHONPATH)", script.read_bytes()) and script.suffix != ".py":
             sources.remarks.append(f"{script.name} replaces PYTHONPATH, so edits reach the run. Keep $PYTHONPATH in it")
+    for file in {file for config in configs for file in config.named_files()} - set(sources.files.values()):
+        sources.add(file, file.name)
     text = " ".join(word for words in commands for word in words)
     if re.search(r"PYTHONPATH=(?!.*\$\{?PYTHONPATH)", text):
         sources.remarks.append("the command replaces PYTHONPATH, so edits may reach the run. Export it beforehand")

@@ -7,18 +7,22 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 
 from launcher.actions.planning import Plan, PlannedRun
+from launcher.config.schema import Config
 from launcher.errors import UserError
+from launcher.runs.adoption import adopt_checkpoint
 from launcher.runs.changes import inherit_settings
 from launcher.runs.directory import SWEEP_FILE, Run, write_config
 from launcher.runs.events import record_event
 from launcher.runs.files import write_json
 from launcher.runs.protocol import Queued, Withdrawn
-from launcher.runs.snapshot import link_or_copy, share_snapshot, take_snapshot
+from launcher.runs.snapshot import share_snapshot, take_snapshot
 from launcher.runs.sources import Sources
+from launcher.runs.waits import write_wait
 from launcher.slurm import commands
 from launcher.slurm.batch import executor_for
 from launcher.slurm.executor import MAX_ARRAY_TASKS, Executor, require_slurm
 from launcher.slurm.status import status_of
+from launcher.slurm.waiting import wait_here
 from launcher.supervisor.claims import claim
 from launcher.supervisor.local import LocalRanks
 from launcher.supervisor.program import program_of
@@ -65,6 +69,8 @@ def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | 
             run = planned.run
             if run.identity() != identities[run] or run.submission_file(numbers[run], "cancel").exists():
                 continue
+            if not wait_here(run, numbers[run]):
+                continue
             with display(run):
                 ranks = LocalRanks(run, planned.config)
                 supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config), ranks)
@@ -90,12 +96,20 @@ def _arrays(plan: Plan) -> list[tuple[Executor, list[PlannedRun]]]:
         )
     return [
         (
-            executor_for(members[0].config, plan.folder / "slurm", plan.folder.name),
+            executor_for(_with_dependency(members[0].config, plan.dependency), plan.folder / "slurm", plan.folder.name),
             members[start : start + MAX_ARRAY_TASKS],
         )
         for members in groups.values()
         for start in range(0, len(members), MAX_ARRAY_TASKS)
     ]
+
+
+def _with_dependency(config: Config, dependency: str | None) -> Config:
+    if dependency is None:
+        return config
+    own = config.slurm.sbatch.get("dependency")
+    sbatch = config.slurm.sbatch | {"dependency": f"{own},{dependency}" if own else dependency}
+    return config.model_copy(update={"slurm": config.slurm.model_copy(update={"sbatch": sbatch})})
 
 
 def _claim_all(plan: Plan, backend: str, undo: ExitStack) -> dict[Run, int]:
@@ -134,29 +148,15 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
         elif planned.parent:
             share_snapshot(planned.parent.code(), run.code())
         if planned.checkpoint:
-            _adopt_checkpoint(planned, planned.checkpoint)
+            adopt_checkpoint(run, planned.checkpoint, planned.checkpoint_step, with_best=planned.trains)
+        if planned.earlier_metrics and planned.earlier_metrics.exists():
+            shutil.copyfile(planned.earlier_metrics, run.metrics)  # the trainer drops the later steps
+        if planned.wait:
+            write_wait(run, planned.wait)
         if planned.parent and planned.trains:
             inherit_settings(run, planned.parent, planned.checkpoint_step)
     if plan.is_sweep:
         write_json(plan.folder / SWEEP_FILE, {"format": 1, "runs": [planned.run.name for planned in plan.runs]})
-
-
-def _adopt_checkpoint(planned: PlannedRun, checkpoint: Path) -> None:
-    """Linked or copied, since the old run may prune it at any time."""
-    adopted = {checkpoint: planned.run.checkpoint(planned.checkpoint_step)}
-    best = checkpoint.with_name("best.pt").resolve()
-    if planned.trains and best.is_file() and best.name < checkpoint.name:  # the names sort by step
-        adopted[best] = planned.run.checkpoints / best.name
-    for source, target in adopted.items():
-        link_or_copy(source, target)
-        planned.run.adoption_mark(target).touch()
-    parts = checkpoint.with_name(planned.run.checkpoint_parts.name)
-    if parts.is_dir():
-        shutil.copytree(
-            parts, planned.run.checkpoint_parts, copy_function=lambda *paths: link_or_copy(*map(Path, paths))
-        )
-    if planned.earlier_metrics and planned.earlier_metrics.exists():
-        shutil.copyfile(planned.earlier_metrics, planned.run.metrics)  # the trainer drops the later steps
 
 
 def _copy_code(sources: Sources, first_copy: Path | None, target: Path) -> Path:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.actions.drafts import Draft, draft
+from launcher.actions.loggers import check_loggers
 from launcher.actions.preflight import run_preflight
 from launcher.config.files import load_config
 from launcher.config.layers import Flags
@@ -20,10 +21,12 @@ from launcher.config.scaling import scaled
 from launcher.config.schema import Config
 from launcher.config.validation import absolute
 from launcher.errors import UserError
-from launcher.runs.directory import RUNS, Run, is_run
+from launcher.runs.directory import RUNS, Run, find_runs, is_run, locate
 from launcher.runs.sources import Sources, job_sources
+from launcher.runs.waits import Wait
 from launcher.slurm.batch import doubts_about_request
 from launcher.slurm.status import status_of
+from launcher.slurm.waiting import look
 from launcher.supervisor.claims import refuse_if_live
 from launcher.supervisor.status import Status
 
@@ -42,6 +45,7 @@ class PlannedRun:
     earlier_metrics: Path | None = None  # that a new run continues
     scaling: str | None = None
     trains: bool = True  # an evaluation does not
+    wait: Wait | None = None
 
     @property
     def total_steps(self) -> int | None:
@@ -55,6 +59,14 @@ class Plan:
     code: Sources | None = None  # to snapshot; None keeps the code that the runs have
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # what could not be checked
+    dependency: str | None = None  # for sbatch, from `wait_for`
+
+    def wait_for(self, wait: Wait | None) -> None:
+        """Raises if what its runs are to wait for has failed."""
+        if wait:
+            self.dependency = look(wait, since=time.time()).dependency
+            for planned in self.runs:
+                planned.wait = wait
 
     @property
     def is_sweep(self) -> bool:
@@ -68,6 +80,8 @@ class Plan:
     def warnings(self) -> list[str]:
         found = [*self.doubts, *(f"{remark}." for remark in (self.code.remarks if self.code else []))]
         found += [] if self.is_local else doubts_about_request(self.runs[0].config)
+        if self.is_local and self.runs[0].config.notify.mail:
+            found.append("notify.mail is sent by SLURM, so a run on this machine sends none. Use notify.command.")
         if not self.is_local and f"{self.folder}/".startswith(_NODE_LOCAL):
             found.append(
                 f"{self.folder} looks node-local, and the nodes must all see it. "
@@ -82,21 +96,33 @@ def plan_submit(
     flags: Flags,
     run_dir: str | Path | None,
     sweep: Sweep = (),
+    after: str | Path | None = None,
 ) -> Plan:
+    wait = wait_of(after)
     base, shared, variants = load_config(config), parse_overrides(overrides), parse_sweep(sweep)
     folder = new_folder(run_dir, RUNS, _name_of(config))
     drafts = [draft(base, [*shared, *variant], flags) for variant in variants]
     refuse_mixed_places(drafts)
     if drafts[0].config.command:
         raise drafts[0].tree.error(("command",), "`submit` takes a job. Start a command with `launcher run`.")
-    requests = [PreflightRequest(*each) for each in drafts]
+    check_loggers(drafts)
+    requests = [PreflightRequest(*each, awaited=wait and Path(wait.folder)) for each in drafts]
     replies = run_preflight(requests)
     plan = Plan(folder, [], code_of(requests, replies))
     for path, request, reply in zip(run_paths(folder, variants), requests, replies, strict=True):
         resolved, scaling = scaled(with_reply(request.config, reply))
         resolved.check_sizes(reply.samples)
         plan.runs.append(PlannedRun(Run(path), resolved, reply.samples, scaling=scaling))
+    plan.wait_for(wait)
     return plan
+
+
+def wait_of(after: str | Path | None) -> Wait | None:
+    """None if there is nothing to wait for any more."""
+    if after is None:
+        return None
+    wait = Wait(str(locate(after)), {str(run.path): run.identity() for run in find_runs(after)})
+    return wait if look(wait, since=time.time()).unfinished else None
 
 
 def refuse_mixed_places(drafts: Sequence[Draft]) -> None:

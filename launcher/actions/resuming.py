@@ -3,9 +3,12 @@
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from launcher.actions.command_code import check_command, command_sources
-from launcher.actions.drafts import draft_from_stored
-from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, with_reply
+from launcher.actions.drafts import Draft, draft_from_stored
+from launcher.actions.loggers import check_loggers
+from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, wait_of, with_reply
 from launcher.actions.preflight import run_preflight
 from launcher.actions.running import refuse_job_keys, with_watch_implied
 from launcher.actions.steering import check_steering, doubts_about_decay, for_a_script
@@ -13,11 +16,12 @@ from launcher.config.changes import changed_keys, refuse_harmful_changes
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, Overrides, parse_overrides
 from launcher.config.preflight import PreflightReply, PreflightRequest
-from launcher.config.schema import Config
+from launcher.config.schema import Config, Notify
 from launcher.config.section import leaves
 from launcher.config.stored import read_stored
 from launcher.errors import UserError, suggestion
 from launcher.runs.directory import RUNS, SWEEP_FILE, Run, find_runs, is_run, locate
+from launcher.runs.waits import LateEvaluation, Wait, read_wait
 from launcher.slurm.status import statuses
 from launcher.supervisor.claims import refuse_if_live
 
@@ -41,6 +45,7 @@ def plan_resume(name: str | Path, overrides: Overrides, flags: Flags, new_code: 
         requests.append(request)
         plan.runs.append(PlannedRun(status.run, old, status=status))
     _apply_changes(plan, requests, new_code)
+    plan.wait_for(next(filter(None, (read_wait(planned.run) for planned in plan.runs)), None))
     return plan
 
 
@@ -73,29 +78,57 @@ def plan_branch(
     return plan
 
 
-def plan_eval(name: str | Path, overrides: Overrides, flags: Flags, run_dir: str | Path | None, new_code: bool) -> Plan:
+def plan_eval(
+    name: str | Path,
+    overrides: Overrides,
+    flags: Flags,
+    run_dir: str | Path | None,
+    new_code: bool,
+    after: str | Path | None = None,
+) -> Plan:
     """An evaluation is a small run of its own, so it is supervised and requeued like any other."""
     refuse_command(name, "eval")
-    from launcher.training.weights.files import read_checkpoint  # imports torch
+    wait, checkpoint, step = wait_of(after), None, 0
+    if wait and (parent := _awaited_run(name, wait)):
+        old = parent.config()
+        code = None if new_code else parent.code().name
+        wait = replace(wait, evaluation=LateEvaluation(str(parent.path), _names_the_best(name), old.params or {}, code))
+    else:
+        from launcher.training.weights.files import read_checkpoint  # imports torch
 
-    checkpoint, state = read_checkpoint(name, with_weights=False)
-    parent = Run(checkpoint.parents[1]) if (checkpoint.parents[1] / "config.json").is_file() else None
-    old = parent.config() if parent else read_stored(state["config"], checkpoint)
+        checkpoint, state = read_checkpoint(name, with_weights=False)
+        parent = Run(checkpoint.parents[1]) if (checkpoint.parents[1] / "config.json").is_file() else None
+        old, step = parent.config() if parent else read_stored(state["config"], checkpoint), state["step"]
     changes = [*parse_overrides(overrides), *parse_overrides({"validation.only": True})]
-    tree, config = draft_from_stored(old, checkpoint, changes, flags)
+    unwatched = old.model_copy(update={"loggers": [], "notify": Notify()})
+    tree, config = draft = draft_from_stored(unwatched, checkpoint or Path(name), changes, flags)
     request = PreflightRequest(tree, config, parent.code() if parent and not new_code else None, is_new=False)
+    check_loggers([draft], request.code)
     [reply] = run_preflight([request])
     home = parent.path / "evals" if parent and os.access(parent.path, os.W_OK) else RUNS
-    folder = new_folder(run_dir, home, f"eval-step-{state['step']}")
+    folder = new_folder(run_dir, home, f"eval-step-{step}" if checkpoint else "eval-at-end")
     planned = PlannedRun(
         Run(folder),
         with_reply(request.config, reply),
         checkpoint=checkpoint,
-        checkpoint_step=state["step"],
+        checkpoint_step=step,
         parent=parent,
         trains=False,
     )
-    return Plan(folder, [planned], None if request.code else code_of([request], [reply]))
+    plan = Plan(folder, [planned], None if request.code else code_of([request], [reply]))
+    plan.wait_for(wait)
+    return plan
+
+
+def _awaited_run(name: str | Path, wait: Wait) -> Run | None:
+    """The one that `name` stands for, if its checkpoint is still to come."""
+    path = Path(os.path.expanduser(name))
+    folders = [path.parent.parent] if _names_the_best(name) else [path, RUNS / path]
+    return next((Run(each.resolve()) for each in folders if str(each.resolve()) in wait.identities), None)
+
+
+def _names_the_best(name: str | Path) -> bool:
+    return Path(name).parts[-2:] == ("checkpoints", "best.pt")
 
 
 def refuse_command(name: str | Path, action: str) -> None:
@@ -113,11 +146,14 @@ def _resume_request(run: Run, old: Config, overrides: list[Override], flags: Fla
         refuse_job_keys(overrides)
         overrides = with_watch_implied(overrides, old.command.watch)
     tree, config = draft_from_stored(old, run.path / "config.json", overrides, flags)
-    return PreflightRequest(tree, config, None if new_code else run.code(), False, run.path, old)
+    awaited = (wait := read_wait(run)) and Path(wait.folder)
+    return PreflightRequest(tree, config, None if new_code else run.code(), False, run.path, old, awaited)
 
 
 def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool) -> None:
     """Each planned run comes with its old config, and leaves with the new one."""
+    if requests:
+        check_loggers([Draft(request.tree, request.config) for request in requests], requests[0].code)
     if requests and requests[0].config.command:
         _change_commands(plan, [request.config for request in requests], new_code)
         return
@@ -126,7 +162,9 @@ def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool)
         refuse_harmful_changes(planned.config, request.config, lambda key: key[0] == "params")
         sections = {key[0] for key in changed_keys(planned.config, request.config)}
         # With no queue to wait in and nothing new, the ranks' own checks come just as soon.
-        needs_preflight |= not request.config.resources.local or bool(sections & {"params", "optimizers", "resources", "train"})
+        needs_preflight |= not request.config.resources.local or bool(
+            sections & {"params", "optimizers", "resources", "train"}
+        )
     replies = run_preflight(requests) if requests and needs_preflight else []
     if new_code:
         plan.code = code_of(requests, replies)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from launcher.actions.command_code import check_command, command_sources
 from launcher.actions.drafts import Draft, draft
-from launcher.actions.planning import Plan, PlannedRun, new_folder, refuse_mixed_places, run_paths
+from launcher.actions.loggers import check_loggers
+from launcher.actions.planning import Plan, PlannedRun, new_folder, refuse_mixed_places, run_paths, wait_of
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, parse_overrides, parse_sweep
 from launcher.config.placeholders import BUILT_IN, names_in
@@ -27,6 +28,7 @@ def plan_run(
     run_dir: str | Path | None,
     sweep: Sequence[str] = (),
     per_node: bool = False,
+    after: str | Path | None = None,
 ) -> Plan:
     if not words:
         raise UserError("There is no command. Put it after --, as in: launcher run --local -- python train.py")
@@ -34,10 +36,13 @@ def plan_run(
     folder = new_folder(run_dir, RUNS, _name_of(words))
     drafts = [_draft(words, per_node, shared, variant, flags) for variant in variants]
     refuse_mixed_places(drafts)
+    check_loggers(drafts)
     configs = [each.config for each in drafts]
     runs = [PlannedRun(Run(path), config) for path, config in zip(run_paths(folder, variants), configs, strict=True)]
     doubts = dict.fromkeys(doubt for config in configs for doubt in check_command(config))
-    return Plan(folder, runs, command_sources(configs), doubts=list(doubts))
+    plan = Plan(folder, runs, command_sources(configs), doubts=list(doubts))
+    plan.wait_for(wait_of(after))
+    return plan
 
 
 def refuse_job_keys(overrides: Sequence[Override]) -> None:

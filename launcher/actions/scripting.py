@@ -20,13 +20,14 @@ def submit(
     *,
     run_dir: str | Path | None = None,
     sweep: Mapping[str, Sequence[Any]] | None = None,
+    after: str | Path | None = None,
     **flags: Any,
 ) -> Path:
     """Queues a run or a sweep and returns its folder. With `local=True` it returns once the run has ended.
 
     `flags` are `nodes`, `gpus`, `procs`, `local`, `cluster`, `partition` and `time`.
     """
-    return _start(plan_submit(config, overrides, Flags(**flags), run_dir, sweep or ()))
+    return _start(plan_submit(config, overrides, Flags(**flags), run_dir, sweep or (), after))
 
 
 def create(

@@ -31,7 +31,9 @@ def check_steering(run: Run, config: Config) -> None:
                     "Change the script's own arguments, with command.words=[...]."
                 )
             if name not in known:
-                raise UserError(f"optimizers.{name}: {run.name} has no such optimizer. Choose from: {', '.join(known)}.")
+                raise UserError(
+                    f"optimizers.{name}: {run.name} has no such optimizer. Choose from: {', '.join(known)}."
+                )
             if key not in known[name]:
                 raise UserError(
                     f"optimizers.{name}.{key} cannot change in {run.name}: its optimizer has no such setting, or a "
@@ -42,7 +44,10 @@ def check_steering(run: Run, config: Config) -> None:
 def doubts_about_decay(planned: PlannedRun, new: Config) -> Iterator[str]:
     """`planned` still has its old config."""
     old, status = planned.config, planned.status
-    if not (status and status.total_steps) or (old.train.steps, old.train.epochs) == (new.train.steps, new.train.epochs):
+    if not (status and status.total_steps) or (old.train.steps, old.train.epochs) == (
+        new.train.steps,
+        new.train.epochs,
+    ):
         return
     for schedule in (optimizer.schedule for optimizer in old.optimizers.values()):
         if schedule.name == "wsd" and schedule.interval == "step":

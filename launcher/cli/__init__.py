@@ -28,6 +28,7 @@ app.command()(inspect.cancel)
 app.command()(inspect.report)
 app.command()(inspect.export)
 app.command()(inspect.doctor)
+app.command()(start.sync)
 app.command()(start.create)
 app.command()(start.worker)
 

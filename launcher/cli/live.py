@@ -176,6 +176,8 @@ def print_outcome(folder: Path, runs: list[Run]) -> int:
         print(f"\n{views.overview(found, folder)}")
     else:
         (warn if states == {"failed"} else print)(f"\n{views.outcome(found[0])}")
+    for line in (line for status in found for line in views.loggers_behind(status)):
+        warn(f"Warning: the logger {line}")
     if states == {"completed"}:
         return 0
     if resumable := [status for status in found if status.can_resume]:

@@ -11,7 +11,7 @@ from typer import Argument, Context, Exit, Option
 from typer.core import TyperCommand
 
 from launcher.errors import UserError
-from launcher.runs.protocol import EXIT_CTRL_C
+from launcher.runs.protocol import EXIT_CTRL_C, EXIT_FAILED
 
 if TYPE_CHECKING:
     from launcher.actions.planning import Plan
@@ -34,6 +34,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and the sbatch
 Follow = Annotated[bool, Option("--follow", help="Show the log until the run ends.")]
 NewCode = Annotated[bool, Option("--new-code", help="Use the code as it is today, not the run's copy.")]
 Sweep = Annotated[list[str] | None, Option(metavar="KEY=A,B", help="Make a run per combination. Repeatable.")]
+After = Annotated[str | None, Option(metavar="RUN", help="Start once this run or sweep has completed.")]
 
 
 class RunCommand(TyperCommand):
@@ -67,6 +68,7 @@ def run(
     time: Time = None,
     run_dir: RunDir = None,
     sweep: Sweep = None,
+    after: After = None,
     dry_run: DryRun = False,
     follow: Follow = False,
 ) -> None:
@@ -79,7 +81,8 @@ def run(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    _start(plan_run(context.meta["command"], overrides or (), flags, run_dir, sweep or (), per_node), dry_run, follow)
+    plan = plan_run(context.meta["command"], overrides or (), flags, run_dir, sweep or (), per_node, after)
+    _start(plan, dry_run, follow)
 
 
 def submit(
@@ -93,6 +96,7 @@ def submit(
     time: Time = None,
     run_dir: RunDir = None,
     sweep: Sweep = None,
+    after: After = None,
     dry_run: DryRun = False,
     follow: Follow = False,
 ) -> None:
@@ -101,7 +105,7 @@ def submit(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    _start(plan_submit(*_config_and_overrides(words), flags, run_dir, sweep or ()), dry_run, follow)
+    _start(plan_submit(*_config_and_overrides(words), flags, run_dir, sweep or (), after), dry_run, follow)
 
 
 def resume(
@@ -148,6 +152,7 @@ def evaluate(
     time: Time = None,
     run_dir: RunDir = None,
     new_code: NewCode = False,
+    after: After = None,
     dry_run: DryRun = False,
 ) -> None:
     """Validate a run's weights without training; print a table and write JSON."""
@@ -155,7 +160,23 @@ def evaluate(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    _start(plan_eval(run, overrides or (), flags, run_dir, new_code), dry_run, follow=True)
+    plan = plan_eval(run, overrides or (), flags, run_dir, new_code, after)
+    _start(plan, dry_run, follow=plan.runs[0].wait is None)  # a wait may take days
+
+
+def sync(
+    run: RunName,
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="loggers=[...]", help="Other loggers than the run's own.")
+    ] = None,
+) -> None:
+    """Give a run's loggers what they have not had yet."""
+    from launcher.actions import loggers
+
+    outcomes = loggers.sync(run, overrides or ())
+    for name, error in outcomes:
+        print(f"{name} is behind: {error}" if error else f"{name} is up to date.")
+    raise Exit(EXIT_FAILED if any(error for _, error in outcomes) else 0)
 
 
 def create(words: Words = None, run_dir: RunDir = None) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from launcher.cli.text import command, number, plural, short_path, table
 from launcher.config.durations import to_seconds
 from launcher.config.placeholders import fill
+from launcher.runs.deliveries import logger_errors
 from launcher.runs.goodput import duration
 from launcher.supervisor.status import Status
 
@@ -52,6 +53,10 @@ def plan(plan: Plan) -> str:
         rows += [("job", config.job), ("ranks", f"{ranks}: {where}")]
     if first.trains and not own:
         rows += [("batch", f"{train.batch_size}: {each} per rank{pieces}"), ("steps", _length(plan))]
+    if first.wait:
+        rows.append(("after", f"{short_path(Path(first.wait.folder))} has completed"))
+    if config.loggers:
+        rows.append(("loggers", ", ".join(entry.name for entry in config.loggers)))
     if first.scaling:
         rows.append(("scaling", first.scaling))
     if not resources.local:
@@ -143,7 +148,10 @@ def details(status: Status) -> str:
         rows.append(("advice", status.advice))
     if spent.queued:
         rows.append(("queued", duration(spent.queued)))
+    rows += [("logger", line) for line in loggers_behind(status)]
     blocks = [table(rows)]
+    if changes := status.changes:
+        blocks.append(table([("STEP", "CHANGE"), *((change.step, change) for change in changes)]))
     if attempts := status.as_dict()["attempts"]:
         lines: list[tuple[object, ...]] = [("ATTEMPT", "STEPS", "TIME", "RANKS", "NODES", "ENDED")]
         for index, attempt in enumerate(attempts, 1):
@@ -163,6 +171,11 @@ def details(status: Status) -> str:
     if status.metrics:
         blocks.append(results(status.metrics))
     return "\n\n".join([*blocks, *filter(None, [failure(status)])])
+
+
+def loggers_behind(status: Status) -> list[str]:
+    fix = "" if status.is_live else f". To catch up: {command('sync', status.run.path)}"
+    return [f"{name} is behind: {error.rstrip('.')}{fix}" for name, error in logger_errors(status.run).items()]
 
 
 def outcome(status: Status) -> str:

@@ -13,6 +13,7 @@ from launcher.config.tree import Origin, Tree
 from launcher.config.validation import absolute, validate, yes_or_no
 
 _SCHEDULE_NAME = re.compile(r"optimizers\.[^.]+\.schedule\.name")
+_RELATIVE_STORE = re.compile(r"(?!databricks$)(sqlite:///|file:)?([^/:][^:]*)")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ def resolve(tree: Tree, runs: Path) -> Config:
     keys: list[tuple[str | int, ...]] = [("job",)]
     if isinstance(callbacks := tree.get(("callbacks",)), list):
         keys += [("callbacks", index, "name") for index in range(len(callbacks))]
+    keys += [("loggers", index, "name") for index in range(_spell_loggers_out(tree))]
     if isinstance(optimizers := tree.get(("optimizers",)), dict):
         keys += [("optimizers", group, *rest) for group in optimizers for rest in (("name",), ("schedule", "name"))]
     for key in keys:
@@ -90,6 +92,20 @@ def resolve(tree: Tree, runs: Path) -> Config:
     if not (config.job or config.command):
         raise tree.error(("job",), "this key is required. Add it.")
     return config
+
+
+def _spell_loggers_out(tree: Tree) -> int:
+    """`wandb` stands for `{name: wandb}`, and a store's path is relative to where it is written. Returns how many."""
+    if isinstance(tree.get(("loggers",)), str):
+        tree.put(("loggers",), [tree.get(("loggers",))])
+    if not isinstance(loggers := tree.get(("loggers",)), list):
+        return 0
+    loggers[:] = [{"name": entry} if isinstance(entry, str) else entry for entry in loggers]
+    for index in range(len(loggers)):
+        uri = tree.get(key := ("loggers", index, "tracking_uri"))
+        if tree.get(("loggers", index, "name")) == "mlflow" and (match := _RELATIVE_STORE.fullmatch(str(uri or ""))):
+            tree.put(key, f"{match[1] or ''}{absolute(match[2], tree.origin(key).folder)}")
+    return len(loggers)
 
 
 def _keep_options_as_typed(tree: Tree) -> None:

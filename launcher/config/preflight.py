@@ -17,7 +17,7 @@ class PreflightRequest:
     is_new: bool = True
     resumes: Path | None = None  # a run whose training data must be the same as before
     old: Config | None = None  # that run's last
-    awaited: tuple[Path, ...] = ()  # the runs of --after, which may have yet to make the data or the weights
+    awaited: Path | None = None  # the run or sweep of --after, which may have yet to make the data or the weights
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,12 @@ def _variable_names(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
+def _mail_address(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.+'@-]*(,\w[\w.+'@-]*)*", address := re.sub(r"\s*,\s*", ",", text.strip())):
+        raise ValueError(f"{text!r} is not a mail address. Write one such as me@example.org.")
+    return address
+
+
 def _signal_name(value: Any) -> str:
     name = str(value).upper().removeprefix("SIG")
     return "none" if name == "NONE" else name
@@ -213,6 +219,11 @@ class Log(Cadence):
         return self
 
 
+class Notify(Section):
+    mail: Annotated[str, AfterValidator(_mail_address)] | None = added(None)
+    command: str | None = added(None)
+
+
 class Recovery(Section):
     hang_timeout: Duration = "00:20:00"
     max_failures: PositiveInt = 5
@@ -326,6 +337,8 @@ class Config(Section):
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
     callbacks: list[Named] = Field(default_factory=list)
+    loggers: list[Named] = added([])
+    notify: Notify = added(Notify())
     recovery: Recovery = Recovery()
     scaling: Scaling = Scaling()
     resources: Resources = Resources()
@@ -334,7 +347,7 @@ class Config(Section):
     def named_files(self) -> list[Path]:
         """Those of the classes that are given as `file.py:Class`."""
         optimizers = self.optimizers.values()
-        parts = (*self.callbacks, *optimizers, *(optimizer.schedule for optimizer in optimizers))
+        parts = (*self.callbacks, *self.loggers, *optimizers, *(optimizer.schedule for optimizer in optimizers))
         return [Path(name.rpartition(":")[0]) for name in (self.job, *(part.name for part in parts)) if ".py:" in name]
 
     def on_nodes(self, count: int) -> Self:

@@ -36,7 +36,6 @@ class Follower:
         self._run, self._folder, self._build = run, folder, build
         self._logger: Logger | None = None  # while it is started and has not failed
         self._is_up_to_date = False
-        folder.mkdir(parents=True, exist_ok=True)
         self._delivery = replace(read_delivery(folder), owner=uuid.uuid4().hex)
         write_delivery(folder, self._delivery)
 

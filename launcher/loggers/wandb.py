@@ -45,7 +45,7 @@ class Wandb(Logger):
             dir=run.folder,
             resume="allow",
             reinit="finish_previous",
-            settings=wandb.Settings(**_LEFT_OUT, disable_git=True, save_code=False),  # type: ignore[arg-type]
+            settings=wandb.Settings(**_LEFT_OUT, disable_git=True, save_code=False),
         )
         self._run.config.update(dict(run.settings), allow_val_change=True)
         self._step = self._run.step

@@ -33,7 +33,10 @@ class _Stretch(NamedTuple):
 
 def read_changes(run: Run, history: History | None = None) -> list[Change]:
     """Oldest first. A change that was replaced before any of its steps were kept is left out."""
-    stretches = _stretches(run, history or read_history(run))
+    history = history or read_history(run)
+    if len(history.submissions) < 2 and not run.inherited_settings.exists():
+        return []
+    stretches = _stretches(run, history)
     return [
         Change(step, key, old.get(key), new.get(key))
         for (_, old), (step, new) in pairwise(stretches)
@@ -50,7 +53,7 @@ def inherit_settings(branch: Run, parent: Run, step: int) -> None:
 
 
 def _stretches(run: Run, history: History) -> list[_Stretch]:
-    settings, stretches = _settings(read_versioned(run.path / "config.json")), []
+    settings, stretches = settings_of(read_versioned(run.path / "config.json")), []
     step: int | None = 0
     if run.inherited_settings.exists():
         inherited = read_versioned(run.inherited_settings)
@@ -60,7 +63,7 @@ def _stretches(run: Run, history: History) -> list[_Stretch]:
     stretches.append(_Stretch(step, settings))
     for submission in history.submissions:
         if (file := run.submission_file(submission.number, "config.json")).exists():
-            settings = _settings(read_versioned(file))
+            settings = settings_of(read_versioned(file))
         trained = [attempt for attempt in history.attempts_of(submission.number) if attempt.start_step is not None]
         # Until it starts, it is expected to go on from the last save.
         start = min((attempt.start_step or 0 for attempt in trained), default=step)
@@ -71,7 +74,8 @@ def _stretches(run: Run, history: History) -> list[_Stretch]:
     return stretches
 
 
-def _settings(config: Record) -> Record:
+def settings_of(config: Record) -> Record:
+    """By dotted key."""
     sections = ("command",) if config.get("command") else _SECTIONS
     settings = dict(_flat({name: config.get(name) for name in sections}))
     return {key.replace("command.optimizers.", "optimizers.", 1): value for key, value in settings.items()}

@@ -107,6 +107,15 @@ class Run:
         """The names of a script's optimizers, each with the settings that `resume` can change."""
         return self.events / "optimizers.json"
 
+    @property
+    def wait_file(self) -> Path:
+        """Exists for as long as the run waits for another."""
+        return self.events / "after.json"
+
+    @property
+    def loggers(self) -> Path:
+        return self.path / "loggers"
+
     def rank_log(self, rank: int | str) -> Path:
         return self.logs / f"rank-{rank}.log"
 

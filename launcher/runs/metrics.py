@@ -30,6 +30,24 @@ def read_metrics(run: Run, name: str | None = None) -> Iterator[Record]:
                 yield record
 
 
+def read_metrics_from(run: Run, first_step: int) -> Iterator[Record]:
+    """The lines from that step on that are there now. The last may get more values, so it is worth reading again."""
+    try:
+        file = run.metrics.open("rb")
+    except FileNotFoundError:
+        return
+    with file:
+        start = end = file.seek(0, os.SEEK_END)
+        for offset, line in _lines_backwards(file):
+            if (record := _parse(line)) and record["step"] < first_step:
+                break
+            start = offset
+        file.seek(start)
+        while file.tell() < end and (line := file.readline()).endswith(b"\n"):
+            if record := _parse(line):
+                yield record
+
+
 def as_line(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
 

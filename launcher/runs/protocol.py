@@ -21,6 +21,9 @@ KEEPER_EVENTS = "LAUNCHER_KEEPER_EVENTS"  # the file in which that keeper record
 SETUP_FAILED = "LAUNCHER_SETUP_FAILED"  # from the batch script: the slurm.setup commands that failed, one a line
 PYTHON_BEFORE_SETUP = "LAUNCHER_PYTHON_BEFORE_SETUP"  # and the `python` that was on the PATH before them
 CLUSTER = "LAUNCHER_CLUSTER"  # the user's default profile
+NOTICE_RUN = "LAUNCHER_NOTICE_RUN"  # these three are for notify.command
+NOTICE_STATE = "LAUNCHER_NOTICE_STATE"
+NOTICE_TEXT = "LAUNCHER_NOTICE_TEXT"
 RANK_VARIABLES = (RUN, RUN_ID, ATTEMPT, RANK, RANKS, KEEPER, KEEPER_EVENTS, SETUP_FAILED, PYTHON_BEFORE_SETUP)
 
 # Signals.

@@ -20,6 +20,7 @@ from launcher.slurm.environment import is_in_a_job
 from launcher.slurm.status import status_of
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.claims import claim
+from launcher.supervisor.loggers import Loggers
 from launcher.supervisor.processes import identity
 from launcher.supervisor.status import Status
 
@@ -79,7 +80,7 @@ class RankAttempt:
     def _close_own(self) -> None:
         own, self._own = self._own, None
         if own:
-            own.close()
+            self._loggers.close(own.close().action)
 
     def _open_own(self, even_if_completed: bool) -> int:
         allocation = SlurmAllocation() if is_in_a_job() else None
@@ -90,6 +91,7 @@ class RankAttempt:
         self._own = OpenAttempt(
             self.run, submission, self.placement.size, allocation, supervised=False, start_time=self._start_time
         )
+        self._loggers = Loggers(self.run, self._own.config.loggers)
         return self._own.number
 
     def _record(self, event: RankEvent) -> None:

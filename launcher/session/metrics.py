@@ -1,41 +1,47 @@
 """metrics.jsonl, the previews and TensorBoard. They show each step once, however often it was run."""
 
 import io
+import logging
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from launcher.errors import UserError
+from launcher.runs.changes import settings_of
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
+from launcher.runs.logger import LoggedRun, Logger
 from launcher.runs.metrics import as_line, drop_steps_from
+from launcher.session.tensorboard import TensorBoard
+
+log = logging.getLogger(__name__)
 
 
 class MetricsWriter:
     def __init__(self, run: Run, attempt: int, first_step: int) -> None:
         """Drops what earlier attempts logged from `first_step` on, since that work was not kept."""
-        from torch.utils.tensorboard import SummaryWriter  # slow, and only rank 0 needs it
-
         self._run = run
         self._last, self.latest = drop_steps_from(run, first_step)
         # Unbuffered, so that a kill loses nothing and a forked loader worker has nothing to flush.
         self._lines = run.metrics.open("ab", buffering=0)
-        self._board = SummaryWriter(
-            str(run.path / "tensorboard"),
-            purge_step=first_step,
-            max_queue=1000,
-            filename_suffix=f".attempt-{attempt:04}",
-        )
+        self._board: Logger = TensorBoard(attempt)
+        with self._board_errors():
+            folder, settings = run.path / "tensorboard", settings_of(run.config_values())
+            self._board.start(LoggedRun(run.identity() or "", run.name, run.path, folder, settings, first_step))
 
     def write(self, lines: Mapping[int, Mapping[str, float]]) -> None:
         for step, values in lines.items():
             self._write_line(step, values)
-        self._board.flush()  # its queue would not outlive a kill
+        with self._board_errors():
+            for step, values in lines.items():
+                self._board.scalars(step, values)
+            self._board.flush()
 
     def _write_line(self, step: int, values: Mapping[str, float]) -> None:
         """More values for the step of the last line are merged into that line."""
@@ -47,24 +53,34 @@ class MetricsWriter:
         self._last |= finite
         self._lines.write(as_line(self._last))
         self.latest |= finite
-        for name, value in values.items():
-            self._board.add_scalar(name, value, step)
 
     def write_picture(self, step: int, name: str, picture: Any) -> None:
-        from PIL import Image
+        from PIL import Image, PngImagePlugin
 
         pixels = as_pixels(name, picture)
-        self._board.add_image(name, pixels, step, dataformats="HWC")
-        self._board.flush()
-        png = io.BytesIO()
-        Image.fromarray(pixels).save(png, "png")
+        with self._board_errors():
+            self._board.picture(step, name, pixels)
+            self._board.flush()
+        png, labels = io.BytesIO(), PngImagePlugin.PngInfo()  # the run's loggers read these
+        labels.add_text("step", str(step))
+        labels.add_text("name", name)
+        Image.fromarray(pixels).save(png, "png", pnginfo=labels)
         self._run.previews.mkdir(exist_ok=True)
         with publishing(self._run.previews / (re.sub(r"[^\w.-]+", "-", name) + ".png"), durable=False) as file:
             file.write(png.getvalue())
 
     def close(self) -> None:
         self._lines.close()
-        self._board.close()
+        with self._board_errors():
+            self._board.close("stopped")
+
+    @contextmanager
+    def _board_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning("TensorBoard gets nothing more from this attempt: %s", error)
+            self._board = Logger()
 
 
 def finite_or_none(values: Mapping[str, float]) -> dict[str, float | None]:

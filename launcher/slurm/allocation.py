@@ -108,6 +108,21 @@ class SlurmAllocation:
         if self.wanted_time:  # SLURM would keep the shorter limit for good
             self._update(f"TimeLimit={self.wanted_time}")
 
+    def put_off(self, dependency: str | None, seconds: int | None) -> None:
+        """For a job that is back in the queue: until other jobs have ended, or else for a time."""
+        if dependency:
+            self._update(f"Dependency={dependency}")
+        elif seconds:
+            self._update(f"StartTime=now+{seconds}")
+        self.prepare_return(None)
+
+    def mail_at_end(self, address: str) -> None:
+        """Only now, since SLURM takes a time limit or a preemption for an end too."""
+        try:
+            call("scontrol", "update", f"JobId={self.job_id}", f"MailUser={address}", "MailType=END,FAIL,ARRAY_TASKS")
+        except SlurmError as error:
+            log.warning("notify.mail: %s", error)
+
     def _update(self, setting: str) -> None:
         """Only a pending job takes these changes. The requeue's TERM may end the command, so it gets more tries."""
         for _ in range(3):

@@ -19,6 +19,7 @@ from launcher.slurm.executor import Executor
 from launcher.slurm.setup_lines import after_setup
 from launcher.slurm.srun import SrunRanks
 from launcher.slurm.submitit_internals import read_task, task_file
+from launcher.slurm.waiting import wait_in_the_queue
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import fruitless_attempts
 from launcher.supervisor.program import program_of
@@ -74,6 +75,8 @@ def supervise(submitit_folder: str) -> int:
         # Cancelled during a requeue, or lost again and again with no supervisor left to give up.
         lost = Failure("peer", "Too many attempts were lost before they had saved anything.")
         OpenAttempt(run, submission, 0, allocation, True).close(failure=lost)
+        return EXIT_FAILED
+    if not wait_in_the_queue(run, submission, allocation):
         return EXIT_FAILED
     config, remarks = after_setup(config)
     for remark in remarks:

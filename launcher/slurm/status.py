@@ -3,10 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.heartbeat import MAX_BEAT_SECONDS, last_beat
 from launcher.runs.history import History, read_history
+from launcher.runs.waits import read_wait
 from launcher.slurm.commands import ENDED, WAITING, NoSlurm, QueueEntry, SlurmError, list_queue
 from launcher.supervisor.status import (
     Finding,
@@ -71,8 +74,22 @@ def statuses(runs: Sequence[Run], ask: Callable[[Sequence[History]], Queue] = as
         status = _status(run, history, queue)
         if not status.is_live and not recorded_state(history):
             status = _status(run, read_history(run), queue)  # it may have ended properly between the two looks
-        results.append(status)
+        results.append(_with_wait(status) if status.is_live and last_attempt(history) is None else status)
     return results
+
+
+def _with_wait(status: Status) -> Status:
+    """By the awaited runs' own records, which spares a second call to the scheduler."""
+    try:
+        wait = read_wait(status.run)
+    except UserError:  # it has just ended
+        return status
+    found = {(recorded_state(read_history(run)) or ("live",))[0] for run in wait.runs} if wait else set()
+    if wait is None or found == {"completed"}:
+        return status
+    worst = next((state for state in ("failed", "cancelled", "stopped") if state in found), None)
+    detail = f"waiting for {wait.name}, which has {worst}" if worst else f"waiting for {wait.name} to complete"
+    return replace(status, state="pending", detail=detail.replace("has cancelled", "is cancelled"))
 
 
 def status_of(run: Run) -> Status:

@@ -31,3 +31,6 @@ class Allocation(Protocol):
 
     def prepare_return(self, exclude: str | None) -> None:
         """Settles what the job asks for, once it is back in the queue. `exclude` is a node to stay away from."""
+
+    def mail_at_end(self, address: str) -> None:
+        """Has the scheduler send its mail when this job ends."""

@@ -18,6 +18,7 @@ from launcher.runs.protocol import TIME_LIMIT_WARNING, Completed, Ended, Ending,
 from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
 from launcher.supervisor.decision import Decision, Evidence, decide
+from launcher.supervisor.notices import notify
 from launcher.supervisor.script_signs import ScriptSigns
 
 REQUEUE_TRIES = 10
@@ -116,6 +117,7 @@ class OpenAttempt:
                 decision = outcome
                 self._record_end(decision, failure)
         log.info("Attempt %d ended: %s. Next: %s.", self.number, decision.reason, decision.action)
+        notify(self.run, self.config.notify, decision, failure, self.allocation)
         return decision
 
     def _decide(self, evidence: Evidence) -> Decision:

@@ -58,6 +58,7 @@ class Loggers:
 class _LoggerProcess:
     def __init__(self, run: Run, entry: Named, folder: Path) -> None:
         self._folder, self._log = folder, run.logs / f"logger-{folder.name}.log"
+        folder.mkdir(parents=True, exist_ok=True)
         self._process = subprocess.Popen(
             [*_DEAF, *logger_command(entry, run.code()), run.path, folder],
             env=os.environ | search_path(),

@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from launcher.errors import UserError
+from launcher.runs.changes import Change, read_changes
+from launcher.runs.deliveries import logger_errors
 from launcher.runs.directory import Run
 from launcher.runs.goodput import TimeSpent, time_spent
 from launcher.runs.heartbeat import last_beat
@@ -24,7 +26,12 @@ Finding = tuple[State, str | None]  # with a detail for people
 SILENCE_SECONDS = 300
 
 _FAILURE_KEYS = ("message", "rank", "node", "step", "traceback")
-_FINAL: dict[str | None, State] = {"finish": "completed", "fail": "failed", "cancel": "cancelled", "stop": "stopped"}
+FINAL_STATES: dict[str | None, State] = {
+    "finish": "completed",
+    "fail": "failed",
+    "cancel": "cancelled",
+    "stop": "stopped",
+}
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,12 @@ class Status:
     def advice(self) -> str | None:
         return what_would_help(self.history, self.time)
 
+    @property
+    def changes(self) -> list[Change]:
+        with suppress(UserError):  # one run of a newer format must not spoil the list of all
+            return read_changes(self.run, self.history)
+        return []
+
     def _is_running(self, attempt: Attempt) -> bool:
         return self.state == "running" and attempt is self.history.attempts[-1] and attempt.action is None
 
@@ -166,6 +179,8 @@ class Status:
             "goodput": self.time.goodput,
             "advice": self.advice,
             "seconds": {**self.time.seconds, "queued": self.time.queued},
+            "changes": [change._asdict() for change in self.changes],
+            "logger_errors": logger_errors(self.run),
             "attempts": attempts,
         }
 
@@ -186,8 +201,8 @@ def recorded_state(history: History) -> Finding | None:
     if not history.submissions:
         return "stopped", "never started"
     attempt = last_attempt(history)
-    if attempt and attempt.action in _FINAL:
-        return _FINAL[attempt.action], attempt.note
+    if attempt and attempt.action in FINAL_STATES:
+        return FINAL_STATES[attempt.action], attempt.note
     submission = history.submissions[-1]
     if attempt is None and submission.backend == "local" and (submission.cancelled or submission.withdrawn):
         return "cancelled" if submission.cancelled else "stopped", "before it started"

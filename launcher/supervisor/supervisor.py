@@ -16,6 +16,7 @@ from launcher.runs.protocol import STOP_SIGNALS, TIME_LIMIT_WARNING
 from launcher.supervisor.allocation import Allocation
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import Decision
+from launcher.supervisor.loggers import LAST_SECONDS, Loggers
 from launcher.supervisor.program import Program
 from launcher.supervisor.watch import Process, ScriptWatch, Watch
 
@@ -54,8 +55,13 @@ class Supervisor:
 
     def __call__(self) -> Decision:
         with self._noting_signals():
-            while (decision := self._attempt()).action == "restart":
-                pass
+            loggers, action = Loggers(self.run, self.run.config().loggers), None
+            try:
+                while (decision := self._attempt()).action == "restart":
+                    pass
+                action = decision.action
+            finally:
+                loggers.close(action, LAST_SECONDS if self.has_its_run() else 0)
         return decision
 
     def _attempt(self) -> Decision:

@@ -46,7 +46,7 @@ def answer(request: PreflightRequest) -> PreflightReply:
     params = validate(kind.Params, tree, ("params",))
     values = params.model_dump(mode="json", by_alias=True)
     samples, groups = _once(
-        ["job", config.job, values], lambda: (_check_data(kind, params, config), _group_names(kind, params))
+        ["job", config.job, values], lambda: (_check_data(kind, params, request), _group_names(kind, params))
     )
     with _blaming(tree, ("optimizers",)):
         check_group_names(config, config.optimizers if groups is None else groups)
@@ -61,7 +61,7 @@ def answer(request: PreflightRequest) -> PreflightReply:
     for index, entry in enumerate(config.callbacks):
         with _blaming(tree, ("callbacks", index)):
             build_callback(entry, code)
-    if config.train.init_from and request.is_new:
+    if config.train.init_from and request.is_new and not _is_still_to_come(config.train.init_from, request.awaited):
         with _blaming(tree, ("train", "init_from")):
             source, skip = config.train.init_from, config.train.init_skip
             _once(
@@ -77,6 +77,14 @@ def answer(request: PreflightRequest) -> PreflightReply:
     return PreflightReply(values, set(paths), samples, sources, gpus, modules, _changeable_keys(kind, values))
 
 
+def _is_still_to_come(weights: Path, awaited: Path | None) -> bool:
+    if awaited is None or (weights.exists() and not weights.resolve().is_relative_to(awaited)):
+        return False
+    if not weights.resolve().is_relative_to(awaited):
+        print(f"Warning: train.init_from: nothing is at {weights}. {awaited.name} may yet make it.", file=sys.stderr)
+    return True
+
+
 def _trial_group(settings: Optimizer, length: int | None, code: Path | None) -> Group:
     return Group(settings, [torch.nn.Parameter(torch.zeros(2, 2))], length, 1, code)
 
@@ -86,7 +94,9 @@ def _changeable_keys(kind: type[Job], values: dict[str, Any]) -> set[Key]:
     names = [declared] if isinstance(declared, str) else declared  # ("a") is easily typed for ("a",)
     for name in names:
         if name.partition(".")[0] not in values:
-            raise UserError(f"{kind.__name__}.changeable_params: there is no param {name!r}. {suggestion(name, values)}")
+            raise UserError(
+                f"{kind.__name__}.changeable_params: there is no param {name!r}. {suggestion(name, values)}"
+            )
     return {tuple(name.split(".")) for name in names}
 
 
@@ -107,13 +117,17 @@ def _blaming(tree: Tree, key: Key) -> Iterator[None]:
         raise tree.error(key, str(error)) from None
 
 
-def _check_data(kind: type[Job], params: Any, config: Config) -> int | None:
+def _check_data(kind: type[Job], params: Any, request: PreflightRequest) -> int | None:
     try:
         return kind.check_data(params)
     except UserError as error:
-        if not config.validation.only:
+        if request.config.validation.only:
+            excuse = "An evaluation needs only the validation data"
+        elif request.awaited:
+            excuse = f"{request.awaited.name} may yet make it"
+        else:
             raise
-        print(f"Warning: {error} An evaluation needs only the validation data, so it goes on.", file=sys.stderr)
+        print(f"Warning: {error} {excuse}, so it goes on.", file=sys.stderr)
         return None
 
 
