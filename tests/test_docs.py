@@ -24,7 +24,7 @@ NAMES = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPE
 def keys_of(model, prefix=""):
     for name, field in model.model_fields.items():
         inner = _model_in(field.annotation)
-        if inner is None or name == "callbacks":
+        if inner is None or name in ("callbacks", "loggers", "optimizers" if prefix else ""):
             yield prefix + name
         else:
             yield from keys_of(inner, f"{prefix}{name}.{'GROUP.' * (name == 'optimizers')}")

@@ -106,7 +106,7 @@ def plan_submit(
     if drafts[0].config.command:
         raise drafts[0].tree.error(("command",), "`submit` takes a job. Start a command with `launcher run`.")
     check_loggers(drafts)
-    requests = [PreflightRequest(*each, awaited=wait and Path(wait.folder)) for each in drafts]
+    requests = [PreflightRequest(*each, awaited=Path(wait.folder) if wait else None) for each in drafts]
     replies = run_preflight(requests)
     plan = Plan(folder, [], code_of(requests, replies))
     for path, request, reply in zip(run_paths(folder, variants), requests, replies, strict=True):

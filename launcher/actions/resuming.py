@@ -146,7 +146,7 @@ def _resume_request(run: Run, old: Config, overrides: list[Override], flags: Fla
         refuse_job_keys(overrides)
         overrides = with_watch_implied(overrides, old.command.watch)
     tree, config = draft_from_stored(old, run.path / "config.json", overrides, flags)
-    awaited = (wait := read_wait(run)) and Path(wait.folder)
+    awaited = Path(wait.folder) if (wait := read_wait(run)) else None
     return PreflightRequest(tree, config, None if new_code else run.code(), False, run.path, old, awaited)
 
 

@@ -21,6 +21,7 @@ from launcher.runs.directory import Run
 from launcher.training.weights.files import read_weights
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import attempts, last_checkpoint, metrics
+from tests.support.steering import change
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -219,3 +220,9 @@ def test_it_is_a_callback_under_lightnings_other_name_too(run):
 
     attempt(run, pl.Trainer(max_epochs=1, callbacks=[LauncherCallback()], **QUIET).fit, Small(), DataLoader(Numbers()))
     assert attempts(run) == [(0, 8, "completed")]
+
+
+def test_resume_changes_the_rate_once(run):
+    assert attempt(run, fit, stop_at=2) == STOPPED
+    change(run, "optimizers.default.lr=0.5")
+    assert resumed(run, [10])["lr"] == pytest.approx(0.5 * fit()["lr"] / 0.05)  # the plateau's reductions stay

@@ -12,6 +12,7 @@ from launcher.runs.directory import Run
 from launcher.training.weights.files import read_weights
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import attempts, metrics
+from tests.support.steering import change
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -101,3 +102,13 @@ def test_the_users_own_checkpoints_are_left_alone(run):
     resumed, straight = both(new_run(run, checkpoint={"every_steps": 3}), [7], Numbers(), **options)
     names = [sorted(path.name for path in run.with_name(name).iterdir()) for name in ("output", "straight")]
     assert resumed == straight and names == [["checkpoint-10", "checkpoint-12"]] * 2
+
+
+def test_resume_changes_the_rate_and_the_schedule_keeps_its_place(run):
+    folder = run.with_name("output")
+    assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
+    change(run, "optimizers.default.lr=0.01")
+    assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
+    attempt(run, train, folder, [], Numbers())
+    rates = [line["learning_rate"] for line in metrics(run) if "learning_rate" in line]
+    assert rates == pytest.approx([(0.05 if step < 3 else 0.01) * (1 - step / 12) for step in range(12)])
