@@ -37,16 +37,22 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
-    """No test may reach the developer's caches, profiles or real cluster."""
+    """No test may reach the developer's caches, profiles, trackers or real cluster."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_", "LAUNCHER_"))]:
+        for name in [
+            name for name in os.environ if name.startswith(("SLURM", "SBATCH_", "LAUNCHER_", "WANDB_", "MLFLOW_"))
+        ]:
             patch.delenv(name)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("WANDB_DATA_DIR", str(tmp_path_factory.mktemp("wandb")))
         empty = tmp_path_factory.mktemp("no-cluster") / "slurm.conf"
         empty.touch()
         patch.setenv("SLURM_CONF", str(empty))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # the checkout need not be installed
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
 

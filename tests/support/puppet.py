@@ -89,6 +89,9 @@ try:
         reach(f"step-{step}")
         stop = agree_to_stop(step)
         step += 1
+        if rank == 0 and "curves" in sys.argv:
+            with (run / "metrics.jsonl").open("a") as file:
+                print(json.dumps({"step": step, "loss": 1 / step, "acc@1": None}), file=file)
         if rank == 0 and (stop or step % SAVE_EVERY == 0):
             publish(checkpoint, saved := step)
 except ValueError as error:

@@ -1,0 +1,147 @@
+"""What a logger is given, by a follower in this process."""
+
+import math
+from queue import SimpleQueue
+
+import pytest
+import torch
+
+from launcher import UserError
+from launcher.actions.drafts import draft
+from launcher.actions.loggers import check_loggers
+from launcher.config.files import load_config
+from launcher.config.layers import Flags
+from launcher.config.overrides import parse_overrides
+from launcher.config.secrets import keys_with_secrets
+from launcher.loggers.follower import Follower, Superseded
+from launcher.loggers.mlflow import Mlflow
+from launcher.runs.deliveries import logger_errors
+from launcher.runs.directory import Run
+from launcher.session.metrics import MetricsWriter
+from tests.support.attempts import new_run
+from tests.support.loggers import Diary, calls
+from tests.support.runs import LINE, config_of, metrics
+
+
+def follower(run, build):
+    (folder := run / "loggers" / "own").mkdir(parents=True, exist_ok=True)
+    return Follower(Run(run), folder, build)
+
+
+def catch_up(following, state="stopped"):
+    (ending := SimpleQueue()).put(state)
+    return following.follow(ending)
+
+
+def test_each_value_comes_once_and_in_order(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACKER_TOKEN", "0123456789")
+    diary, writer = tmp_path / "diary", MetricsWriter(Run(new_run(run)), 1, 0)
+    writer.write({1: {"loss": 1.0}, 2: {"loss": math.nan}})
+    writer.write_picture(1, "val/a b", torch.zeros(2, 4, 3))
+    assert catch_up(first := follower(run, lambda: Diary(diary)))
+
+    writer = MetricsWriter(Run(run), 2, first_step=2)  # step 2 was lost, and is done again
+    writer.write({2: {"loss": 5.0, "val": 2.0}, 3: {"loss": 3.0}})
+    second = follower(run, lambda: Diary(diary))
+    with pytest.raises(Superseded):
+        catch_up(first)
+    diary.with_suffix(".down").touch()
+    assert not catch_up(second)
+    assert logger_errors(Run(run)) == {"own": "ConnectionError: https://me:[hidden]@tracker.invalid refused [hidden]"}
+    diary.with_suffix(".down").unlink()
+    assert catch_up(second, "completed") and not logger_errors(Run(run))
+
+    assert str(calls(diary, "scalars")) == str(
+        [[1, {"loss": 1.0}], [2, {"loss": math.nan}], [2, {"val": 2.0}], [3, {"loss": 3.0}]]
+    )
+    assert calls(diary, "picture") == [[1, "val/a b", [2, 4, 3]]]
+    assert {identity for identity, _ in calls(diary, "start")} == {Run(run).identity()}
+    assert calls(diary, "close") == [["stopped"], ["completed"]]
+
+
+def test_values_that_raise_are_given_again(run, tmp_path):
+    class Flaky(Diary):
+        def scalars(self, step, values):
+            if step in failures:
+                raise TimeoutError(failures.pop())
+            super().scalars(step, values)
+
+    failures = [2]
+    MetricsWriter(Run(new_run(run)), 1, 0).write({step: {"loss": 1.0} for step in (1, 2, 3)})
+    following = follower(run, lambda: Flaky(tmp_path / "diary"))
+    assert not catch_up(following) and catch_up(following)
+    assert [step for step, _ in calls(tmp_path / "diary", "scalars")] == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_mlflow_has_one_run_and_says_itself_what_it_lacks(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    from mlflow import MlflowClient
+
+    store, writer = str(tmp_path / "store"), MetricsWriter(Run(new_run(run)), 1, 0)
+    writer.write({1: {"acc@1": 1.0, "../loss": math.inf}, 2: {"acc@1": 2.0}})
+    writer.write_picture(2, "val/picture", torch.zeros(2, 4, 3))
+    assert catch_up(follower(run, lambda: Mlflow(store, "ours")))
+    writer.write({3: {"acc@1": 3.0}})
+    (run / "loggers" / "own" / "delivery.json").unlink()
+    (run / "previews" / "val-picture.png").unlink()
+    config = run / "config.json"
+    config.write_text(config.read_text().replace('"script"', '"other"'))
+    assert catch_up(follower(run, lambda: Mlflow(store, "ours")), "failed")
+
+    client = MlflowClient(store)
+    [theirs] = client.search_runs([client.get_experiment_by_name("ours").experiment_id])
+    history = client.get_metric_history(theirs.info.run_id, "acc_1")
+    assert [(each.step, each.value) for each in history] == [(1, 1), (2, 2), (3, 3)]
+    assert (theirs.info.status, theirs.info.run_name) == ("FAILED", "run")
+    assert (theirs.data.params["command.words"], theirs.data.tags["now.command.words"]) == ("['script']", "['other']")
+    assert list((tmp_path / "store").rglob("*picture*.png"))
+
+
+def test_tensorboards_errors_end_no_run(run):
+    (new_run(run) / "tensorboard").write_text("not a folder")
+    writer = MetricsWriter(Run(run), 1, 0)
+    writer.write({1: {"loss": 1.0}})
+    writer.close()
+    assert metrics(run) == [{"step": 1, "loss": 1.0}]
+
+
+@pytest.mark.parametrize(
+    ("word", "is_secret"),
+    [
+        ("loggers=[{name: own.py:Own, api_key: abcdefgh12}]", True),
+        ("loggers=[{name: mlflow, tracking_uri: 'https://me:pass@host'}]", True),
+        ("slurm.env.WANDB_API_KEY=abcdefgh12", True),
+        ("slurm.setup=[export MLFLOW_TRACKING_TOKEN=abcdefgh12]", True),
+        ("slurm.setup=[wandb login --relogin abcdefgh12]", True),
+        ("notify.command=curl https://host/from-the-shell", True),
+        ("slurm.setup=['export WANDB_API_KEY=$(cat ~/key)']", False),
+        ("notify.command=curl https://me:$PASSWORD@host/$HOOK_TOKEN", False),
+        ("slurm.env.TOKENIZERS_PARALLELISM=false", False),
+    ],
+)
+def test_secrets_in_settings_are_found(monkeypatch, word, is_secret):
+    monkeypatch.setenv("HOOK_TOKEN", "from-the-shell")
+    assert bool(list(keys_with_secrets(config_of([word])))) == is_secret
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("loggers=wanbd", "loggers.0: name: 'wanbd' is unknown. Did you mean"),
+        ("loggers=[{name: wandb, projet: a}]", "projet: unknown key for Wandb. Did you mean"),
+        ("loggers=[mlflow]", "Set tracking_uri"),
+        ("loggers=[{name: wandb, token: abcdefgh12}]", "loggers.0.token: this seems to hold a key"),
+    ],
+)
+def test_a_bad_logger_is_refused_before_the_queue(word, message):
+    with pytest.raises(UserError, match=message):
+        check_loggers([draft(load_config(LINE), parse_overrides([word]), Flags(local=True))])
+
+
+def test_a_store_is_relative_to_where_it_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for uri, meant in [("a", f"{tmp_path}/a"), ("sqlite:///a.db", f"sqlite:///{tmp_path}/a.db"), ("http://a:1", None)]:
+        [entry] = config_of({"loggers": [{"name": "mlflow", "tracking_uri": uri}]}).loggers
+        assert entry.arguments["tracking_uri"] == (meant or uri)
