@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
 
-.PHONY: venv demo test test-long test-newer-slurm quick lint chaos plain-loop conformance bench test-gpu
+.PHONY: venv demo test test-long test-newer-slurm test-browser quick lint chaos plain-loop conformance bench test-gpu
 
 venv: $(VENV)/.installed
 
@@ -19,7 +19,7 @@ demo: venv
 	$(BIN)/python -m launcher submit --local
 
 test: venv
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu and not long'
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu and not long and not browser'
 
 test-long: venv
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m long
@@ -28,8 +28,13 @@ test-newer-slurm: venv
 	slurm/unpack trixie build/slurm-trixie
 	PATH="$$PWD/build/slurm-trixie/bin:$$PATH" $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m newer_slurm
 
+# It needs `chromium` on the PATH. The packages are kept apart, since viser asks for an older rich than ours.
+test-browser: venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/browser viser imageio trimesh websockets playwright greenlet
+	BROWSER_PACKAGES=$(abspath $(VENV)/browser) $(BIN)/pytest -m browser
+
 quick: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not slurm and not gpu'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not slurm and not gpu and not browser'
 
 lint: venv
 	$(BIN)/ruff check .
@@ -51,7 +56,7 @@ conformance: venv
 DEVICE ?= cpu
 bench: venv
 	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
-	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding recovery status goodput; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding recovery status long_runs goodput; do $(BIN)/python -m benchmarks.$$name; done
 
 # With no .venv it uses the Python on the PATH, since a GPU machine often has its own build of torch.
 test-gpu:

@@ -87,6 +87,23 @@ def render(
     field: Field, occupancy: OccupancyGrid, origin: Tensor, direction: Tensor, steps: int, jitter: bool
 ) -> tuple[Tensor, int]:
     """The colours of rays, [n, 3], over a white background, and the number of points at which the field was read."""
+    colour, _, _, points = _march(field, occupancy, origin, direction, steps, jitter)
+    return colour, points
+
+
+def render_with_depth(
+    field: Field, occupancy: OccupancyGrid, origin: Tensor, direction: Tensor, steps: int
+) -> tuple[Tensor, Tensor]:
+    """The colours of rays, and the mean distance at which each ends: infinite for one that mostly passes through."""
+    colour, depth, weight, _ = _march(field, occupancy, origin, direction, steps, jitter=False)
+    opacity = weight.sum(1)
+    return colour, ((weight * depth).sum(1) / opacity).where(opacity > 0.5, torch.inf)
+
+
+def _march(
+    field: Field, occupancy: OccupancyGrid, origin: Tensor, direction: Tensor, steps: int, jitter: bool
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """The rays' colours; the distance and the weight of each point along them; and how many points were read."""
     inverse = 1 / direction.where(direction != 0, 1e-9)
     low, high = -origin * inverse, (1 - origin) * inverse
     near = torch.minimum(low, high).amax(1, keepdim=True).clamp(min=0)
@@ -99,4 +116,4 @@ def render(
 
     thickness = torch.zeros_like(depth).index_put((ray, step), density) * stride
     weight = (1 - (-thickness).exp()) * (thickness - thickness.cumsum(1)).exp()
-    return torch.ones_like(origin).index_add(0, ray, weight[ray, step, None] * (colour - 1)), len(ray)
+    return torch.ones_like(origin).index_add(0, ray, weight[ray, step, None] * (colour - 1)), depth, weight, len(ray)

@@ -51,17 +51,17 @@ class RadianceField(Job):
             for split in filter(None, ["train", held_out_split(params.scene)]):
                 read_transforms(params.scene, split)
 
-    def _views(self, split: str) -> Views:
+    def views(self, split: str) -> Views:
         if self.params.scene is None:
             return procedural_views(split, self.params.downscale)
         return read_views(self.params.scene, split, self.params.downscale)
 
     def train_data(self) -> Dataset:
-        return RandomRays(self._views("train"), self.params.max_rays_per_view)
+        return RandomRays(self.views("train"), self.params.max_rays_per_view)
 
     def val_data(self) -> Mapping[str, Dataset]:
         split = "val" if self.params.scene is None else held_out_split(self.params.scene)
-        return {"unseen": WholeViews(self._views(split))} if split else {}
+        return {"unseen": WholeViews(self.views(split))} if split else {}
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
         mlp = [*self.field.geometry.parameters(), *self.field.colour.parameters()]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.runs.directory import SWEEP_FILE, find_runs, locate
+from launcher.runs.disk import disk_use
 from launcher.slurm import commands
 from launcher.slurm.status import statuses
 from launcher.supervisor.processes import is_alive
@@ -14,8 +15,10 @@ from launcher.supervisor.status import Status
 
 def status(run: str | Path) -> Any:
     """What `launcher status RUN --json` prints: a dict, or for a sweep a list of them."""
-    found = [each.as_dict() for each in statuses(find_runs(run))]
-    return found if (locate(run) / SWEEP_FILE).exists() else found[0]
+    found = statuses(find_runs(run))
+    if (locate(run) / SWEEP_FILE).exists():
+        return [each.as_dict() for each in found]
+    return found[0].as_dict() | {"disk": disk_use(found[0].run)._asdict()}
 
 
 def cancel(run: str | Path) -> None:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from launcher.cli import inspect, start
+from launcher.cli import inspect, results, start
 from launcher.errors import UserError
 from launcher.runs.protocol import EXIT_BAD_USAGE, EXIT_CTRL_C
 
@@ -25,8 +25,10 @@ app.command("eval")(start.evaluate)
 app.command()(inspect.status)
 app.command()(inspect.logs)
 app.command()(inspect.cancel)
-app.command()(inspect.report)
-app.command()(inspect.export)
+app.command()(results.compare)
+app.command()(results.report)
+app.command()(results.export)
+app.command()(results.clean)
 app.command()(inspect.doctor)
 app.command()(start.create)
 app.command()(start.worker)

@@ -1,7 +1,8 @@
 """The commands that look at runs and at the machine."""
 
+import functools
 import json
-from pathlib import Path
+import time
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -13,22 +14,31 @@ def status(
     run: Annotated[str | None, Argument(metavar="RUN", help="A run or a sweep. Default: all under runs/.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON: an object for a run, a list for several.")] = False,
     watch: Annotated[bool, Option("--watch", help="Keep it up to date until no run is live.")] = False,
+    disk: Annotated[bool, Option("--disk", help="Show what each of several runs takes on the disk.")] = False,
 ) -> None:
     """Show the state of runs."""
     from launcher.cli import views
-    from launcher.runs.directory import RUNS, find_runs, locate, runs_under
+    from launcher.runs.directory import RUNS, Run, find_runs, locate, runs_under
+    from launcher.runs.disk import DiskUse, disk_use
     from launcher.slurm.status import statuses
+
+    @functools.lru_cache(maxsize=1)
+    def measure(runs: tuple[Run, ...], minute: float) -> list[DiskUse]:
+        """It asks about every file, so `--watch` does it only once a minute."""
+        return [disk_use(each) for each in runs]
 
     def look() -> tuple[str, bool]:
         folder = RUNS if run is None else locate(run)
         found = statuses(runs_under(RUNS) if run is None else find_runs(folder))
         single = bool(found) and found[0].run.path == folder
+        sizes = measure(tuple(each.run for each in found), time.monotonic() // 60) if single or disk else []
         if as_json:
-            text = json.dumps(
-                found[0].as_dict() if single else [each.as_dict() for each in found], indent=None if watch else 2
-            )
+            records = [each.as_dict() for each in found]
+            for record, used in zip(records, sizes, strict=False):
+                record["disk"] = used._asdict()
+            text = json.dumps(records[0] if single else records, indent=None if watch else 2)
         else:
-            text = views.details(found[0]) if single else views.overview(found, folder)
+            text = views.details(found[0], sizes[0]) if single else views.overview(found, folder, sizes)
         return text, any(each.is_live for each in found)
 
     if watch:
@@ -64,31 +74,6 @@ def cancel(run: RunName) -> None:
         print(f"Cancelling {what}; whatever is running saves first. To go on: {text.command('resume', locate(run))}")
     else:
         print(f"Nothing to cancel: {run} is {' or '.join(sorted({each.state for each in found}))}.")
-
-
-def report(
-    run: RunName, out: Annotated[Path | None, Option(help="Default: report.html in the run directory.")] = None
-) -> None:
-    """Write one HTML page: curves, previews, attempts, and where the time went."""
-    from launcher.report.page import write_report
-    from launcher.runs.directory import Run
-
-    print(write_report(Run.find(run), out))
-
-
-def export(
-    run: Annotated[str, Argument(metavar="RUN|CHECKPOINT")],
-    out: Annotated[Path, Option(help="The file to write: safetensors if its name ends so.")] = Path("weights.pt"),
-    module: Annotated[str | None, Option(help="Only this submodule of the job, under its own keys.")] = None,
-    pretrained: Annotated[
-        bool, Option("--pretrained", help="Write a folder with the module's own save_pretrained().")
-    ] = False,
-) -> None:
-    """Write the weights alone, as a plain state dict."""
-    from launcher.training.weights.export import export_pretrained, export_weights
-
-    write = export_pretrained if pretrained else export_weights
-    print(f"Wrote the weights of step {write(run, out, module)} to {out}.")
 
 
 def doctor(nodes: Nodes = None, gpus: Gpus = None, cluster: Cluster = None, partition: Partition = None) -> None:

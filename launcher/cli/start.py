@@ -33,6 +33,7 @@ RunDir = Annotated[Path | None, Option(help="The new run's folder. Default: one 
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and the sbatch script, and start nothing.")]
 Follow = Annotated[bool, Option("--follow", help="Show the log until the run ends.")]
 NewCode = Annotated[bool, Option("--new-code", help="Use the code as it is today, not the run's copy.")]
+Best = Annotated[bool, Option("--best", help="Use the best checkpoint of the run, or of a sweep's best run.")]
 Sweep = Annotated[list[str] | None, Option(metavar="KEY=A,B", help="Make a run per combination. Repeatable.")]
 
 
@@ -148,14 +149,20 @@ def evaluate(
     time: Time = None,
     run_dir: RunDir = None,
     new_code: NewCode = False,
+    best: Best = False,
     dry_run: DryRun = False,
 ) -> None:
     """Validate a run's weights without training; print a table and write JSON."""
+    from launcher.actions.comparing import best_checkpoint
     from launcher.actions.resuming import plan_eval
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    _start(plan_eval(run, overrides or (), flags, run_dir, new_code), dry_run, follow=True)
+    _start(
+        plan_eval(best_checkpoint(run) if best else run, overrides or (), flags, run_dir, new_code),
+        dry_run,
+        follow=True,
+    )
 
 
 def create(words: Words = None, run_dir: RunDir = None) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import shlex
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.cli.text import command, number, plural, short_path, table
 from launcher.config.placeholders import fill
+from launcher.runs.disk import DiskUse, size
 from launcher.runs.goodput import duration
 from launcher.supervisor.status import Status
 
@@ -89,7 +90,7 @@ def queued(plan: Plan, job_ids: list[str]) -> str:
     return f"\nQueued as job {', '.join(job_ids)}.\n{table(hints)}"
 
 
-def overview(found: list[Status], folder: Path) -> str:
+def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) -> str:
     if not found:
         return f"There are no runs under {folder}/. Start one with `launcher run` or `submit`, or name a run directory."
     rows: list[tuple[object, ...]] = [("RUN", "STATE", "STEP", "ETA", "RESTARTS", "GOODPUT", "JOB", "LATEST")]
@@ -111,10 +112,13 @@ def overview(found: list[Status], folder: Path) -> str:
                 "  ".join([*losses[:2], *([f"({why[:90]})"] if why else [])]),
             )
         )
+    if disk:
+        sizes = ["DISK", *(size(each.total_bytes) for each in disk)]
+        rows = [(*row[:-1], used, row[-1]) for row, used in zip(rows, sizes, strict=True)]
     return table(rows)
 
 
-def details(status: Status) -> str:
+def details(status: Status, disk: DiskUse | None = None) -> str:
     spent = status.time
     rows: list[tuple[str, object]] = [
         ("run", short_path(status.run.path)),
@@ -130,6 +134,8 @@ def details(status: Status) -> str:
         rows += [("goodput", f"{spent.goodput:.0%} of {duration(spent.allocated)}: {uses}")]
     if spent.queued:
         rows.append(("queued", duration(spent.queued)))
+    if disk:
+        rows.append(("disk", disk))
     blocks = [table(rows)]
     if attempts := status.as_dict()["attempts"]:
         lines: list[tuple[object, ...]] = [("ATTEMPT", "STEPS", "TIME", "RANKS", "NODES", "ENDED")]

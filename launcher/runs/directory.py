@@ -6,6 +6,7 @@ import json
 import os
 import re
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -66,6 +67,11 @@ class Run:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        """A link, with checkpoint.best."""
+        return self.checkpoints / "best.pt"
 
     @property
     def checkpoint_parts(self) -> Path:
@@ -190,6 +196,20 @@ def find_runs(name: str | Path) -> list[Run]:
         return [Run(path / member) for member in read_versioned(path / SWEEP_FILE)["runs"]]
     read_versioned(path / "config.json")
     return [Run(path)]
+
+
+def gather_runs(names: Sequence[str | Path]) -> list[Run]:
+    """Of runs, sweeps and folders of them, each once. What a shell's `SWEEP/*` gives beside the runs is passed over."""
+    runs: list[Run] = []
+    for name in names:
+        path = Path(os.path.expanduser(name)).resolve()
+        if not is_run(path) and (within := runs_under(path)):
+            runs += within
+        elif is_run(path) or not (path.exists() and (path.parent / SWEEP_FILE).exists()):
+            runs += [run for run in find_runs(name) if run.path.exists()]
+    if not runs:
+        raise UserError(f"There are no runs in {', '.join(map(str, names))}. Name a run or a sweep.")
+    return list(dict.fromkeys(runs))
 
 
 def is_run(path: Path | str) -> bool:

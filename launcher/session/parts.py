@@ -28,12 +28,14 @@ def damage_in_parts(folder: Path, parts: Mapping[str, int]) -> str | None:
     return None
 
 
-def remove_other_parts(folder: Path, needed: Iterable[str]) -> None:
+def other_parts(folder: Path, needed: Iterable[str]) -> list[Path]:
     """`folder` holds the parts: a file or a folder of them for each."""
     kept = {Path(name).parts[1] for name in needed}
-    for entry in folder.iterdir():
-        if entry.name in kept:
-            continue
+    return sorted(entry for entry in folder.iterdir() if entry.name not in kept)
+
+
+def remove_other_parts(folder: Path, needed: Iterable[str]) -> None:
+    for entry in other_parts(folder, needed):
         if entry.is_dir():
             shutil.rmtree(entry)
         else:

@@ -15,13 +15,14 @@ from typing import Any, ClassVar, NamedTuple
 import torch.distributed as dist
 
 from launcher.config.schema import Command, Config, Resources
-from launcher.errors import UserError
+from launcher.errors import UserError, suggestion
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.session.attempt import RankAttempt
 from launcher.session.failures import RanksApart
 from launcher.session.plain_state import as_plain
 from launcher.session.rank import RankSession
+from launcher.session.script.best import Best
 from launcher.session.script.means import Means, Sums, as_floats, means_of
 from launcher.session.script.peers import Peers, place_in_script
 from launcher.session.script.schedule import Schedule
@@ -45,6 +46,7 @@ class Ballot(NamedTuple):
     write: bool = False  # the lines of metrics
     is_accumulating: bool = False
     stride: int = 1
+    has_result: bool = False  # whether it has logged that of checkpoint.best since the last vote
 
 
 class ScriptRank:
@@ -68,6 +70,9 @@ class ScriptRank:
         self._attempt.open(self.peers, even_if_completed=True)
         self._session = session = RankSession(self._attempt, self.peers, beat_on_log=False)
         self.config, self.progress, self.stopwatch = session.config, session.progress, session.stopwatch
+        self._best = Best(self.config.checkpoint) if self.config.checkpoint.best else None
+        self._has_result = False
+        self._result_step: int | None = None  # if it was put on a line of its own step
         self.signals.listen(script_handlers=True)
         self._log_handler = _show_our_log(self.peers.is_first)
         ScriptRank.current = self
@@ -95,6 +100,8 @@ class ScriptRank:
             )
         if own := self.own_part(saved):
             self._unlogged = own["unlogged"]
+        if self._best and self.peers.is_first:
+            self._best.restore(saved, self.run)
         return saved
 
     def load_again(self) -> dict[str, Any]:
@@ -116,8 +123,6 @@ class ScriptRank:
                 "made. Make it after init_process_group()."
             )
         self._session.begin(self.step, total_steps, self.step + 1 if self.step else 0)
-        if self.config.checkpoint.best:
-            self.progress.remark("checkpoint.best keeps no best.pt for a script. Let the script save its best weights.")
         if self._unlogged is not None:
             self._means.sums = self._unlogged  # what the script has logged so far, it had logged before
         self._state, self._schedule = state, Schedule(self.config, self.step)
@@ -127,6 +132,8 @@ class ScriptRank:
     def log(self, values: Mapping[str, Any]) -> None:
         """Adds to the means of the next line."""
         self._means.add(values)
+        if self._best and self._best.goal.name in values and self.has_begun:
+            self._has_result, self._result_step = True, None
         if self.has_ended:
             self._write_own_lines()
 
@@ -134,6 +141,8 @@ class ScriptRank:
         """Puts rank 0's values on a step's line as they are."""
         if self.peers.is_first:
             self._means.put(step, values)
+        if self._best and self._best.goal.name in values and self.has_begun:
+            self._has_result, self._result_step = True, step
         if self.has_ended:
             self._write_own_lines()
 
@@ -144,7 +153,9 @@ class ScriptRank:
     def after_step(self, is_accumulating: Callable[[], bool] = bool, save: bool = False) -> None:
         """Logs and saves if due. After a signal to any rank, it saves and raises `SystemExit(75)`."""
         # A single rank has nobody to agree with, so it need not wait for the next vote.
-        if save or self.step >= self._schedule.next_vote or (self.signals.noted and self.peers.size == 1):
+        is_signalled = self.signals.noted and self.peers.size == 1
+        # Any step's result may be the best, and its weights last only until the next.
+        if save or self.step >= self._schedule.next_vote or is_signalled or self._best:
             self._vote(is_accumulating, save)
 
     def announce_end_of_epoch(self) -> None:
@@ -165,6 +176,11 @@ class ScriptRank:
         self._session.finished_step(self.step)
         self._means.end_line(self.step)
         self._write_lines()
+        if self._best and any(self.peers.gather(self._has_result)):
+            save |= self._is_best(self._best, is_accumulating=False)
+        if self._best and self._best.step is None and self.peers.is_first:
+            hint = suggestion(self._best.goal.name, self._session.latest_metrics())
+            self.progress.remark(f"checkpoint.best: the loop has logged no value of {self._best.goal.name}. {hint}")
         if save:
             self._save(is_last=True)
         if any(self.peers.gather(self.signals.received())):
@@ -207,10 +223,16 @@ class ScriptRank:
             self._means.end_line(step)
         write = self._means.has_lines and time.perf_counter() > self._last_write[1] + WRITE_SECONDS
         stride = schedule.proposed_stride(step)
-        ballot = Ballot(f"after step {step}", own.stop, self._save_is_due, write, is_accumulating(), stride)
+        ballot = Ballot(
+            f"after step {step}", own.stop, self._save_is_due, write, is_accumulating(), stride, self._has_result
+        )
         ballots = self._agree(self.peers.gather(ballot))
         stop = any(each.stop for each in ballots)
         save = stop or any(each.save for each in ballots)
+        if self._best and any(each.has_result for each in ballots):
+            self._means.end_line(step)
+            self._write_lines()
+            save |= self._is_best(self._best, any(each.is_accumulating for each in ballots))
         must_wait = save and any(each.is_accumulating for each in ballots)
         if save or any(each.write for each in ballots):
             self._write_lines()
@@ -219,6 +241,21 @@ class ScriptRank:
             if stop:
                 self._stop()
         schedule.plan(step, 1 if must_wait else min(each.stride for each in ballots))
+
+    def _is_best(self, best: Best, is_accumulating: bool) -> bool:
+        """Judges the result that has just been written. All ranks call it."""
+
+        def judge() -> bool:
+            if is_accumulating or self._result_step not in (None, self.step):
+                self.progress.remark(
+                    f"checkpoint.best passes over a {best.goal.name} that comes while gradients accumulate, "
+                    "since nothing can be saved then. Validate right after an update."
+                )
+                return False
+            return best.note(self.step, self._session.latest_metrics().get(best.goal.name))
+
+        self._has_result = False
+        return self.peers.from_first(judge)
 
     def _announce(self, place: str) -> None:
         """Says where this rank will wait next, so that one which expects it elsewhere does not wait for ever."""
@@ -246,9 +283,10 @@ class ScriptRank:
         with self.stopwatch.phase("saving"):
             shared, own, is_a_copy = self._state()
             ranks = self.peers.gather_tensors_on_first(as_plain(own | {"unlogged": as_floats(self._means.sums)}))
-            self._session.save(
-                {"kind": self.kind, "step": self.step, **shared, "ranks": ranks}, is_last=is_last or is_a_copy
-            )
+            state = {"kind": self.kind, "step": self.step, **shared, "ranks": ranks}
+            if self._best:
+                state["best"] = self._best.state_dict()
+            self._session.save(state, self._best.step if self._best else None, is_last=is_last or is_a_copy)
 
     def _stop(self) -> None:
         self._session.finish(self.step, None)

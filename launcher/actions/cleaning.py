@@ -1,0 +1,97 @@
+"""Finds and removes the checkpoints that a finished run no longer needs."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher.errors import UserError
+from launcher.runs.directory import Run, runs_under
+from launcher.slurm.status import status_of, statuses
+from launcher.supervisor.status import Status, recorded_state
+
+
+@dataclass
+class Cleaning:
+    status: Status
+    remove: list[Path] = field(default_factory=list)  # checkpoints before their parts
+    keep: list[Path] = field(default_factory=list)
+    why_not: str | None = None  # if the run is left alone
+
+
+def plan_cleaning(runs: Sequence[Run]) -> list[Cleaning]:
+    return [_plan(status) for status in statuses(runs)]
+
+
+def clean(cleaning: Cleaning) -> bool:
+    """Returns False, and removes nothing, if the run has been resumed since the plan was made."""
+    now = status_of(cleaning.status.run)
+    if now.is_live or now.history != cleaning.status.history:
+        return False
+    for path in cleaning.remove:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    return True
+
+
+def _plan(status: Status) -> Cleaning:
+    run = status.run
+    if status.is_live:
+        return Cleaning(status, why_not=f"it is {status.state}")
+    if status.job_id and not recorded_state(status.history) and not shutil.which("squeue"):
+        return Cleaning(status, why_not="there is no SLURM here to say whether its job has ended")
+    if run.config_values().get("command") and not status.latest:
+        return Cleaning(status, why_not="its command keeps its own checkpoints")
+    try:
+        return _plan_checkpoints(status)
+    except UserError as error:
+        return Cleaning(status, why_not=str(error).removesuffix("."))
+
+
+def _plan_checkpoints(status: Status) -> Cleaning:
+    from launcher.session import checkpoints  # imports torch
+
+    run = status.run
+    # The newest may be damaged, and then the one before it is what a resume needs.
+    last, _ = checkpoints.newest_whole(run)
+    if last is None:
+        return Cleaning(status)
+    # A script's own files may lie beside ours, and have names like them.
+    steps = [path for step in run.checkpoint_steps() if (path := run.checkpoint(step)).exists()]
+    linked = {path.resolve() for path in run.checkpoints.iterdir() if path.is_symlink()}
+    saved = checkpoints.load(last, mapped=True)  # it names the best too, which counts if a copy has lost the link
+    best_step = saved.get("best", {}).get("step") or saved.get("loop", {}).get("best_step")
+    needed = {last, run.checkpoint(best_step)} if best_step else {last}
+    keep = [path for path in steps if path in needed or path.resolve() in linked]
+    remove = [path for path in steps if path not in keep]
+    remove += sorted([*run.checkpoints.glob("step-*.damaged"), *run.checkpoints.glob(".*.partial")])
+    if status.state == "completed" and (recovery := run.checkpoints / "recovery").exists():
+        remove += [] if last.is_relative_to(recovery) else [recovery]
+    return Cleaning(status, [*remove, *_copies_in_evaluations(run, keep), *_unused_parts(run, remove)], keep)
+
+
+def _copies_in_evaluations(run: Run, keep: list[Path]) -> list[Path]:
+    """Each holds a second name of its checkpoint, which would keep that on the disk."""
+    names = {path.name for path in keep}
+    return [
+        path
+        for status in statuses(runs_under(run.path / "evals"))
+        if status.state == "completed" and not any((status.run.checkpoints / name).exists() for name in names)
+        for path in sorted(status.run.checkpoints.glob("*"), reverse=True)
+    ]
+
+
+def _unused_parts(run: Run, remove: list[Path]) -> list[Path]:
+    from launcher.session.checkpoints import parts_of
+    from launcher.session.parts import other_parts
+
+    if not run.checkpoint_parts.is_dir():
+        return []
+    gone = {*remove, run.checkpoint_parts}
+    left = [path for path in run.checkpoints.rglob("*.pt") if gone.isdisjoint((path, *path.parents))]
+    try:
+        return other_parts(run.checkpoint_parts, [name for path in left for name in parts_of(path)])
+    except Exception:  # damage can trip torch's reader in any way; while a file cannot be read, all parts stay
+        return []

@@ -1,0 +1,166 @@
+"""Sets runs side by side, best first."""
+
+import os
+import re
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from launcher.actions.run_settings import differing, is_seed, settings_of, shapes_results
+from launcher.errors import UserError, suggestion
+from launcher.runs.changes import Change, read_changes
+from launcher.runs.directory import SWEEP_FILE, Run, gather_runs, locate, read_versioned
+from launcher.runs.files import Record
+from launcher.runs.results import Goal, Mode, Result, best_and_last, written_names
+from launcher.slurm.status import statuses
+from launcher.supervisor.status import Status
+
+_LOWER_IS_BETTER = re.compile(r"loss|err|perplexity")
+_HIGHER_IS_BETTER = re.compile(
+    r"accuracy|precision|recall|reward|score|per_second"
+    r"|(?<![a-z])(acc|auc|auroc|m?ap|m?iou|f1|r2|top_?\d+|dice|psnr|ssim|bleu|rouge\w?|return)(?![a-z])"
+)
+_HELD_OUT = re.compile(r"(val|eval|dev(?![a-z]))", re.IGNORECASE)
+
+
+@dataclass
+class Row:
+    status: Status
+    label: str  # its path below the folder that holds all the runs
+    settings: Record  # those that differ between the runs
+    changes: list[Change]
+    best: Result | None = None
+    last: Result | None = None
+
+    @property
+    def value(self) -> float | None:
+        return self.best.value if self.best else None
+
+    @property
+    def rank_hours(self) -> float:
+        return sum(self._rank_hours_by_submission().values())
+
+    @cached_property
+    def gpu_hours(self) -> float:
+        """A resume may have moved the run to GPUs, or off them."""
+        run, hours = self.status.run, 0.0
+        for submission, rank_hours in self._rank_hours_by_submission().items():
+            own = run.submission_file(submission, "config.json")
+            if read_versioned(own if own.exists() else run.path / "config.json")["resources"]["gpus"]:
+                hours += rank_hours
+        return hours
+
+    def _rank_hours_by_submission(self) -> dict[int, float]:
+        hours: dict[int, float] = {}
+        for attempt in self.status.history.attempts:
+            used = max(0.0, attempt.end_time - attempt.start_time) * (attempt.ranks or 0) / 3600
+            hours[attempt.submission] = hours.get(attempt.submission, 0.0) + used
+        return hours
+
+
+@dataclass
+class SeedGroup:
+    """Runs that differ only in their seed, best first."""
+
+    rows: list[Row]
+
+    @property
+    def values(self) -> list[float]:
+        return [row.value for row in self.rows if row.value is not None]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.mean(self.values) if self.values else None
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.values) if len(self.values) > 1 else None
+
+
+@dataclass
+class Comparison:
+    goal: Goal | None  # None if the runs have reported nothing to go by
+    keys: list[str]  # of the settings that differ
+    rows: list[Row]
+
+    @cached_property
+    def uses_gpus(self) -> bool:
+        return any(row.gpu_hours for row in self.rows)
+
+    @cached_property
+    def group_keys(self) -> list[str]:
+        return [key for key in self.keys if shapes_results(key) and not is_seed(key)]
+
+    def seed_groups(self) -> list[SeedGroup]:
+        groups: dict[str, SeedGroup] = {}
+        for row in self.rows:
+            changes = [change for change in row.changes if shapes_results(change.key)]
+            alike = repr(([row.settings[key] for key in self.group_keys], changes))
+            groups.setdefault(alike, SeedGroup([])).rows.append(row)
+        return sorted(groups.values(), key=lambda group: self.goal.badness(group.mean) if self.goal else 0)
+
+
+def compare(runs: Sequence[Run], by: str | None = None, mode: Mode | None = None) -> Comparison:
+    found = statuses(runs)
+    settings = [settings_of(run.config_values()) for run in runs]
+    keys, home = differing(settings), os.path.commonpath([run.path.parent for run in runs])
+    goal = _choose_goal(found, settings, by, mode)
+    rows = [
+        Row(
+            status,
+            os.path.relpath(status.run.path, home),
+            {key: own.get(key) for key in keys},
+            read_changes(status.run, status.history),
+            *(best_and_last(status.run, goal) if goal else ()),
+        )
+        for status, own in zip(found, settings, strict=True)
+    ]
+    return Comparison(goal, keys, sorted(rows, key=lambda row: goal.badness(row.value) if goal else 0))
+
+
+def best_checkpoint(name: str | Path) -> Path:
+    """Of a run, or of the best run of a sweep."""
+    if os.path.isfile(os.path.expanduser(name)):
+        raise UserError(
+            f"--best chooses among a run's checkpoints, and {name} is a file. Name the run, or drop --best."
+        )
+    runs = gather_runs([name])
+    run = compare(runs).rows[0].status.run if (locate(name) / SWEEP_FILE).exists() else runs[0]
+    if not (result := run.config_values()["checkpoint"]["best"]):
+        raise UserError(
+            f"--best: {run.path} keeps no best checkpoint, since checkpoint.best is not set. Set it to a result's "
+            "name in your next run. For this one's last checkpoint, name it without --best."
+        )
+    if not run.best_checkpoint.exists():
+        raise UserError(
+            f"--best: {run.path} has saved no checkpoint with a value of {result}. "
+            "Wait for one, or name the run without --best."
+        )
+    return run.best_checkpoint.resolve()
+
+
+def _choose_goal(found: list[Status], settings: list[Record], by: str | None, mode: Mode | None) -> Goal | None:
+    names = Counter(name for status in found for name in list(status.metrics) or written_names(status.run))
+    configured = Counter(Goal(each["checkpoint.best"], each["checkpoint.best_mode"]) for each in settings)
+    goals = [goal for goal, _ in configured.most_common() if goal.name]
+    if by and names and by not in names and by not in (goal.name for goal in goals):
+        raise UserError(f"--by: no run has logged {by!r}. {suggestion(by, names)}")
+    if not (name := by or (goals[0].name if goals else _likeliest_result([name for name, _ in names.most_common()]))):
+        return None
+    return Goal(name, mode or next((goal.mode for goal in goals if goal.name == name), _usual_mode(name) or "min"))
+
+
+def _likeliest_result(names: list[str]) -> str | None:
+    """A validation's loss, or another of its results, or else the same of the training."""
+    known = [name for name in names if _usual_mode(name) and not name.endswith("per_second")]
+    return min(known, key=lambda name: (not _HELD_OUT.match(name), not name.endswith("loss")), default=None)
+
+
+def _usual_mode(name: str) -> Mode | None:
+    words = name.rpartition("/")[2].lower()
+    if _LOWER_IS_BETTER.search(words):
+        return "min"
+    return "max" if _HIGHER_IS_BETTER.search(words) else None

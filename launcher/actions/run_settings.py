@@ -1,0 +1,77 @@
+"""A run's settings as one flat mapping, so that runs can be set side by side."""
+
+import functools
+import json
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from launcher.config.placeholders import names_in
+from launcher.config.schema import Config
+from launcher.config.section import dotted, leaves
+from launcher.runs.files import Record
+
+_OPTION = re.compile(r"--?([A-Za-z][^=\s]*)(?:=(.*))?|\+*([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]?\d{1,2})?")
+
+
+def settings_of(config: Record) -> Record:
+    """By dotted key. A command's options count as settings, under their own names."""
+    settings = _defaults() | dict(_flat(config | {"command": None}))
+    if not (command := config.get("command")):
+        return settings
+    own = {key: value for key, value in command.items() if key not in ("words", "values")}
+    swept = command.get("values", {})
+    options = {
+        name: text for name, text in _options(command["words"]).items() if not swept.keys() & set(names_in(text))
+    }
+    typed = {name: json.loads(text) if _NUMBER.fullmatch(text) else text for name, text in (options | swept).items()}
+    return settings | dict(_flat(own, "command.")) | typed
+
+
+def differing(all_settings: Sequence[Record]) -> list[str]:
+    keys = dict.fromkeys(key for settings in all_settings for key in settings)
+    return [key for key in keys if any(settings.get(key) != all_settings[0].get(key) for settings in all_settings)]
+
+
+def is_seed(key: str) -> bool:
+    return bool(re.search(r"(^|[._-])seed$", key))
+
+
+def shapes_results(key: str) -> bool:
+    """False for what says only where a run is queued, and how it is watched."""
+    return not key.startswith(("slurm.", "recovery.", "resources.local", "train.workers"))
+
+
+@functools.cache
+def _defaults() -> Record:
+    """Newer keys are stored only when they are set."""
+    return {dotted(key): value for key, value in leaves(Config()) if key[0] != "optimizers" and value is not None}
+
+
+def _flat(section: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A list is one value, unless it is one of sections, as `callbacks` is."""
+    for name, value in section.items():
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _options(words: Sequence[str]) -> dict[str, str]:
+    """`--lr 0.1`, `--lr=0.1` and `lr=0.1` all give `lr`. The other words are the `command`."""
+    found: dict[str, list[str]] = {"command": []}
+    name = "command"
+    for word in words:
+        if not (match := _OPTION.fullmatch(word)):
+            found[name].append(word)
+            continue
+        name, value = (match[1], match[2]) if match[1] else (match[3], match[4])
+        found.setdefault(name, [])
+        if value is not None:
+            found[name].append(value)
+            name = "command"
+    return {name: values[0] if len(values) == 1 else shlex.join(values) or "true" for name, values in found.items()}

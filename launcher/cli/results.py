@@ -1,0 +1,122 @@
+"""The commands for what runs have produced."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option, confirm
+
+from launcher.cli.start import Best
+from launcher.cli.text import command, plural, short_path, table, warn
+from launcher.errors import UserError
+
+Runs = Annotated[list[str], Argument(metavar="RUN|SWEEP ...", help="Runs, sweeps, or folders of them.")]
+By = Annotated[str | None, Option(metavar="KEY", help="The result to order by. Default: checkpoint.best, or a loss.")]
+Highest = Annotated[bool, Option("--max", help="The highest value is the best.")]
+Lowest = Annotated[bool, Option("--min", help="The lowest value is the best.")]
+
+
+def compare(
+    runs: Runs,
+    by: By = None,
+    highest: Highest = False,
+    lowest: Lowest = False,
+    seeds: Annotated[
+        bool, Option("--seeds", help="Show runs that differ only in their seed as a mean and a spread.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON: a list, best first.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Show runs best first, with the settings that differ, their best result and their cost."""
+    from launcher.actions import comparing
+    from launcher.cli import comparison
+    from launcher.runs.directory import gather_runs
+
+    if as_json and as_csv:
+        raise UserError("--json and --csv each replace the table. Give one of them.")
+    found = comparing.compare(gather_runs(runs), by, _mode(highest, lowest))
+    if as_json:
+        print(json.dumps(comparison.as_records(found, seeds), indent=2))
+    elif as_csv:
+        print(comparison.as_csv(comparison.as_records(found, seeds)), end="")
+    else:
+        print(comparison.as_table(found, seeds))
+
+
+def report(
+    runs: Runs,
+    out: Annotated[
+        Path | None, Option(help="Default: report.html in the run's or the sweep's folder; for several, here.")
+    ] = None,
+    by: By = None,
+    highest: Highest = False,
+    lowest: Lowest = False,
+) -> None:
+    """Write one HTML page: a run's curves, previews, attempts and time, or the curves of several together."""
+    from launcher.actions import comparing
+    from launcher.report.page import default_file, write_report
+    from launcher.runs.directory import gather_runs
+
+    found = comparing.compare(gather_runs(runs), by, _mode(highest, lowest))
+    write_report(found, out := out or default_file(runs))
+    print(out)
+
+
+def export(
+    run: Annotated[str, Argument(metavar="RUN|CHECKPOINT")],
+    out: Annotated[Path, Option(help="The file to write: safetensors if its name ends so.")] = Path("weights.pt"),
+    module: Annotated[str | None, Option(help="Only this submodule of the job, under its own keys.")] = None,
+    pretrained: Annotated[
+        bool, Option("--pretrained", help="Write a folder with the module's own save_pretrained().")
+    ] = False,
+    best: Best = False,
+) -> None:
+    """Write the weights alone, as a plain state dict."""
+    from launcher.actions.comparing import best_checkpoint
+
+    checkpoint = best_checkpoint(run) if best else None
+    from launcher.training.weights.export import export_pretrained, export_weights
+
+    step = (export_pretrained if pretrained else export_weights)(checkpoint or run, out, module)
+    source = f" of {short_path(checkpoint.parents[1])}" if checkpoint else ""
+    print(f"Wrote the weights of step {step}{source} to {out}.")
+
+
+def clean(
+    runs: Runs,
+    yes: Annotated[bool, Option("--yes", "-y", help="Remove without asking.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show what would be removed.")] = False,
+) -> None:
+    """Remove the old checkpoints of finished runs. The best and the last stay. It shows them first, and asks."""
+    from launcher.actions import cleaning
+    from launcher.runs.directory import gather_runs
+    from launcher.runs.disk import bytes_freed_by, bytes_in, size
+
+    plans = cleaning.plan_cleaning(gather_runs(runs))
+    for plan in plans:
+        folder = plan.status.run.path
+        if plan.why_not:
+            print(f"{short_path(folder)} is left alone: {plan.why_not}.")
+        elif plan.remove:
+            actions = [*(("  remove", path) for path in plan.remove), *(("  keep", path) for path in plan.keep)]
+            print(short_path(folder))
+            print(table([(action, path.relative_to(folder), size(bytes_in(path))) for action, path in actions]))
+    if not (plans := [plan for plan in plans if plan.remove]):
+        print("There is nothing to remove.")
+        return
+    freed = size(bytes_freed_by(path for plan in plans for path in plan.remove))
+    print(f"That frees {freed} in {plural(len(plans), 'run')}.", flush=True)
+    if dry_run or not (yes or (sys.stdin.isatty() and confirm("Remove them?"))):
+        print(f"Nothing was removed. To do it: {command('clean', Path(runs[0]), *runs[1:], '--yes')}")
+        return
+    for plan in plans:
+        if not cleaning.clean(plan):
+            warn(f"{short_path(plan.status.run.path)} is left alone: it has been resumed meanwhile.")
+    print("Done.")
+
+
+def _mode(highest: bool, lowest: bool) -> Literal["min", "max"] | None:
+    if highest and lowest:
+        raise UserError("--max and --min say the opposite. Give one of them.")
+    return "max" if highest else "min" if lowest else None
