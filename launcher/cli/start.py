@@ -33,6 +33,7 @@ RunDir = Annotated[Path | None, Option(help="The new run's folder. Default: one 
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and the sbatch script, and start nothing.")]
 Follow = Annotated[bool, Option("--follow", help="Show the log until the run ends.")]
 NewCode = Annotated[bool, Option("--new-code", help="Use the code as it is today, not the run's copy.")]
+Best = Annotated[bool, Option("--best", help="Use the best checkpoint of the run, or of a sweep's best run.")]
 Sweep = Annotated[list[str] | None, Option(metavar="KEY=A,B", help="Make a run per combination. Repeatable.")]
 After = Annotated[str | None, Option(metavar="RUN", help="Start once this run or sweep has completed.")]
 
@@ -152,10 +153,12 @@ def evaluate(
     time: Time = None,
     run_dir: RunDir = None,
     new_code: NewCode = False,
+    best: Best = False,
     after: After = None,
     dry_run: DryRun = False,
 ) -> None:
     """Validate a run's weights without training; print a table and write JSON."""
+    from launcher.actions.comparing import best_checkpoint
     from launcher.actions.resuming import plan_eval
     from launcher.config.layers import Flags
 
