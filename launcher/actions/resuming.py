@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher.actions.command_code import check_command, command_sources
+from launcher.actions.comparing import best_checkpoint
 from launcher.actions.drafts import Draft, draft_from_stored
 from launcher.actions.loggers import check_loggers
 from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, wait_of, with_reply
@@ -85,18 +86,21 @@ def plan_eval(
     run_dir: str | Path | None,
     new_code: bool,
     after: str | Path | None = None,
+    best: bool = False,
 ) -> Plan:
     """An evaluation is a small run of its own, so it is supervised and requeued like any other."""
     refuse_command(name, "eval")
     wait, checkpoint, step = wait_of(after), None, 0
     if wait and (parent := _awaited_run(name, wait)):
-        old = parent.config()
+        old, best = parent.config(), best or _names_the_best(name)
+        if best and not old.checkpoint.best:
+            raise UserError(f"{parent.path} keeps no best checkpoint, since checkpoint.best is not set. Drop --best.")
         code = None if new_code else parent.code().name
-        wait = replace(wait, evaluation=LateEvaluation(str(parent.path), _names_the_best(name), old.params or {}, code))
+        wait = replace(wait, evaluation=LateEvaluation(str(parent.path), best, old.params or {}, code))
     else:
         from launcher.training.weights.files import read_checkpoint  # imports torch
 
-        checkpoint, state = read_checkpoint(name, with_weights=False)
+        checkpoint, state = read_checkpoint(best_checkpoint(name) if best else name, with_weights=False)
         parent = Run(checkpoint.parents[1]) if (checkpoint.parents[1] / "config.json").is_file() else None
         old, step = parent.config() if parent else read_stored(state["config"], checkpoint), state["step"]
     changes = [*parse_overrides(overrides), *parse_overrides({"validation.only": True})]
@@ -124,7 +128,10 @@ def _awaited_run(name: str | Path, wait: Wait) -> Run | None:
     """The one that `name` stands for, if its checkpoint is still to come."""
     path = Path(os.path.expanduser(name))
     folders = [path.parent.parent] if _names_the_best(name) else [path, RUNS / path]
-    return next((Run(each.resolve()) for each in folders if str(each.resolve()) in wait.identities), None)
+    paths = [str(folder.resolve()) for folder in folders]
+    if wait.folder in paths and wait.folder not in wait.identities:
+        raise UserError(f"{name} is a sweep, whose best run is not known yet. Name one of its runs.")
+    return next((Run(Path(path)) for path in paths if path in wait.identities), None)
 
 
 def _names_the_best(name: str | Path) -> bool:

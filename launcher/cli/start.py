@@ -158,12 +158,11 @@ def evaluate(
     dry_run: DryRun = False,
 ) -> None:
     """Validate a run's weights without training; print a table and write JSON."""
-    from launcher.actions.comparing import best_checkpoint
     from launcher.actions.resuming import plan_eval
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    plan = plan_eval(run, overrides or (), flags, run_dir, new_code, after)
+    plan = plan_eval(run, overrides or (), flags, run_dir, new_code, after, best)
     _start(plan, dry_run, follow=plan.runs[0].wait is None)  # a wait may take days
 
 

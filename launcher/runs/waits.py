@@ -56,7 +56,7 @@ def _take_what_to_evaluate(run: Run, evaluation: LateEvaluation, submission: int
     parent = Run(Path(evaluation.run))
     steps = parent.checkpoint_steps()
     if evaluation.best:
-        best = (parent.checkpoints / "best.pt").resolve()
+        best = parent.best_checkpoint.resolve()
         steps = [step for step in steps if parent.checkpoint(step).name == best.name]
     if not steps:
         raise UserError(f"{parent.path} has completed without a {'best ' * evaluation.best}checkpoint to evaluate.")

@@ -143,7 +143,7 @@ class OpenAttempt:
         warned = self.is_warned or any(TIME_LIMIT_WARNING.name in event.signals for event in events)
         at_time_limit = warned or bool(notice and notice.cause == "time_limit")
         if self.config.command and self.supervised:  # one rank's end is not the command's
-            completed = sum(isinstance(event, Exited) and event.finished for event in events) == self.tasks
+            completed = 0 < sum(isinstance(event, Exited) and event.finished for event in events) == self.tasks
         else:
             completed = any(isinstance(event, Completed) for event in events)
         return Evidence(

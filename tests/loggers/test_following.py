@@ -38,7 +38,8 @@ def test_each_value_comes_once_and_in_order(run, tmp_path, monkeypatch):
     diary, writer = tmp_path / "diary", MetricsWriter(Run(new_run(run)), 1, 0)
     writer.write({1: {"loss": 1.0}, 2: {"loss": math.nan}})
     writer.write_picture(1, "val/a b", torch.zeros(2, 4, 3))
-    assert catch_up(first := follower(run, lambda: Diary(diary)))
+    first = follower(run, lambda: Diary(diary))
+    assert catch_up(first)
 
     writer = MetricsWriter(Run(run), 2, first_step=2)  # step 2 was lost, and is done again
     writer.write({2: {"loss": 5.0, "val": 2.0}, 3: {"loss": 3.0}})
