@@ -13,8 +13,9 @@ import numpy as np
 from msgspec.structs import replace
 from PIL import Image
 
+from launcher.actions.run_settings import settings_of
 from launcher.config.secrets import without_secrets
-from launcher.runs.changes import settings_of
+from launcher.runs.changes import training_settings
 from launcher.runs.deliveries import read_delivery, write_delivery
 from launcher.runs.directory import Run
 from launcher.runs.history import read_history
@@ -76,7 +77,9 @@ class Follower:
     def _start(self) -> Logger:
         run, logger = self._run, self._build()
         identity = run.identity() or hashlib.sha256(bytes(run.path)).hexdigest()[:32]
-        settings = settings_of(run.config_values())
+        config = run.config_values()
+        options = {key: value for key, value in settings_of(config).items() if key.partition(".")[0] not in config}
+        settings = training_settings(config) | (options if "command" in config else {})
         held = logger.start(LoggedRun(identity, run.name, run.path, self._folder, settings, self._delivery.step + 1))
         if isinstance(held, int) and held != self._delivery.step:
             self._record(step=held, names=None)

@@ -53,7 +53,7 @@ def inherit_settings(branch: Run, parent: Run, step: int) -> None:
 
 
 def _stretches(run: Run, history: History) -> list[_Stretch]:
-    settings, stretches = settings_of(read_versioned(run.path / "config.json")), []
+    settings, stretches = training_settings(read_versioned(run.path / "config.json")), []
     step: int | None = 0
     if run.inherited_settings.exists():
         inherited = read_versioned(run.inherited_settings)
@@ -63,7 +63,7 @@ def _stretches(run: Run, history: History) -> list[_Stretch]:
     stretches.append(_Stretch(step, settings))
     for submission in history.submissions:
         if (file := run.submission_file(submission.number, "config.json")).exists():
-            settings = settings_of(read_versioned(file))
+            settings = training_settings(read_versioned(file))
         trained = [attempt for attempt in history.attempts_of(submission.number) if attempt.start_step is not None]
         # Until it starts, it is expected to go on from the last save.
         start = min((attempt.start_step or 0 for attempt in trained), default=step)
@@ -74,7 +74,7 @@ def _stretches(run: Run, history: History) -> list[_Stretch]:
     return stretches
 
 
-def settings_of(config: Record) -> Record:
+def training_settings(config: Record) -> Record:
     """By dotted key."""
     sections = ("command",) if config.get("command") else _SECTIONS
     settings = dict(_flat({name: config.get(name) for name in sections}))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from launcher.errors import UserError
-from launcher.runs.changes import settings_of
+from launcher.runs.changes import training_settings
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
 from launcher.runs.logger import LoggedRun, Logger
@@ -32,7 +32,7 @@ class MetricsWriter:
         self._lines = run.metrics.open("ab", buffering=0)
         self._board: Logger = TensorBoard(attempt)
         with self._board_errors():
-            folder, settings = run.path / "tensorboard", settings_of(run.config_values())
+            folder, settings = run.path / "tensorboard", training_settings(run.config_values())
             self._board.start(LoggedRun(run.identity() or "", run.name, run.path, folder, settings, first_step))
 
     def write(self, lines: Mapping[int, Mapping[str, float]]) -> None:
