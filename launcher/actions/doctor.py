@@ -39,7 +39,8 @@ def test_all_reduce(flags: Flags, say: Callable[[str], None]) -> tuple[bool, str
         raise UserError(f"--nodes {resources.nodes}: the test needs one number of nodes. Give one.")
     ranks = resources.ranks
     sizes = parse_overrides({"train.batch_size": ranks, "params.ranks": ranks, "slurm.time": 10})
-    config = draft(Tree(values), sizes, flags).config
+    unwatched = parse_overrides({"loggers": [], "notify.mail": None, "notify.command": None})  # a profile may have them
+    config = draft(Tree(values), [*sizes, *unwatched], flags).config
     RUNS.mkdir(exist_ok=True)
     run = Run(Path(tempfile.mkdtemp(prefix="doctor-", dir=RUNS)).resolve())
     try:

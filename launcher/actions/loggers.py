@@ -29,7 +29,9 @@ def check_loggers(drafts: list[Draft], code: Path | None = None) -> None:
                 "Export it in your shell instead: the job inherits the variables.",
             )
         for index, entry in enumerate(config.loggers):
-            if problem := objection(logger_command(entry, code)):
+            if problem := objection(
+                logger_command(entry, code), **({} if config.resources.local else config.slurm.env)
+            ):
                 raise tree.error(("loggers", index), problem)
 
 
@@ -53,9 +55,9 @@ def sync(name: str | Path, overrides: Overrides) -> list[tuple[str, str | None]]
     return outcomes
 
 
-def _objection(command: tuple[str, ...]) -> str | None:
+def _objection(command: tuple[str, ...], /, **variables: str) -> str | None:
     """From a process of its own, so that `submit` imports none of the user's code."""
-    environment = os.environ | search_path() | {"PYTHONDONTWRITEBYTECODE": "1"}
+    environment = os.environ | variables | search_path() | {"PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode == 0:
         return None

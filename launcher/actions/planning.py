@@ -19,6 +19,8 @@ from launcher.config.overrides import Override, Overrides, Sweep, parse_override
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.scaling import scaled
 from launcher.config.schema import Config
+from launcher.config.secrets import keys_with_secrets
+from launcher.config.section import dotted
 from launcher.config.validation import absolute
 from launcher.errors import UserError
 from launcher.runs.directory import RUNS, Run, find_runs, is_run, locate
@@ -80,6 +82,8 @@ class Plan:
     def warnings(self) -> list[str]:
         found = [*self.doubts, *(f"{remark}." for remark in (self.code.remarks if self.code else []))]
         found += [] if self.is_local else doubts_about_request(self.runs[0].config)
+        for key in keys_with_secrets(self.runs[0].config):
+            found.append(f"{dotted(key)} seems to hold a key or token, which the run directory will store.")
         if self.is_local and self.runs[0].config.notify.mail:
             found.append("notify.mail is sent by SLURM, so a run on this machine sends none. Use notify.command.")
         if not self.is_local and f"{self.folder}/".startswith(_NODE_LOCAL):

@@ -36,7 +36,7 @@ class Follower:
     def __init__(self, run: Run, folder: Path, build: Callable[[], Logger]) -> None:
         self._run, self._folder, self._build = run, folder, build
         self._logger: Logger | None = None  # while it is started and has not failed
-        self._is_up_to_date = False
+        self._has_begun = not run.inherited_settings.exists()
         self._delivery = replace(read_delivery(folder), owner=uuid.uuid4().hex)
         write_delivery(folder, self._delivery)
 
@@ -58,16 +58,8 @@ class Follower:
 
     def _deliver(self, state: str | None) -> None:
         logger = self._logger = self._logger or self._start()
-        last_step = self._last_sound_step()
-        pictures = self._new_pictures(last_step)
-        for record in read_metrics_from(self._run, self._delivery.step):
-            if (step := int(record.pop("step"))) > last_step:
-                break
-            while pictures and pictures[0][0] < step:
-                self._send_picture(logger, *pictures.pop(0))
-            self._send_values(logger, step, record)
-        for picture in pictures:
-            self._send_picture(logger, *picture)
+        if self._has_own_curves():
+            self._send_what_is_new(logger)
         logger.flush()
         if state:
             logger.close(state)
@@ -85,16 +77,22 @@ class Follower:
             self._record(step=held, names=None)
         return logger
 
-    def _last_sound_step(self) -> float:
-        """Until rank 0 has begun, the file may have steps that it is about to drop."""
-        if not self._is_up_to_date:
-            history = read_history(self._run)
-            has_begun = [attempt.start_step is not None for attempt in history.attempts]
-            reports_no_steps = not any(has_begun) and not self._run.inherited_settings.exists()
-            self._is_up_to_date = reports_no_steps or any(has_begun[-1:])
-            if not self._is_up_to_date:
-                return history.saved_step
-        return math.inf
+    def _has_own_curves(self) -> bool:
+        """A branch starts with a copy of another run's, whose later steps rank 0 drops when it begins."""
+        self._has_begun = self._has_begun or any(
+            each.start_step is not None for each in read_history(self._run).attempts
+        )
+        return self._has_begun
+
+    def _send_what_is_new(self, logger: Logger) -> None:
+        pictures = self._new_pictures()
+        for record in read_metrics_from(self._run, self._delivery.step):
+            step = int(record.pop("step"))
+            while pictures and pictures[0][0] < step:
+                self._send_picture(logger, *pictures.pop(0))
+            self._send_values(logger, step, record)
+        for picture in pictures:
+            self._send_picture(logger, *picture)
 
     def _send_values(self, logger: Logger, step: int, record: dict[str, Any]) -> None:
         before = self._delivery
@@ -114,13 +112,13 @@ class Follower:
                 self._record(step=before.step, names=before.names)
                 raise
 
-    def _new_pictures(self, last_step: float) -> list[tuple[int, str, np.ndarray]]:
+    def _new_pictures(self) -> list[tuple[int, str, np.ndarray]]:
         """Only the latest of each name is kept, so a logger that is behind misses some."""
         pictures = []
         for path in self._run.previews.glob("*.png"):
             with Image.open(path) as image:
                 step, name = int(image.info.get("step", -1)), image.info.get("name", "")
-                if self._delivery.pictures.get(name, -1) < step <= last_step:
+                if self._delivery.pictures.get(name, -1) < step:
                     pictures.append((step, name, np.array(image)))
         return sorted(pictures, key=lambda picture: picture[:2])
 
