@@ -42,19 +42,23 @@ class Follower:
 
     def follow(self, ending: SimpleQueue[str]) -> bool:
         """Until `ending` gives the state that the run has ended in. Returns whether all has been delivered."""
-        pause, state = 0.0, None
-        while state is None:
+        pause = 0.0
+        while True:
             try:
                 state = ending.get(timeout=pause)
+                break
             except Empty:
-                state = None
-            try:
-                self._deliver(state)
-                pause = POLL_SECONDS
-            except Exception as error:
-                self._note_failure(error)
-                pause = min(MAX_PAUSE_SECONDS, max(POLL_SECONDS, 2 * pause))
-        return self._delivery.error is None
+                pause = POLL_SECONDS if self._try(None) else min(MAX_PAUSE_SECONDS, max(POLL_SECONDS, 2 * pause))
+        was_started = self._logger is not None  # then the signal that ended the ranks may have broken it
+        return self._try(state) or (was_started and self._try(state))
+
+    def _try(self, state: str | None) -> bool:
+        try:
+            self._deliver(state)
+        except Exception as error:
+            self._note_failure(error)
+            return False
+        return True
 
     def _deliver(self, state: str | None) -> None:
         logger = self._logger = self._logger or self._start()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -37,6 +38,8 @@ class Wandb(Logger):
         os.environ.pop("WANDB_SERVICE", None)  # that of a script which has submitted the run
         import wandb
 
+        with suppress(Exception):  # its helper process may be gone: some sites signal every process of a job
+            wandb.teardown(exit_code=1)
         sweep = run.path.parent.name if (run.path.parent / SWEEP_FILE).exists() else None
         self._run = wandb.init(
             **{"group": sweep, **self._options},
@@ -44,16 +47,14 @@ class Wandb(Logger):
             name=run.name,
             dir=run.folder,
             resume="allow",
-            reinit="finish_previous",
             settings=wandb.Settings(**_LEFT_OUT, disable_git=True, save_code=False),
         )
         self._run.config.update(dict(run.settings), allow_val_change=True)
-        self._step = self._run.step
-        return None if self._run.offline else self._step - 1
+        return None if self._run.offline else self._run.step - 1
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        self._step = max(self._step, step)  # it drops what comes for a step that it has closed
-        self._run.log(dict(values), step=self._step)
+        # It drops what comes for a step that it has closed. Asking also shows that its helper process still listens.
+        self._run.log(dict(values), step=max(step, self._run.step))
 
     def picture(self, step: int, name: str, pixels: Any) -> None:
         import wandb

@@ -98,6 +98,7 @@ def test_wandb_and_mlflow_have_one_run_through_a_requeue(cluster, run, orders, c
     assert reasons(run) == ["requeued", "completed"] and not launcher.status(run)["logger_errors"]
     assert [(row["_step"], row["loss"]) for row in offline_wandb_rows(run)] == [(n, 1 / n) for n in range(1, 13)]
     starts = [record.run for record in offline_wandb_records(run) if record.HasField("run")]
+    assert any(record.HasField("preempting") for record in offline_wandb_records(run))
     assert {each.run_id for each in starts} == {Run(run).identity()}
     [losses] = (tmp_path / "store").glob("*/*/metrics/loss")
     assert [int(line.split()[2]) for line in losses.read_text().splitlines()] == list(range(1, 13))
