@@ -50,11 +50,16 @@ class Wandb(Logger):
             settings=wandb.Settings(**_LEFT_OUT, disable_git=True, save_code=False),
         )
         self._run.config.update(dict(run.settings), allow_val_change=True)
-        return None if self._run.offline else self._run.step - 1
+        if self._run.offline:
+            self._open_step = run.step
+            return None
+        self._open_step = self._run.summary.get("_step", -1) + 1  # its own `step` is 0 until something is logged
+        return self._open_step - 1
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        # It drops what comes for a step that it has closed. Asking also shows that its helper process still listens.
-        self._run.log(dict(values), step=max(step, self._run.step))
+        self._open_step = max(self._open_step, step)  # it drops what comes for a step that it has closed
+        self._run.log(dict(values), step=self._open_step)
+        _ = self._run.step  # raises if its helper process has gone, which `log` does not wait for
 
     def picture(self, step: int, name: str, pixels: Any) -> None:
         import wandb

@@ -1,5 +1,6 @@
 """What a logger is given, by a follower in this process."""
 
+import json
 import math
 from queue import SimpleQueue
 
@@ -15,12 +16,14 @@ from launcher.config.overrides import parse_overrides
 from launcher.config.secrets import keys_with_secrets
 from launcher.loggers.follower import Follower, Superseded
 from launcher.loggers.mlflow import Mlflow
+from launcher.loggers.wandb import Wandb
 from launcher.runs.deliveries import logger_errors
 from launcher.runs.directory import Run
 from launcher.session.metrics import MetricsWriter
 from tests.support.attempts import new_run
-from tests.support.loggers import Diary, calls
+from tests.support.loggers import Diary, calls, files_with
 from tests.support.runs import LINE, config_of, metrics
+from tests.support.wandb_server import wandb_server
 
 
 def follower(run, build):
@@ -98,6 +101,27 @@ def test_mlflow_has_one_run_and_says_itself_what_it_lacks(run, tmp_path, monkeyp
     assert (theirs.info.status, theirs.info.run_name) == ("FAILED", "run")
     assert (theirs.data.params["command.words"], theirs.data.tags["now.command.words"]) == ("['script']", "['other']")
     assert list((tmp_path / "store").rglob("*picture*.png"))
+
+
+@pytest.mark.slow
+def test_wandb_has_one_run_and_says_itself_what_it_lacks(run, monkeypatch):
+    import wandb
+
+    key, writer = "0123456789abcdef" * 2 + "01234567", MetricsWriter(Run(new_run(run)), 1, 0)
+    with wandb_server() as server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", key)
+        try:
+            writer.write({1: {"loss": 1.0}, 2: {"loss": 2.0}})
+            assert catch_up(follower(run, lambda: Wandb(mode="online")))
+            writer.write({3: {"loss": 3.0}, 7: {"loss": 7.0}})
+            (run / "loggers" / "own" / "delivery.json").unlink()
+            assert catch_up(follower(run, lambda: Wandb(mode="online")), "completed")
+        finally:
+            wandb.teardown()
+    assert [(row["_step"], row["loss"]) for row in map(json.loads, server.rows)] == [(1, 1), (2, 2), (3, 3), (7, 7)]
+    assert server.ids - {None} == {Run(run).identity()} and not files_with(key, run)
+    assert server.states == [("preempting", True), ("exitcode", 1), ("exitcode", 0)]
 
 
 def test_tensorboards_errors_end_no_run(run):

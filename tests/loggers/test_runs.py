@@ -83,6 +83,7 @@ def test_a_logger_that_hangs_or_is_down_holds_nothing_up_and_can_catch_up(run, c
 
 
 @pytest.mark.slurm
+@pytest.mark.long
 def test_wandb_and_mlflow_have_one_run_through_a_requeue(cluster, run, orders, cli, tmp_path, monkeypatch):
     for name in ("WANDB_API_KEY", "MLFLOW_TRACKING_TOKEN"):
         monkeypatch.setenv(name, KEY)
