@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
 
-.PHONY: venv demo test test-long test-newer-slurm test-browser quick lint chaos plain-loop conformance bench test-gpu
+.PHONY: venv demo test test-long test-newer-slurm test-hosts test-browser quick lint chaos plain-loop conformance bench test-gpu
 
 venv: $(VENV)/.installed
 
@@ -19,7 +19,7 @@ demo: venv
 	$(BIN)/python -m launcher submit --local
 
 test: venv
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu and not long and not browser'
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu and not long and not hosts and not browser'
 
 test-long: venv
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m long
@@ -27,6 +27,9 @@ test-long: venv
 test-newer-slurm: venv
 	slurm/unpack trixie build/slurm-trixie
 	PATH="$$PWD/build/slurm-trixie/bin:$$PATH" $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m newer_slurm
+
+test-hosts: venv
+	slurm/testhosts $(BIN)/pytest -m hosts
 
 # It needs `chromium` on the PATH. The packages are kept apart, since viser asks for an older rich than ours.
 test-browser: venv
@@ -43,8 +46,8 @@ lint: venv
 	$(BIN)/lint-imports
 
 chaos: venv
-	CHAOS_FAULTS=50 $(BIN)/pytest --capture=no tests/test_chaos.py
-	set -e; for job in sharded-stream own-step; do CHAOS_FAULTS=13 CHAOS_JOB=$$job $(BIN)/pytest --capture=no tests/test_chaos.py; done
+	CHAOS_FAULTS=200 $(BIN)/pytest --capture=no tests/test_chaos.py
+	set -e; for job in sharded-stream own-step; do CHAOS_FAULTS=18 CHAOS_JOB=$$job $(BIN)/pytest --capture=no tests/test_chaos.py; done
 
 plain-loop: venv
 	PLAIN_LOOP_CASES=200 $(BIN)/pytest --numprocesses 2 tests/plain_loop
@@ -56,7 +59,7 @@ conformance: venv
 DEVICE ?= cpu
 bench: venv
 	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
-	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding recovery status long_runs goodput; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding recovery status scale long_runs goodput; do $(BIN)/python -m benchmarks.$$name; done
 
 # With no .venv it uses the Python on the PATH, since a GPU machine often has its own build of torch.
 test-gpu:

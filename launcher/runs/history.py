@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from launcher.runs.directory import Run
-from launcher.runs.events import first_failure, rank_events, read_events, read_progress
+from launcher.runs.events import first_failure, rank_events, read_events, read_progress, with_rescue
 from launcher.runs.heartbeat import last_beat
 from launcher.runs.protocol import (
     Action,
@@ -16,6 +16,7 @@ from launcher.runs.protocol import (
     Ending,
     Event,
     Failure,
+    NodesLost,
     Progressed,
     ProgressRecord,
     Queued,
@@ -61,6 +62,7 @@ class Attempt:
     job_id: str | None = None
     job_script: str | None = None
     nodes: str | None = None
+    lost_nodes: str | None = None
     is_command: bool = False
     ranks: int | None = None
     start_time: float = 0.0
@@ -76,7 +78,8 @@ class Attempt:
     note: str | None = None  # on its end
     remarks: list[str] = field(default_factory=list)  # on its start
     failure: Failure | None = None
-    has_progressed: bool = False  # for a command that reports no steps
+    has_progressed: bool = False  # for a command that reports no steps, or in a long validation
+    only_for_recovery: bool = False
 
     @property
     def made_progress(self) -> bool:
@@ -143,6 +146,8 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
             attempt.start_time = attempt.end_time = event.time
         elif isinstance(event, Progressed):
             attempt.has_progressed = True
+        elif isinstance(event, NodesLost):
+            attempt.lost_nodes = event.nodes
         elif isinstance(event, Ending):
             attempt.reason = event.reason
         elif isinstance(event, Ended):
@@ -151,10 +156,11 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
             _take_progress(attempt, event)
     if attempt.action is None:
         # Still running, or its supervisor died: only the ranks' own files can tell.
-        attempt.failure = first_failure(rank_events(run, number))
+        of_ranks = rank_events(run, number)
+        attempt.failure = first_failure(of_ranks)
         if progress := read_progress(run, number):
             attempt.end_time = progress.time
-            _take_progress(attempt, progress)
+            _take_progress(attempt, with_rescue(progress, of_ranks))
     return attempt
 
 
@@ -162,4 +168,6 @@ def _take_progress(attempt: Attempt, progress: ProgressRecord | Ended) -> None:
     attempt.start_step, attempt.end_step = progress.start_step, progress.end_step
     attempt.saved_step, attempt.total_steps = progress.saved_step, progress.total_steps
     attempt.seconds, attempt.metrics = progress.seconds, progress.metrics
+    attempt.only_for_recovery = progress.only_for_recovery
+    attempt.has_progressed |= progress.has_validated
     attempt.remarks = list(dict.fromkeys(attempt.remarks + progress.remarks))

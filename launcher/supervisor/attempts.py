@@ -12,12 +12,23 @@ from itertools import count
 import msgspec
 
 from launcher.runs.directory import Run
-from launcher.runs.events import first_failure, fold_rank_files, rank_events, read_progress, record_event
+from launcher.runs.events import first_failure, fold_rank_files, rank_events, read_progress, record_event, with_rescue
 from launcher.runs.history import read_history
-from launcher.runs.protocol import TIME_LIMIT_WARNING, Completed, Ended, Ending, Exited, Failure, Progressed, Started
+from launcher.runs.protocol import (
+    TIME_LIMIT_WARNING,
+    Completed,
+    Ended,
+    Ending,
+    Exited,
+    Failure,
+    NodesLost,
+    Progressed,
+    ProgressRecord,
+    Started,
+)
 from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
-from launcher.supervisor.decision import Decision, Evidence, decide
+from launcher.supervisor.decision import Decision, Evidence, decide, is_brief
 from launcher.supervisor.notices import notify
 from launcher.supervisor.script_signs import ScriptSigns
 
@@ -44,7 +55,7 @@ class OpenAttempt:
     ) -> None:
         self.run, self.submission, self.allocation, self.supervised = run, submission, allocation, supervised
         self.config = config = run.config()
-        self.tasks = ranks // config.ranks_per_task
+        self.ranks, self.tasks = ranks, ranks // config.ranks_per_task
         self.is_warned = False  # whether the time limit's warning came to the supervisor
         history = read_history(run)
         self.earlier = tuple(history.attempts_of(submission))
@@ -56,6 +67,8 @@ class OpenAttempt:
         run.make_folders()
         if history.attempts:
             fold_rank_files(run, history.attempts[-1].number)
+        if self.earlier and self.earlier[-1].reason in (None, "node_failure") and not self.earlier[-1].lost_nodes:
+            self._name_lost_nodes(self.earlier[-1].number, self.earlier[-1].nodes)
         for self.number in count(history.attempts[-1].number + 1 if history.attempts else 1):
             try:
                 record_event(run.attempt_file(self.number), started, first=True)
@@ -98,6 +111,12 @@ class OpenAttempt:
         record_event(self.run.attempt_file(self.number), Ending(reason=decision.reason))
         if decision.action == "requeue" and self._requeue(decision, notice) == decision:
             self.notice = notice._replace(requeued=True)
+        if notice.cause == "node_failure":
+            self._name_lost_nodes(self.number, self.allocation.nodes)
+
+    def _name_lost_nodes(self, attempt: int, nodes: str | None) -> None:
+        if self.allocation and nodes and (lost := self.allocation.lost_among(nodes)):
+            record_event(self.run.attempt_file(attempt), NodesLost(nodes=lost))
 
     def close(self, signalled: bool = False, failure: Failure | None = None) -> Decision:
         """Decides what comes next, records it, and requeues if due. `failure` counts if no rank recorded one."""
@@ -131,7 +150,7 @@ class OpenAttempt:
 
     def _record_end(self, decision: Decision, failure: Failure | None) -> None:
         ended = Ended(**decision._asdict(), failure=failure, end_time=time.time())
-        if progress := read_progress(self.run, self.number):
+        if progress := self._progress():
             ended = msgspec.structs.replace(ended, **msgspec.structs.asdict(progress) | {"time": ended.time})
         record_event(self.run.attempt_file(self.number), ended)
 
@@ -146,6 +165,7 @@ class OpenAttempt:
             completed = 0 < sum(isinstance(event, Exited) and event.finished for event in events) == self.tasks
         else:
             completed = any(isinstance(event, Completed) for event in events)
+        progress = self._progress()
         return Evidence(
             completed=completed,
             cancel_requested=self.is_cancelled,
@@ -154,18 +174,24 @@ class OpenAttempt:
             supervisor_signalled=signalled,
             warned=warned,
             failure=failure,
-            made_progress=self._made_progress(saving, at_time_limit),
+            made_progress=self._made_progress(progress, saving, at_time_limit),
+            progress_is_slight=bool(progress and progress.only_for_recovery and is_brief(progress.seconds))
+            and not saving,
             progress_is_a_guess=bool(self.signs and self.signs.is_a_guess),
             node_can_be_spared=self._may_leave_node_of(failure),
             earlier=self.earlier,
             max_failures=self.config.recovery.max_failures,
         )
 
-    def _made_progress(self, saving: bool, at_time_limit: bool) -> bool:
-        if (progress := read_progress(self.run, self.number)) is None:
+    def _progress(self) -> ProgressRecord | None:
+        progress = read_progress(self.run, self.number)
+        return progress and with_rescue(progress, rank_events(self.run, self.number))
+
+    def _made_progress(self, progress: ProgressRecord | None, saving: bool, at_time_limit: bool) -> bool:
+        if progress is None:
             return self.note_progress(at_time_limit) or (saving and self.signs is not None)
         # With the ranks still saving, the steps that they have done are about to count.
-        return (progress.end_step if saving else progress.saved_step) > progress.start_step
+        return progress.has_validated or (progress.end_step if saving else progress.saved_step) > progress.start_step
 
     def _may_leave_node_of(self, failure: Failure | None) -> bool:
         if self.allocation is None or failure is None or failure.node is None or failure.kind == "peer":

@@ -14,7 +14,9 @@ from typing import NoReturn
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import read_events, record_event
+from launcher.runs.logs import Tail
 from launcher.runs.protocol import (
+    ASK_POSITION,
     CLEAN_ENDS,
     DUMP_STACKS,
     EXIT_FAILED,
@@ -23,8 +25,9 @@ from launcher.runs.protocol import (
     Failed,
     RankEvent,
     Signalled,
+    Stalled,
 )
-from launcher.supervisor import processes
+from launcher.supervisor import nccl, processes
 from launcher.supervisor.program import Program
 
 _PARENT_DIED = signal.SIGHUP
@@ -38,6 +41,7 @@ class Keeper:
         self.program, self.rank, self.node = program, rank, node
         self.run, self.attempt = Run(Path(os.environ[protocol.RUN])), int(os.environ[protocol.ATTEMPT])
         self.events = self.run.rank_file(self.attempt, rank)
+        self.output = Tail(self.run.rank_log(rank), from_end=True)
         self.received: set[int] = set()
         self.listeners: set[int] = set()  # the processes that have asked for the signals
 
@@ -57,7 +61,10 @@ class Keeper:
     def _conclude(self, code: int) -> int:
         if any(isinstance(event, CLEAN_ENDS) for event in read_events(self.events)):
             return 0  # any other code could end the ranks that are still leaving
-        self._record_failure(*describe_exit(code))
+        if failure := nccl.explain_abort(code, self.output.read(nccl.OUTPUT_BYTES)):
+            self._record_failure(failure.kind, failure.message, failure.hardware)
+        else:
+            self._record_failure(*describe_exit(code))
         return EXIT_FAILED
 
     def _become_rank(self) -> NoReturn:
@@ -77,7 +84,7 @@ class Keeper:
         # A wrapper such as `conda run` inherits these, and so outlives a signal to the whole process tree.
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_SETMASK, STOP_SIGNALS | {DUMP_STACKS})
+        signal.pthread_sigmask(signal.SIG_SETMASK, STOP_SIGNALS | {DUMP_STACKS, ASK_POSITION})
         return self.program.command
 
     def _wait_for(self, child: int) -> int | None:
@@ -107,13 +114,17 @@ class Keeper:
         send({number}, self.listeners or {child})
 
     def _dump_stacks(self, pids: set[int]) -> None:
+        with suppress(OSError):
+            self._record(Stalled(rank=self.rank, node=self.node))
+        send({ASK_POSITION}, pids)
         for pid in pids:
             if processes.is_stopped(pid):
                 self._record_failure("hung", "The process was stopped by a signal and never continued.")
+            nccl.dump_flight_recorder(pid)
             processes.dump_stacks(pid)
 
-    def _record_failure(self, kind: str, message: str) -> None:
-        self._record(Failed(kind=kind, message=message, rank=self.rank, node=self.node, hardware=True))
+    def _record_failure(self, kind: str, message: str, hardware: bool = True) -> None:
+        self._record(Failed(kind=kind, message=message, rank=self.rank, node=self.node, hardware=hardware))
 
     def _record(self, event: RankEvent) -> None:
         expected = os.environ.get(protocol.RUN_ID)
