@@ -31,7 +31,7 @@ test-newer-slurm: venv
 # It needs `chromium` on the PATH. The packages are kept apart, since viser asks for an older rich than ours.
 test-browser: venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/browser viser imageio trimesh websockets playwright greenlet
-	BROWSER_PACKAGES=$(abspath $(VENV)/browser) $(BIN)/pytest -m browser
+	PYTHONPATH=$(abspath $(VENV)/browser) $(BIN)/pytest -m browser
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not slurm and not gpu and not browser'

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,10 @@ def has_slurm():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slurm") and not has_slurm():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(INSTALL_HINT)
+    if item.get_closest_marker("browser") and not (shutil.which("chromium") and find_spec("playwright")):
+        (pytest.fail if item.config.option.markexpr == "browser" else pytest.skip)(
+            "install chromium; make test-browser"
+        )
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -44,10 +44,18 @@ def _plan(status: Status) -> Cleaning:
         return Cleaning(status, why_not="there is no SLURM here to say whether its job has ended")
     if run.config_values().get("command") and not status.latest:
         return Cleaning(status, why_not="its command keeps its own checkpoints")
+    if _is_clean(run):  # which spares verifying its last checkpoint
+        return Cleaning(status)
     try:
         return _plan_checkpoints(status)
     except UserError as error:
         return Cleaning(status, why_not=str(error).removesuffix("."))
+
+
+def _is_clean(run: Run) -> bool:
+    last = [run.checkpoint(step) for step in run.checkpoint_steps()[-1:]]
+    needed = {path.resolve() for path in (*last, run.best_checkpoint)}
+    return not (run.path / "evals").exists() and all(path.resolve() in needed for path in run.checkpoints.glob("*"))
 
 
 def _plan_checkpoints(status: Status) -> Cleaning:
@@ -55,7 +63,7 @@ def _plan_checkpoints(status: Status) -> Cleaning:
 
     run = status.run
     # The newest may be damaged, and then the one before it is what a resume needs.
-    last, _ = checkpoints.newest_whole(run)
+    last, damaged = checkpoints.newest_whole(run)
     if last is None:
         return Cleaning(status)
     # A script's own files may lie beside ours, and have names like them.
@@ -63,7 +71,7 @@ def _plan_checkpoints(status: Status) -> Cleaning:
     linked = {path.resolve() for path in run.checkpoints.iterdir() if path.is_symlink()}
     saved = checkpoints.load(last, mapped=True)  # it names the best too, which counts if a copy has lost the link
     best_step = saved.get("best", {}).get("step") or saved.get("loop", {}).get("best_step")
-    needed = {last, run.checkpoint(best_step)} if best_step else {last}
+    needed = {last, *damaged, run.checkpoint(best_step) if best_step else last}
     keep = [path for path in steps if path in needed or path.resolve() in linked]
     remove = [path for path in steps if path not in keep]
     remove += sorted([*run.checkpoints.glob("step-*.damaged"), *run.checkpoints.glob(".*.partial")])

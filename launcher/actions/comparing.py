@@ -15,7 +15,7 @@ from launcher.runs.changes import Change, read_changes
 from launcher.runs.directory import SWEEP_FILE, Run, gather_runs, locate, read_versioned
 from launcher.runs.files import Record
 from launcher.runs.results import Goal, Mode, Result, best_and_last, written_names
-from launcher.slurm.status import statuses
+from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.status import Status
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplexity")
@@ -129,6 +129,10 @@ def best_checkpoint(name: str | Path) -> Path:
         )
     runs = gather_runs([name])
     run = compare(runs).rows[0].status.run if (locate(name) / SWEEP_FILE).exists() else runs[0]
+    if run.config_values().get("command") and not status_of(run).latest:
+        raise UserError(
+            f"--best: the command of {run.path} keeps its own checkpoints. Take the file that it has saved."
+        )
     if not (result := run.config_values()["checkpoint"]["best"]):
         raise UserError(
             f"--best: {run.path} keeps no best checkpoint, since checkpoint.best is not set. Set it to a result's "
@@ -139,7 +143,7 @@ def best_checkpoint(name: str | Path) -> Path:
             f"--best: {run.path} has saved no checkpoint with a value of {result}. "
             "Wait for one, or name the run without --best."
         )
-    return run.best_checkpoint.resolve()
+    return run.best_checkpoint
 
 
 def _choose_goal(found: list[Status], settings: list[Record], by: str | None, mode: Mode | None) -> Goal | None:

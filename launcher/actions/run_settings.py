@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from launcher.actions.running import JOB_SECTIONS
 from launcher.config.placeholders import names_in
 from launcher.config.schema import Config
 from launcher.config.section import dotted, leaves
@@ -27,7 +28,8 @@ def settings_of(config: Record) -> Record:
         name: text for name, text in _options(command["words"]).items() if not swept.keys() & set(names_in(text))
     }
     typed = {name: json.loads(text) if _NUMBER.fullmatch(text) else text for name, text in (options | swept).items()}
-    return settings | dict(_flat(own, "command.")) | typed
+    ours = {key: value for key, value in settings.items() if key.partition(".")[0] not in JOB_SECTIONS}
+    return ours | dict(_flat(own, "command.")) | typed
 
 
 def differing(all_settings: Sequence[Record]) -> list[str]:

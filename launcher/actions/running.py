@@ -16,7 +16,7 @@ from launcher.config.words import module_of, script_index
 from launcher.errors import UserError
 from launcher.runs.directory import RUNS, Run
 
-_JOB_SECTIONS = ("job", "params", "train", "optimizers", "validation", "callbacks", "scaling")
+JOB_SECTIONS = ("job", "params", "train", "optimizers", "validation", "callbacks", "scaling")
 _OWN_SECTIONS = ("resources", "slurm", "recovery")  # a swept key of these is ours, even if the command names it too
 
 
@@ -43,7 +43,7 @@ def plan_run(
 def refuse_job_keys(overrides: Sequence[Override]) -> None:
     """A profile may have them, but one that was typed for this command would silently do nothing."""
     for override in overrides:
-        if override.key.partition(".")[0] in _JOB_SECTIONS and override.key not in ("train.workers", "train.device"):
+        if override.key.partition(".")[0] in JOB_SECTIONS and override.key not in ("train.workers", "train.device"):
             raise UserError(f"{override.key} is a setting of a Job. A command's own arguments go after --.")
 
 
@@ -65,7 +65,7 @@ def _draft(
         if each.key in named:
             value = each.layer.get(tuple(each.key.split(".")))
             values[each.key] = value if isinstance(value, str) else each.text  # a number stays as it was typed
-        elif section not in Config.model_fields or section in _JOB_SECTIONS:
+        elif section not in Config.model_fields or section in JOB_SECTIONS:
             raise UserError(f"--sweep {each.key}: the command never uses it. Write {{{each.key}}} where it belongs.")
         if each.key not in named or section in _OWN_SECTIONS:
             settings.append(each)

@@ -21,12 +21,13 @@ class DiskUse(NamedTuple):
 
 
 def disk_use(run: Run) -> DiskUse:
-    return DiskUse(bytes_in(run.path), bytes_in(run.checkpoints))
+    linked = [run.checkpoints] if run.checkpoints.is_symlink() else []  # to a larger disk
+    return DiskUse(bytes_in(run.path, *linked), bytes_in(run.checkpoints))
 
 
-def bytes_in(path: Path) -> int:
+def bytes_in(*paths: Path) -> int:
     """A file with several names counts once, and what a symbolic link leads to not at all."""
-    return sum({(file.st_dev, file.st_ino): file.st_size for file in _files(path)}.values())
+    return sum({(file.st_dev, file.st_ino): file.st_size for path in paths for file in _files(path)}.values())
 
 
 def bytes_freed_by(paths: Iterable[Path]) -> int:

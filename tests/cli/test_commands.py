@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,6 @@ from tests.support.runs import (
     assert_same_bits,
     attempts,
     last_checkpoint,
-    make_run,
     metrics,
     train_here,
     train_with_stops,
@@ -251,31 +249,6 @@ def test_a_local_sweep_runs_one_after_another(tmp_path):
     assert [Path(each["run"]).name for each in (first, second)] == ["0-lr=0.1", "1-lr=0.2"]
     assert first["attempts"][0]["end_time"] <= second["attempts"][0]["start_time"]
     assert second["metrics"]["val/same/loss"] == pytest.approx(2 * first["metrics"]["val/same/loss"])
-
-
-def test_the_report_is_one_page_in_which_text_stays_text(cli, tmp_path):
-    run = make_run(tmp_path / "<script>\"'&", {"callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": [5]}]})
-    with pytest.raises(SystemExit):
-        launcher.Trainer(run)()
-    with (run / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 5, "<script>$\\\\x$": 1}\n')
-    page = Path(cli("report", run).stdout.strip()).read_text()
-    tags, texts = [], []
-
-    class Reader(HTMLParser):
-        def handle_starttag(self, tag, attributes):
-            tags.append((tag, dict(attributes)))
-
-        def handle_data(self, data):
-            texts.append(data)
-
-    Reader().feed(page)
-    assert run.name in texts and "signal" in texts and "repeated work" in texts
-    assert not {"script", "link"} & {tag for tag, _ in tags}
-    images = {attributes["alt"].partition(":")[0]: attributes["src"] for tag, attributes in tags if tag == "img"}
-    assert {"train/loss", "val-points-errors"} <= images.keys() and all(
-        source.startswith("data:") for source in images.values()
-    )
 
 
 @slow

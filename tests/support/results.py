@@ -1,0 +1,50 @@
+"""Finished runs with given results, made without training."""
+
+import json
+
+from launcher.config.schema import Config
+from launcher.config.validation import parse
+from launcher.runs.directory import Run, write_config
+from launcher.runs.events import record_event
+from launcher.runs.protocol import Ended, Started, Submitted
+
+HOSTILE = [
+    "<script>window.hacked=1<\\script>",
+    '<img src=x onerror="window.hacked=1">\'&amp;',
+    "{{ 7 * 7 }} <!-- \u202eevil \u2028 \U0001f600",
+    "=cmd|' calc'!A0",
+    "w" * 200,
+]
+
+
+def finished(path, lines, hours=1.0, **config):
+    """`lines` are those of metrics.jsonl."""
+    run = Run.create(path, parse(Config, config if "command" in config else {"job": "my:Job", **config}))
+    add_attempt(run, 1, 0, lines, hours)
+    return run
+
+
+def resumed(run, lines, **config):
+    config = parse(Config, run.config_values() | config)
+    write_config(run.submission_file(2, "config.json"), config)
+    add_attempt(run, 2, json.loads(run.metrics.read_text().splitlines()[-1])["step"], lines, 1.0)
+
+
+def add_attempt(run, number, start, lines, hours):
+    with run.metrics.open("a") as file:
+        file.writelines(f"{json.dumps(line)}\n" for line in lines)
+    time, end = 36_000.0 * number, lines[-1]["step"] if lines else start
+    latest = {name: value for line in lines for name, value in line.items() if name != "step"}
+    steps = {"start_step": start, "end_step": end, "saved_step": end, "seconds": {"compute": 3000 * hours}}
+    record_event(run.submission_file(number), Submitted(time=time, backend="local"))
+    record_event(run.attempt_file(number), Started(time=time, submission=number, ranks=run.config().resources.ranks))
+    ended = Ended(action="finish", reason="completed", end_time=time + 3600 * hours, metrics=latest, **steps)
+    record_event(run.attempt_file(number), ended)
+
+
+def curve(name, values, start=0):
+    return [{"step": start + 10 * index, name: value} for index, value in enumerate(values, 1)]
+
+
+def with_rate(lr):
+    return {"optimizers": {"default": {"lr": lr}}}
