@@ -37,17 +37,24 @@ function axis(values, from, to, { isLog = false, smallestTick = 0 } = {}) {
     const room = smallestTick || Math.abs(low) / 10 || 1;
     [low, high] = [low - room, high + room];
   }
-  let ticks = roundNumbers(low, high, isLog ? 1 : smallestTick);
-  if (isLog) ticks = ticks.length > 1 ? ticks.map((power) => 10 ** power) : roundNumbers(10 ** low, 10 ** high, 0);
+  const ticks = isLog ? roundPowers(low, high) : roundNumbers(low, high, smallestTick);
   return { ticks, pixel: (value) => from + ((warp(value) - low) / (high - low)) * (to - from) };
 }
 
 function roundNumbers(low, high, smallestGap) {
-  const rough = Math.max((high - low) / 5, smallestGap);
+  const rough = Math.max((high - low) / 6, smallestGap);
   const power = 10 ** Math.floor(Math.log10(rough));
   const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.ceil(low / gap);
   return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, index) => (first + index) * gap);
+}
+
+function roundPowers(low, high) {
+  if (high - low < 1) return roundNumbers(10 ** low, 10 ** high, 0);
+  const factors = high - low < 2.5 ? [1, 2, 5] : [1];
+  return roundNumbers(Math.floor(low), high, 1)
+    .flatMap((power) => factors.map((factor) => factor * 10 ** power))
+    .filter((value) => value >= 10 ** low && value <= 10 ** high);
 }
 
 function draw(chart, svg) {
@@ -153,8 +160,9 @@ function showTooltip({ clientX, clientY }, lines) {
 /** Makes one run's curves stand out within `element`. */
 function choose(element, run) {
   element.classList.toggle("has-chosen", run !== null);
-  for (const curve of element.querySelectorAll(".curve")) {
-    curve.classList.toggle("chosen", Number(curve.dataset.run) === run);
+  for (const copy of element.querySelectorAll(".chosen")) copy.remove();
+  for (const curve of element.querySelectorAll(`.curve[data-run="${run}"]`)) {
+    curve.parentNode.appendChild(curve.cloneNode(true)).setAttribute("class", "chosen"); // on top of the others
   }
 }
 

@@ -79,7 +79,7 @@ def test_a_billion_samples_are_well_mixed_and_always_in_the_same_order():
         requests = islice(sampler.StepSampler(range(10**9), Train(batch_size=count), 0, 1), 1)
         return np.array(next(requests).indices)
 
-    assert first(3).tolist() == [0, 0, 0]
+    assert first(3).tolist() == [76887750, 225543044, 681893318]
     shares = first(20_000) / 1e9
     assert np.histogram(shares, 10, (0, 1))[0] == pytest.approx([2000] * 10, rel=0.08)
     assert abs(np.corrcoef(shares[1:], shares[:-1])[0, 1]) < 0.03

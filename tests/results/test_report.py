@@ -40,7 +40,7 @@ def test_a_runs_page_is_one_file_in_which_text_stays_text(tmp_path, command):
     page.assert_self_contained()
     assert {run.name, "signal", "repeated work", "</script><script>: 1"} <= set(page.texts)
     assert {"train/loss", "</script><script>"} <= {chart["name"] for chart in page.data["charts"]}
-    assert [each["alt"] for tag, each in page.tags if tag == "img"] == [path.stem for path in run.glob("previews/*")]
+    assert [each["alt"] for tag, each in page.tags if tag == "img"] == ["val-points-errors"]
 
 
 def test_several_runs_share_their_charts_and_show_their_changes(tmp_path, command):
@@ -60,7 +60,7 @@ def test_several_runs_share_their_charts_and_show_their_changes(tmp_path, comman
 def test_a_long_curve_becomes_the_means_of_even_stretches(run):
     values = np.random.RandomState(0).rand(12_800)
     values[256:512] = np.nan
-    lines = [{"step": step, "loss": None if np.isnan(value) else value} for step, value in enumerate(values)]
+    lines = [{"step": step, "loss": None if np.isnan(value) else value} for step, value in enumerate(values.tolist())]
     points = read_curves(finished(run, lines), most_points=60)["loss"].as_dict()
     assert points["steps"] == list(range(255, 12_800, 256)) and points["last"] == values[-1]
     np.testing.assert_allclose(np.array(points["values"], float), values.reshape(-1, 256).mean(1), rtol=1e-5)
