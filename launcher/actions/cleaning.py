@@ -25,7 +25,8 @@ def plan_cleaning(runs: Sequence[Run]) -> list[Cleaning]:
 
 def clean(cleaning: Cleaning) -> bool:
     """Returns False, and removes nothing, if the run has been resumed since the plan was made."""
-    now = status_of(cleaning.status.run)
+    run = cleaning.status.run
+    now, steps = status_of(run), run.checkpoint_steps()
     if now.is_live or now.history != cleaning.status.history:
         return False
     for path in cleaning.remove:
@@ -33,6 +34,9 @@ def clean(cleaning: Cleaning) -> bool:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
+    for step in steps:
+        if not run.checkpoint(step).exists():
+            run.recovery_mark(step).unlink(missing_ok=True)
     return True
 
 
@@ -75,8 +79,6 @@ def _plan_checkpoints(status: Status) -> Cleaning:
     keep = [path for path in steps if path in needed or path.resolve() in linked]
     remove = [path for path in steps if path not in keep]
     remove += sorted([*run.checkpoints.glob("step-*.damaged"), *run.checkpoints.glob(".*.partial")])
-    if status.state == "completed" and (recovery := run.checkpoints / "recovery").exists():
-        remove += [] if last.is_relative_to(recovery) else [recovery]
     return Cleaning(status, [*remove, *_copies_in_evaluations(run, keep), *_unused_parts(run, remove)], keep)
 
 
@@ -97,8 +99,7 @@ def _unused_parts(run: Run, remove: list[Path]) -> list[Path]:
 
     if not run.checkpoint_parts.is_dir():
         return []
-    gone = {*remove, run.checkpoint_parts}
-    left = [path for path in run.checkpoints.rglob("*.pt") if gone.isdisjoint((path, *path.parents))]
+    left = [path for path in run.checkpoints.glob("*.pt") if path not in remove]  # with copies under other names
     try:
         return other_parts(run.checkpoint_parts, [name for path in left for name in parts_of(path)])
     except Exception:  # damage can trip torch's reader in any way; while a file cannot be read, all parts stay
