@@ -53,7 +53,7 @@ def viewer_of(run):
 
 
 def field(page, label):
-    return page.get_by_label(label, exact=True)
+    return page.locator(f"xpath=//label[.='{label}']/following::input[not(@type='hidden')][1]")
 
 
 def wait_for(page, label, pattern):
@@ -62,7 +62,7 @@ def wait_for(page, label, pattern):
 
 def picture(page):
     """Left of the controls."""
-    shot = page.screenshot(clip={"x": 0, "y": 0, "width": 400, "height": 450})
+    shot = page.screenshot(clip={"x": 0, "y": 0, "width": 560, "height": 450})
     return np.asarray(Image.open(io.BytesIO(shot)).convert("RGB")).astype(int)
 
 
@@ -77,7 +77,7 @@ def test_it_follows_a_live_run_through_a_requeue_and_changes_no_bit(cluster, tmp
     (hold := tmp_path / "hold").touch()
     monkeypatch.setenv("HOLD", str(hold))
     launcher.submit("radiance_field/demo", settings, run_dir=run)
-    page.set_viewport_size({"width": 720, "height": 450})
+    page.set_viewport_size({"width": 900, "height": 450})
     with viewer_of(run) as viewer:
         address, ssh = re.search(r"http://[\d.:]+\d", viewer.stdout.readline())[0], viewer.stdout.readline()
         port = int(address.rpartition(":")[2])
@@ -85,18 +85,33 @@ def test_it_follows_a_live_run_through_a_requeue_and_changes_no_bit(cluster, tmp
         listening = [each.laddr for each in psutil.Process(viewer.pid).net_connections() if each.status == "LISTEN"]
         assert listening == [("127.0.0.1", port)]
         page.goto(address)
-        wait_for(page, "Checkpoint", "step 20 of 150")
+        wait_for(page, "Checkpoint", "step 2[01] of 150")
+        page.get_by_role("alert").get_by_role("button").click()  # a notice that WebGL runs without a GPU
+        field(page, "Rows at rest").fill("200")
         cluster("scontrol", "requeue", job := launcher.status(run)["job_id"])
         hold.unlink()
         wait_until(lambda: cluster.job(job, "JobState") == "PENDING", "the requeue")
         cluster("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
         wait_for_state(run, "completed")
-        wait_for(page, "Picture", "sharp, 640 x 400, step 150")
+        wait_for(page, "Picture", "sharp, 400 x 200, step 150")
 
         with_cameras = picture(page)
         page.screenshot(path="/tmp/compare-u/v1.png")
         field(page, "Cameras").uncheck()
         wait_until(lambda: 0.01 < colourful(picture(page)) < colourful(with_cameras) - 0.002, "the cameras to go")
+        before = picture(page)
+        field(page, "Cameras").check()
+        wait_until(lambda: colourful(picture(page)) > colourful(before) + 0.002, "the cameras to come back")
+        # Where the pictures differ most, over a patch, there is a camera.
+        difference = torch.tensor(np.abs(with_cameras - before).sum(2))[None].float()
+        row, column = divmod(int(torch.nn.functional.avg_pool2d(difference, 15, 1, 7).argmax()), before.shape[1])
+        page.mouse.move(column, row)
+        page.mouse.click(column, row)
+        wait_until(lambda: not field(page, "Cameras").is_checked(), "the click")
+        wait_until(lambda: colourful(picture(page)) > 1.3 * colourful(before), "the nearer view of that camera")
+        wait_for(page, "Picture", "sharp")
+        page.screenshot(path="/tmp/compare-u/v4.png")
+
         before = picture(page)
         page.mouse.move(100, 300)
         page.mouse.down()

@@ -119,13 +119,14 @@ def test_a_result_during_accumulation_is_passed_over_with_a_note(run):
 
 
 def test_a_misspelt_result_is_named_and_a_changed_one_is_chosen_again(run):
-    attempt(new_run(run, checkpoint={"best": "eval_los", "every_steps": 3, "keep": 9}), in_steps, stop_at=7)
+    new_run(run, checkpoint={"best": "eval_los", "every_steps": 3, "keep": 9}, log={"every_steps": 1})
+    attempt(run, in_steps, stop_at=7)
     with pytest.raises(UserError, match="no checkpoint with a value of eval_los"):
         best_checkpoint(run)
     config = (run / "config.json").read_text()
     (run / "config.json").write_text(config.replace("eval_los", "eval_loss"))
     attempt(run, in_steps)
-    assert best_of(run) == (7, 7)
+    assert best_of(run) == (3, 3)
 
     attempt(other := new_run(run.with_name("other"), checkpoint={"best": "eval_los"}), in_steps)
     assert "Did you mean 'eval_loss'" in notes(other)
@@ -152,6 +153,7 @@ def test_best_takes_the_best_checkpoint_of_a_sweeps_best_run(tmp_path, command):
 @pytest.mark.long
 def test_eval_takes_the_best_checkpoint(run, cli):
     settings = {"optimizers.default.lr": 0.3, "validation.every_steps": 1, "checkpoint.best": "val/same/loss"}
-    cli("eval", train(run, Overshooting, settings), "--best")
+    (train(run, Overshooting, settings) / "code").mkdir()
+    cli("eval", run, "--best")
     [results] = run.glob("evals/*/results.json")
     assert json.loads(results.read_text())["step"] == 3

@@ -21,6 +21,7 @@ IDLE_SECONDS = 0.02
 MOST_CAMERAS = 200
 THUMBNAIL_PIXELS = 64
 
+_FIRST_POSITION = np.array([2.4, 2.4, 1.7])  # in units of params.bound
 _FLIP = np.diag([1.0, -1.0, -1.0])  # viser's cameras look along +z with +y down, and ours along -z with +y up
 
 
@@ -31,13 +32,13 @@ class Viewer:
             self._server = server = viser.ViserServer(host, port, label=follower.folder.name, verbose=False)
         self.port = server.get_port()
         server.gui.configure_theme(show_share_button=False, show_logo=False)  # the button opens a public tunnel
-        server.initial_camera.position, server.initial_camera.fov = (3.6, 3.6, 2.6), 0.8
+        server.initial_camera.position, server.initial_camera.fov = 1.5 * _FIRST_POSITION, 0.8  # until params are known
         self._checkpoint = server.gui.add_text("Checkpoint", "none yet", disabled=True)
         self._show = server.gui.add_dropdown("Show", ("colour", "depth"))
         self._rows = server.gui.add_slider("Rows at rest", min=64, max=1080, step=8, initial_value=400)
         self._cameras = server.scene.add_frame("/cameras", show_axes=False)
-        shows_cameras = server.gui.add_checkbox("Cameras", True, hint="Those of the training. Click one to go there.")
-        shows_cameras.on_update(lambda _: setattr(self._cameras, "visible", shows_cameras.value))
+        self._shows_cameras = server.gui.add_checkbox("Cameras", True, hint="Of the training. Click one to go there.")
+        self._shows_cameras.on_update(lambda _: setattr(self._cameras, "visible", self._shows_cameras.value))
         self._browsers: dict[int, _Browser] = {}
         self._shown: RadianceField | None = None
 
@@ -59,6 +60,7 @@ class Viewer:
         if (job := self._follower.job) is None or job is self._shown:
             return
         if self._shown is None:
+            self._server.initial_camera.position = job.params.bound * _FIRST_POSITION
             self._add_cameras(job)
         self._shown, (step, _, total, _) = job, job.progress
         self._checkpoint.value = f"step {step:,}" + (f" of {total:,}" if total else "")
@@ -93,7 +95,13 @@ class Viewer:
                 wxyz=SO3.from_matrix(pose[:3, :3] @ _FLIP).wxyz,
                 position=pose[:3, 3],
             )
-            frustum.on_click(_go_to_camera)
+            frustum.on_click(self._go_to_camera)
+
+    def _go_to_camera(self, event: viser.SceneNodePointerEvent) -> None:
+        self._shows_cameras.value = False  # its own picture would fill the view
+        with event.client.atomic():
+            event.client.camera.position = event.target.position
+            event.client.camera.wxyz = event.target.wxyz
 
 
 class _Browser:
@@ -120,9 +128,3 @@ class _Browser:
         rows, columns = frame.depth.shape
         self._picture.value = f"{'sharp' if frame.is_sharp else 'coarse'}, {columns} x {rows}, step {frame.step:,}"
         return True
-
-
-def _go_to_camera(event: viser.SceneNodePointerEvent) -> None:
-    with event.client.atomic():
-        event.client.camera.position = event.target.position
-        event.client.camera.wxyz = event.target.wxyz
