@@ -25,7 +25,8 @@ def plan_cleaning(runs: Sequence[Run]) -> list[Cleaning]:
 
 def clean(cleaning: Cleaning) -> bool:
     """Returns False, and removes nothing, if the run has been resumed since the plan was made."""
-    now = status_of(cleaning.status.run)
+    run = cleaning.status.run
+    now, steps = status_of(run), run.checkpoint_steps()
     if now.is_live or now.history != cleaning.status.history:
         return False
     for path in cleaning.remove:
@@ -33,6 +34,9 @@ def clean(cleaning: Cleaning) -> bool:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
+    for step in steps:
+        if not run.checkpoint(step).exists():
+            run.recovery_mark(step).unlink(missing_ok=True)
     return True
 
 
@@ -44,10 +48,18 @@ def _plan(status: Status) -> Cleaning:
         return Cleaning(status, why_not="there is no SLURM here to say whether its job has ended")
     if run.config_values().get("command") and not status.latest:
         return Cleaning(status, why_not="its command keeps its own checkpoints")
+    if _is_clean(run):  # which spares verifying its last checkpoint
+        return Cleaning(status)
     try:
         return _plan_checkpoints(status)
     except UserError as error:
         return Cleaning(status, why_not=str(error).removesuffix("."))
+
+
+def _is_clean(run: Run) -> bool:
+    last = [run.checkpoint(step) for step in run.checkpoint_steps()[-1:]]
+    needed = {path.resolve() for path in (*last, run.best_checkpoint)}
+    return not (run.path / "evals").exists() and all(path.resolve() in needed for path in run.checkpoints.glob("*"))
 
 
 def _plan_checkpoints(status: Status) -> Cleaning:
@@ -55,7 +67,7 @@ def _plan_checkpoints(status: Status) -> Cleaning:
 
     run = status.run
     # The newest may be damaged, and then the one before it is what a resume needs.
-    last, _ = checkpoints.newest_whole(run)
+    last, damaged = checkpoints.newest_whole(run)
     if last is None:
         return Cleaning(status)
     # A script's own files may lie beside ours, and have names like them.
@@ -63,12 +75,10 @@ def _plan_checkpoints(status: Status) -> Cleaning:
     linked = {path.resolve() for path in run.checkpoints.iterdir() if path.is_symlink()}
     saved = checkpoints.load(last, mapped=True)  # it names the best too, which counts if a copy has lost the link
     best_step = saved.get("best", {}).get("step") or saved.get("loop", {}).get("best_step")
-    needed = {last, run.checkpoint(best_step)} if best_step else {last}
+    needed = {last, *damaged, run.checkpoint(best_step) if best_step else last}
     keep = [path for path in steps if path in needed or path.resolve() in linked]
     remove = [path for path in steps if path not in keep]
     remove += sorted([*run.checkpoints.glob("step-*.damaged"), *run.checkpoints.glob(".*.partial")])
-    if status.state == "completed" and (recovery := run.checkpoints / "recovery").exists():
-        remove += [] if last.is_relative_to(recovery) else [recovery]
     return Cleaning(status, [*remove, *_copies_in_evaluations(run, keep), *_unused_parts(run, remove)], keep)
 
 
@@ -89,8 +99,7 @@ def _unused_parts(run: Run, remove: list[Path]) -> list[Path]:
 
     if not run.checkpoint_parts.is_dir():
         return []
-    gone = {*remove, run.checkpoint_parts}
-    left = [path for path in run.checkpoints.rglob("*.pt") if gone.isdisjoint((path, *path.parents))]
+    left = [path for path in run.checkpoints.glob("*.pt") if path not in remove]  # with copies under other names
     try:
         return other_parts(run.checkpoint_parts, [name for path in left for name in parts_of(path)])
     except Exception:  # damage can trip torch's reader in any way; while a file cannot be read, all parts stay

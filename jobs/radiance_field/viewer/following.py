@@ -26,7 +26,7 @@ class Follower:
 
     def look(self) -> None:
         """Loads the newest whole checkpoint, if the run has saved since the last look."""
-        saved = set((self.folder / "checkpoints").rglob("step-*.pt"))
+        saved = set((self.folder / "checkpoints").glob("step-*.pt"))
         if saved <= self._seen:
             return
         self._seen = saved  # one that cannot be loaded is not tried again
