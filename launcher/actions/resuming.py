@@ -41,7 +41,8 @@ def plan_resume(name: str | Path, overrides: Overrides, flags: Flags, new_code: 
         request = _resume_request(status.run, old, changes, flags, new_code)
         if status.state == "completed" and _length(request.config) == _length(old):
             at_step = f" at step {status.step}" if status.latest else ""
-            plan.notes.append(f"{status.run.name} is done: it completed{at_step}.")
+            unchanged = " Nothing was changed, since it has no more to do." if changes else ""
+            plan.notes.append(f"{status.run.name} is done: it completed{at_step}.{unchanged}")
             continue
         requests.append(request)
         plan.runs.append(PlannedRun(status.run, old, status=status))
@@ -183,7 +184,7 @@ def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool)
 def _change_commands(plan: Plan, configs: list[Config], new_code: bool) -> None:
     for planned, config in zip(plan.runs, configs, strict=True):
         refuse_harmful_changes(planned.config, config, lambda key: False)
-        check_steering(planned.parent or planned.run, config)
+        check_steering(planned.parent or planned.run, planned.config, config)
         plan.doubts += [doubt for doubt in check_command(config, has_copy=not new_code) if doubt not in plan.doubts]
         planned.config = config
     if new_code:

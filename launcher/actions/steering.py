@@ -19,11 +19,13 @@ def for_a_script(override: Override) -> Override:
     return Override(f"command.{override.key}", override.text, Tree({"command": override.layer.values}, origins))
 
 
-def check_steering(run: Run, config: Config) -> None:
-    assert config.command
+def check_steering(run: Run, old: Config, new: Config) -> None:
+    assert old.command and new.command
     file = run.script_optimizers
     known: dict[str, list[str]] = json.loads(file.read_bytes()) if file.exists() else {}
-    for name, settings in config.command.optimizers.items():
+    for name, settings in new.command.optimizers.items():
+        if settings == old.command.optimizers.get(name):
+            continue
         for key in settings.model_dump():
             if not known:
                 raise UserError(

@@ -26,10 +26,12 @@ def without_secrets(text: str) -> str:
 def keys_with_secrets(config: Config) -> Iterator[Key]:
     """Where the settings for loggers, notices, the batch script or the command hold one."""
     sections = config.model_dump(mode="json", include={"loggers", "notify", "slurm", "command"})
+    secrets = _secret_values()
     for key, value in leaves(sections):
         if isinstance(value, str) and value and not value.startswith(os.sep):
             is_named = _NAME.fullmatch(str(key[-1])) and len(value) >= _SHORTEST
-            if is_named or _TYPED.search(value) or without_secrets(value) != value:
+            is_typed = _TYPED.search(value) or _PASSWORD_IN_URL.search(value)
+            if is_named or is_typed or any(secret in value for secret in secrets):
                 yield key
 
 

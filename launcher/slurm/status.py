@@ -9,7 +9,7 @@ from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.heartbeat import MAX_BEAT_SECONDS, last_beat
 from launcher.runs.history import History, read_history
-from launcher.runs.waits import read_wait
+from launcher.runs.waits import Wait, read_wait
 from launcher.slurm.commands import ENDED, WAITING, NoSlurm, QueueEntry, SlurmError, list_queue
 from launcher.supervisor.status import (
     Finding,
@@ -69,27 +69,34 @@ def statuses(runs: Sequence[Run], ask: Callable[[Sequence[History]], Queue] = as
     """With at most one call to the scheduler."""
     histories = [read_history(run) for run in runs]
     queue = ask([history for history in histories if not recorded_state(history)])
+    waits: dict[str, str | None] = {}
     results = []
     for run, history in zip(runs, histories, strict=True):
         status = _status(run, history, queue)
         if not status.is_live and not recorded_state(history):
             status = _status(run, read_history(run), queue)  # it may have ended properly between the two looks
-        results.append(_with_wait(status) if status.is_live and last_attempt(history) is None else status)
+        results.append(_with_wait(status, waits) if status.is_live and not last_attempt(history) else status)
     return results
 
 
-def _with_wait(status: Status) -> Status:
-    """By the awaited runs' own records, which spares a second call to the scheduler."""
+def _with_wait(status: Status, details: dict[str, str | None]) -> Status:
+    """`details` are those found so far, by what is waited for."""
     try:
         wait = read_wait(status.run)
     except UserError:  # it has just ended
         return status
-    found = {(recorded_state(read_history(run)) or ("live",))[0] for run in wait.runs} if wait else set()
-    if wait is None or found == {"completed"}:
-        return status
-    worst = next((state for state in ("failed", "cancelled", "stopped") if state in found), None)
-    detail = f"waiting for {wait.name}, which has {worst}" if worst else f"waiting for {wait.name} to complete"
-    return replace(status, state="pending", detail=detail.replace("has cancelled", "is cancelled"))
+    if wait and wait.folder not in details:
+        details[wait.folder] = _describe_wait(wait)
+    return replace(status, state="pending", detail=detail) if wait and (detail := details[wait.folder]) else status
+
+
+def _describe_wait(wait: Wait) -> str | None:
+    """By the awaited runs' own records, which spares a second call to the scheduler. None once they have completed."""
+    states = {recorded[0] if (recorded := recorded_state(read_history(run))) else "live" for run in wait.runs}
+    for state, words in (("failed", "has failed"), ("cancelled", "is cancelled"), ("stopped", "has stopped")):
+        if state in states:
+            return f"waiting for {wait.name}, which {words}"
+    return f"waiting for {wait.name} to complete" if "live" in states else None
 
 
 def status_of(run: Run) -> Status:

@@ -17,5 +17,5 @@ def change(path, *words):
     new = draft_from_stored(old, run.config_file(), overrides, Flags()).config
     refuse_harmful_changes(old, new, lambda key: False)
     if old.command:
-        check_steering(run, new)
+        check_steering(run, old, new)
     write_config(run.submission_file(len(read_history(run).submissions) + 1, "config.json"), new)

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 import launcher
 from launcher import Job, Output, UserError
+from tests.support.ranks import complete_on_ranks, train_on_ranks
 from tests.support.runs import EXTRAS, LINE, assert_same_bits, make_run
 from tests.support.steering import change
 from tests.support.training import column, named, weights
@@ -156,6 +157,17 @@ def test_a_new_rate_holds_from_its_step_under_every_schedule(run, name):
 def test_other_settings_change_and_the_state_is_kept(run, kind, before, after):
     steered(run, {"name": kind.__name__.lower(), **before}, *(f"{key}={value}" for key, value in after.items()))
     expected = plain_loop(kind, lambda step: {"lr": 0.1, **(before if step < CHANGE else after)})
+    torch.testing.assert_close(weights(run)["weight"], expected, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_every_rank_takes_the_change(run, parallel):
+    make_run(run, settings({"name": "adamw"}, [CHANGE]) | {"train.parallel": parallel}, LINE)
+    train_on_ranks(run, 2)
+    change(run, "optimizers.default.lr=0.04")
+    complete_on_ranks(run, 2)
+    expected = plain_loop(torch.optim.AdamW, lambda step: {"lr": 0.1 if step < CHANGE else 0.04})
     torch.testing.assert_close(weights(run)["weight"], expected, rtol=1e-5, atol=1e-7)
 
 
