@@ -18,6 +18,7 @@ from launcher.config.secrets import without_secrets
 from launcher.runs.changes import training_settings
 from launcher.runs.deliveries import read_delivery, write_delivery
 from launcher.runs.directory import Run
+from launcher.runs.files import Record
 from launcher.runs.history import read_history
 from launcher.runs.logger import LoggedRun, Logger
 from launcher.runs.metrics import read_metrics_from
@@ -55,7 +56,7 @@ class Follower:
     def _try(self, state: str | None) -> bool:
         try:
             self._deliver(state)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._note_failure(error)
             return False
         return True
@@ -73,9 +74,7 @@ class Follower:
     def _start(self) -> Logger:
         run, logger = self._run, self._build()
         identity = run.identity() or hashlib.sha256(bytes(run.path)).hexdigest()[:32]
-        config = run.config_values()
-        options = {key: value for key, value in settings_of(config).items() if key.partition(".")[0] not in config}
-        settings = training_settings(config) | (options if "command" in config else {})
+        settings = _settings_to_show(run.config_values())
         held = logger.start(LoggedRun(identity, run.name, run.path, self._folder, settings, self._delivery.step + 1))
         if isinstance(held, int) and held != self._delivery.step:
             self._record(step=held, names=None)
@@ -98,7 +97,7 @@ class Follower:
         for picture in pictures:
             self._send_picture(logger, *picture)
 
-    def _send_values(self, logger: Logger, step: int, record: dict[str, Any]) -> None:
+    def _send_values(self, logger: Logger, step: int, record: Record) -> None:
         before = self._delivery
         if step < before.step or (step == before.step and before.names is None):
             return
@@ -112,7 +111,7 @@ class Follower:
             self._record(step=step, names=[*sent, *values])  # first, so that a kill repeats nothing
             try:
                 logger.scalars(step, values)
-            except Exception:
+            except (Exception, SystemExit):
                 self._record(step=before.step, names=before.names)
                 raise
 
@@ -134,7 +133,7 @@ class Follower:
         except Exception as error:
             log.warning("The picture %s of step %d was not taken: %s", name, step, error)
 
-    def _note_failure(self, error: Exception) -> None:
+    def _note_failure(self, error: BaseException) -> None:
         self._logger = None
         summary = without_secrets(f"{type(error).__name__}: {error}").partition("\n")[0][:300]
         if summary != self._delivery.error:
@@ -147,3 +146,9 @@ class Follower:
         delivery = replace(self._delivery, **changes)
         write_delivery(self._folder, delivery)
         self._delivery = delivery
+
+
+def _settings_to_show(config: Record) -> Record:
+    """A command's options are among them, under their own names."""
+    options = settings_of(config) if config.get("command") else {}
+    return training_settings(config) | {key: value for key, value in options.items() if key.split(".")[0] not in config}

@@ -13,6 +13,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.slurm
 
 
+@pytest.mark.long
 @pytest.mark.newer_slurm
 def test_it_waits_through_a_requeue_and_a_new_job_and_one_mail_comes_for_each_end(tmp_path, orders, cli):
     first, second, third, mails = (tmp_path / name for name in ("first", "second", "third", "mails"))

@@ -161,6 +161,7 @@ def test_other_settings_change_and_the_state_is_kept(run, kind, before, after):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_every_rank_takes_the_change(run, parallel):
     make_run(run, settings({"name": "adamw"}, [CHANGE]) | {"train.parallel": parallel}, LINE)
