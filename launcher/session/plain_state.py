@@ -45,9 +45,9 @@ def as_plain(value: Any, key: Key = ()) -> Any:
     return _plain(value, key, lambda tensor, key: tensor.detach().cpu())
 
 
-def converted(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def converted(value: Any, convert: Callable[[torch.Tensor], torch.Tensor], key: Key = ()) -> Any:
     """As `as_plain`, with the caller's own way of bringing a tensor to the CPU."""
-    return _plain(value, (), lambda tensor, key: convert(tensor))
+    return _plain(value, key, lambda tensor, key: convert(tensor))
 
 
 def check_plain(value: Any, key: Key = ()) -> None:

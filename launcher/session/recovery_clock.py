@@ -23,7 +23,11 @@ class RecoveryClock:
         return max((self._pause + self._processor) / SHARE_OF_TIME, self._write / SHARE_OF_DISK, MIN_INTERVAL_SECONDS)
 
     def is_due(self) -> bool:
-        return time.monotonic() - self._last_save >= self.interval
+        """True once: on a GPU, the save comes a step after its vote."""
+        if time.monotonic() - self._last_save < self.interval:
+            return False
+        self._last_save = time.monotonic()
+        return True
 
     def is_due_before_validation(self) -> bool:
         """That save is waited for. It is left out only where it is dear beside the work that it would protect."""

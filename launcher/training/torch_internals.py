@@ -33,6 +33,11 @@ def lerp_all(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
         torch._foreach_lerp_(list(map(own_part, targets)), list(map(own_part, ends)), weight)
 
 
+def version_of(tensor: Tensor) -> int:
+    """Grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """The public `values()` refuses a tensor that is not coalesced."""
     return sparse._values()

@@ -56,9 +56,9 @@ def reach(point):
     return order["do"]
 
 
-def save_in_two_halves(state, file, save=torch.save):
-    if isinstance(getattr(file, "name", None), int):  # the nameless file of the trial
-        save(state, file)
+def save_in_two_halves(state, file, save=torch.save, **options):
+    if isinstance(getattr(file, "name", 0), int):  # the nameless file of the trial, or a tensor being pickled
+        save(state, file, **options)
         return
     data = io.BytesIO()
     save(state, data)

@@ -114,6 +114,7 @@ class Loop:
 
     def _save(self, stop: bool) -> None:
         is_final = self._is_at_the_end()
+        self._rescue.is_stopping = stop or is_final
         is_regular = stop or is_final or self._session.timed_save_is_due or self._checkpoint_is_due()
         self._checkpointer.save(is_last=stop or is_final, is_final=is_final, is_recovery=not is_regular)
 

@@ -42,12 +42,6 @@ class Snapshot:
             for each in (*filter(is_small_array, mutable), *unsaved)
         ]
 
-    def has_changed(self) -> bool:
-        """Generators aside."""
-        return any(digest(array) != digest(before) for array, before in self._arrays) or any(
-            _identities(container) != _identities(before) for container, before in self._containers
-        )
-
     def restore(self) -> None:
         for generator, state in self._generators:
             set_state(generator, state)

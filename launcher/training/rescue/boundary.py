@@ -11,7 +11,7 @@ from launcher.training.job import Progress
 from launcher.training.loop.state import LoopState
 from launcher.training.model.rank_state import differences_among
 from launcher.training.rescue.deputies import Note
-from launcher.training.rescue.packing import LARGE_BYTES, Fingerprint, Torn, bits_of, checksum, fingerprint, unpack
+from launcher.training.rescue.packing import LARGE_BYTES, Fingerprint, Torn, fingerprint, unpack
 from launcher.training.rescue.volatile import VolatileState
 from launcher.training.tally import Tally, combine, means
 
@@ -59,9 +59,8 @@ def checkpoint_at(boundary: Boundary, live: dict[str, Any], notes: list[Note]) -
     volatile.check_plan()
     converted(volatile.read(is_first=False), copies)
     converted([live["model"], live["callbacks"]], copies)
-    for parameter, before in zip(volatile.parameters, boundary.checksums, strict=True):
-        if checksum(bits_of(copies(parameter))) != before.cpu():
-            raise Torn("the job had changed a parameter since, outside an update")
+    if not volatile.checksums.match(boundary.checksums, copies):
+        raise Torn("the job had changed a parameter since, outside an update")
     large = copies.large()
     ranks, logs = zip(*(unpack(note.state, large) for note in notes), strict=True)
     first, state = ranks[0], converted(live, copies)

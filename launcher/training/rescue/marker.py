@@ -30,6 +30,7 @@ class Marker:
 
     def mark(self, is_time_to_log: bool, is_regular: bool, ends_a_step: bool) -> tuple[Note, Boundary | None]:
         """Returns the note to send, and on a deputy the boundary."""
+        self.wait_for_device()
         start, training, world = time.perf_counter(), self._training, self._world
         self._serial += 1
         if (
@@ -52,7 +53,7 @@ class Marker:
                 copy.copy(training.state),
                 training.job.progress,
                 volatile.modes(),
-                volatile.checksums(),
+                volatile.checksums.take(),
                 self._log.settings() if is_time_to_log else None,
                 is_regular,
                 ends_a_step,
@@ -60,6 +61,11 @@ class Marker:
             )
         self._bill(time.perf_counter() - start)
         return note, boundary
+
+    def wait_for_device(self) -> None:
+        """Under NCCL the host runs on past an all-reduce that may never end. A rank that is alone may run ahead."""
+        if self._world.size > 1 and self._world.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
     def _bill(self, seconds: float) -> None:
         """Goes by the quickest of some marks, since a busy machine delays any one of them."""

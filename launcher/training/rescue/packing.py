@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from launcher.training.objects.digest import digest
+from launcher.training.rescue.checksums import checksum
+
 LARGE_BYTES = 2**20
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
-
-Fingerprint = tuple[torch.Size, torch.dtype, int]
+Fingerprint = tuple[torch.Size, torch.dtype, str]
 
 
 class Torn(Exception):
@@ -42,8 +43,8 @@ def unpack(packed: Packed, large: Mapping[Fingerprint, Tensor]) -> Any:
     def small_tensor(group: int, start: int, shape: tuple[int, ...]) -> Tensor:
         return values[group][start : start + torch.Size(shape).numel()].view(shape).clone()
 
-    def large_tensor(shape: torch.Size, dtype: torch.dtype, total: Tensor) -> Tensor:
-        if (found := large.get((shape, dtype, int(total)))) is None:
+    def large_tensor(shape: torch.Size, dtype: torch.dtype, sums: Tensor) -> Tensor:
+        if (found := large.get((shape, dtype, digest(sums)))) is None:
             raise Torn(f"a large tensor of the shape {tuple(shape)} had changed since, or differs between ranks")
         return found
 
@@ -51,18 +52,7 @@ def unpack(packed: Packed, large: Mapping[Fingerprint, Tensor]) -> Any:
 
 
 def fingerprint(tensor: Tensor) -> Fingerprint:
-    return tensor.shape, tensor.dtype, int(checksum(bits_of(tensor)))
-
-
-def bits_of(tensor: Tensor) -> Tensor:
-    """A view of it as integers."""
-    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    return real.view(_INTEGERS[real.element_size()])
-
-
-def checksum(bits: Tensor) -> Tensor:
-    """A sum that wraps around is the same in any order, and so on any device."""
-    return bits.sum(dtype=torch.int32 if bits.element_size() < 4 else bits.dtype)
+    return tensor.shape, tensor.dtype, digest(checksum(tensor))
 
 
 class _Packer(pickle.Pickler):
@@ -76,7 +66,7 @@ class _Packer(pickle.Pickler):
         if not is_dense or not value.numel():
             return NotImplemented
         if value.nbytes > LARGE_BYTES:
-            return _large, (value.shape, value.dtype, checksum(bits_of(value)))
+            return _large, (value.shape, value.dtype, checksum(value))
         kind = value.dtype, value.device
         group, start = self._ends.get(kind, (len(self.groups), 0))
         if not start:

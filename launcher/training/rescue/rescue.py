@@ -24,7 +24,8 @@ from launcher.training.rescue.packing import Torn
 LOOK_SECONDS = 0.5
 NOTE_SECONDS = 2.0  # for the notes of ranks that are slower
 UPDATE_SECONDS = 5.0  # for this rank's own update to end
-STOP_SECONDS = 1.5  # after which a step that a signal has asked to be the last may outlast the scheduler's patience
+LONG_STEP_SECONDS = 5.0  # such a step and a save may outlast the scheduler's patience
+STUCK_SECONDS = 1.5  # beyond twice the last step's time
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ class Rescue:
         self._session, self._attempt, self._state_dict = session, session.rank_attempt, state_dict
         self._boundary: Boundary | None = None
         self._step = self._saved_step = training.state.step  # the last finished, and the last that this has saved
-        self._last_mark = time.monotonic()
+        self._last_mark, self._step_seconds = time.monotonic(), 0.0
+        self.is_stopping = False  # the loop is saving by itself
         self._updating, self._rescuing = threading.RLock(), threading.Lock()
         self._is_over, self._closed = False, threading.Event()
         self._why_not: str | None = None
@@ -57,7 +59,9 @@ class Rescue:
             self._watcher.start()
 
     def mark(self, step: int, is_time_to_log: bool, is_regular: bool, ends_a_step: bool = True) -> None:
-        self._step, self._last_mark = step, time.monotonic()
+        now = time.monotonic()
+        self._step_seconds = now - self._last_mark if ends_a_step else self._step_seconds
+        self._step, self._last_mark = step, now
         if self._marker is None:
             return
         try:
@@ -69,6 +73,8 @@ class Rescue:
 
     def end_boundary(self) -> None:
         """Call it before the weights, the optimizers or their schedules change for good."""
+        if self._marker:
+            self._marker.wait_for_device()
         with self._updating:
             self._boundary = None
 
@@ -95,10 +101,16 @@ class Rescue:
                     self._rescue(is_final=True)
                     self._updating.acquire()  # a step that ended now would be lost
                     return
-                is_untried = self._boundary is not None and self._step != tried
-                if is_untried and still > STOP_SECONDS and (self._session.signals.noted or keepers_signals()):
+                if self._step != tried and self._stop_may_come_too_late(still):
                     tried = self._step
                     self._rescue(is_final=False)
+
+    def _stop_may_come_too_late(self, still: float) -> bool:
+        is_long = self._session.world.is_first and self._step_seconds > LONG_STEP_SECONDS
+        is_slow = is_long or still > 2 * min(self._step_seconds, LONG_STEP_SECONDS) + STUCK_SECONDS
+        if self.is_stopping or self._boundary is None or not is_slow:
+            return False
+        return bool(self._session.signals.noted or keepers_signals())
 
     def _is_aborting(self) -> bool:
         events = read_events(self._session.run.attempt_file(self._attempt.number))

@@ -2,15 +2,15 @@
 
 import copy
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, TypeGuard
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from launcher.training.callbacks import Callback, Ema
 from launcher.training.loop.training import Training
 from launcher.training.objects.generators import state_of
-from launcher.training.rescue.packing import Torn, bits_of, checksum
+from launcher.training.rescue.checksums import Checksums
+from launcher.training.rescue.packing import Torn
 from launcher.training.torch_internals import saved_buffers
 
 
@@ -24,12 +24,11 @@ class VolatileState:
         self._keys = _beside_parameters(job).keys()
         self._generators, self._dataset_generators = self._model.generators(), self._model.settings.generators()
         callbacks = dict(enumerate(self._model.hooks.callbacks))
-        self.averages = {index: each for index, each in callbacks.items() if isinstance(each, Ema)}
+        self.averages = {index: each for index, each in callbacks.items() if _is_plain_average(each)}
         self._callbacks = {index: each for index, each in callbacks.items() if index not in self.averages}
         self.parameter_state = copy.deepcopy(self._model.parameters.state_dict())
         self.parameters = [each for each in job.parameters() if not nn.parameter.is_lazy(each)]
-        self._addresses: list[int] = []
-        self._bits: list[Tensor] = []
+        self.checksums = Checksums(self.parameters)  # torch's own version counter misses changes through `.data`
         self._modes: tuple[list[bool], dict[str, Any]] = ([], {})
         self._has_own_state = (
             self._keys != self._buffers.keys()
@@ -47,6 +46,8 @@ class VolatileState:
             "dataset": self._model.settings.state_dict(self._dataset_generators),
         }
         for index, callback in self._callbacks.items():
+            if isinstance(callback, Ema) and not is_first:
+                continue
             with nullcontext() if is_first else suppress(Exception):  # a callback may keep its state on rank 0 alone
                 state["callbacks"][index] = callback.state_dict()
         if is_first:
@@ -63,13 +64,6 @@ class VolatileState:
             self._modes = flags, self._model.modes.state_dict()
         return self._modes[1]
 
-    def checksums(self) -> list[Tensor]:
-        """Of the parameters. A job may change one through `.data`, which torch's own version counter misses."""
-        addresses = list(map(torch.Tensor.data_ptr, self.parameters))
-        if addresses != self._addresses:
-            self._addresses, self._bits = addresses, list(map(bits_of, self.parameters))
-        return list(map(checksum, self._bits))
-
     def check_plan(self) -> None:
         now = VolatileState(self._training)
         if now._identities() != self._identities():
@@ -84,6 +78,11 @@ class VolatileState:
             return {key: getattr(*home) for key, home in self._buffers.items()} if is_first else {}
         rest = _beside_parameters(self._training.job)
         return {key: value for key, value in rest.items() if is_first or key.endswith("_extra_state")}
+
+
+def _is_plain_average(callback: Callback) -> TypeGuard[Ema]:
+    """Only the averages of its buffers need noting. A subclass with more state is noted whole."""
+    return type(callback).state_dict is Ema.state_dict
 
 
 def _beside_parameters(job: nn.Module) -> dict[str, Any]:

@@ -5,20 +5,15 @@ from enum import Enum
 from inspect import Signature
 from numbers import Number
 from pathlib import PurePath
-from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.utils.data import Dataset
 
 from launcher.errors import UserError
-from launcher.session.plain_state import check_plain
 from launcher.training.data.transfer import moved
 from launcher.training.job import Job
-from launcher.training.objects.attributes import holders_in, members
-from launcher.training.objects.digest import digest
+from launcher.training.objects.attributes import holders_in
 from launcher.training.tally import as_number
 from launcher.training.validation.torchmetrics_internals import is_metric, merge_states, never_sync
 
@@ -54,42 +49,18 @@ class Evaluator:
     def compute(self) -> Any:
         return self._metric.compute()
 
-    def changes(self) -> States:
-        """The attributes that its updates have changed, metric states or not. Raises if those cannot be saved."""
-        changed: States = {}
-        attributes = self._attributes()
-        for (path, name), now in self._digests().items():
-            value = attributes[path, name]
-            if now != self._at_start.get((path, name)) or _is_opaque(value):
-                check_plain(value, ("the evaluator", *filter(None, (path, name))))
-                changed.setdefault(path, {})[name] = value
-        return moved(changed, "cpu")
+    def changes(self) -> dict[str, Any]:
+        """What its updates have changed, metric states or not. Raises a `UserError` if that cannot be saved."""
+        holders = set(map(id, holders_in(self._metric, _NOT_ITS_OWN).values()))
+        for (path, name), value in self._changes.attributes().items():
+            if id(value) not in holders and _is_opaque(value):
+                raise UserError(
+                    f"the evaluator.{path_of(path, name)} is a {type(value).__name__}, which may change unseen"
+                )
+        return self._changes.so_far()
 
-    def go_on_from(self, changes: States) -> None:
-        holders = holders_in(self._metric, skip=Job)
-        for path, values in changes.items():
-            for name, value in moved(values, self._device).items():
-                setattr(holders[path], name, value)
-
-    def has_job(self) -> bool:
-        holders = holders_in(self._metric, skip=Job).values()
-        return any(isinstance(value, Job) for holder in holders for _, value in members(holder))
-
-    def _attributes(self) -> dict[tuple[str, str], Any]:
-        """Of each object in it. An object that it has had from the start stands for nothing but its own."""
-        holders = holders_in(self._metric, skip=Job)
-        objects = {
-            path: each for path, each in holders.items() if not isinstance(each, dict | list | tuple | MethodType)
-        }
-        inner = set(map(id, objects.values()))
-        return {
-            (path, name): type(value) if id(value) in inner or isinstance(value, Job | Dataset) else value
-            for path, each in objects.items()
-            for name, value in (*members(each), *(each.named_buffers("", False) if isinstance(each, nn.Module) else ()))
-        }
-
-    def _digests(self) -> dict[tuple[str, str], str]:
-        return {key: digest(value) for key, value in self._attributes().items()}
+    def go_on_from(self, changes: dict[str, Any]) -> None:
+        self._changes.apply(changes, self._device)
 
     def _parts(self) -> dict[str, Any]:
         return {path: each for path, each in holders_in(self._metric, skip=Job).items() if is_metric(each)}
