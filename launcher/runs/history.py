@@ -149,7 +149,7 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
         elif isinstance(event, NodesLost):
             attempt.lost_nodes = event.nodes
         elif isinstance(event, Ending):
-            attempt.reason = event.reason
+            attempt.reason, attempt.end_time = event.reason, event.time
         elif isinstance(event, Ended):
             attempt.action, attempt.reason, attempt.note = event.action, event.reason, event.note
             attempt.failure, attempt.end_time = event.failure, event.end_time
@@ -159,7 +159,7 @@ def _attempt(run: Run, number: int, events: list[Event]) -> Attempt:
         of_ranks = rank_events(run, number)
         attempt.failure = first_failure(of_ranks)
         if progress := read_progress(run, number):
-            attempt.end_time = progress.time
+            attempt.end_time = max(attempt.end_time, progress.time)
             _take_progress(attempt, with_rescue(progress, of_ranks))
     return attempt
 

@@ -24,7 +24,7 @@ class ProgressReporter:
         self._attempt, self._is_first = attempt, is_first
         self._heartbeat, self._stopwatch = heartbeat, stopwatch
         self._record = ProgressRecord(start_step=0, end_step=0, saved_step=0)
-        self._has_begun = False
+        self._has_begun, self._is_timing = False, True
         self._next_report = 0.0
         self._lock = threading.Lock()  # the checkpoint thread publishes too
         self._reporting: threading.Thread | None = None
@@ -69,6 +69,12 @@ class ProgressReporter:
         self._heartbeat.beat()
         self._publish()
 
+    def stop_clock(self) -> None:
+        """A long silence before the end was a hang, and must not count as time spent on steps."""
+        if time.perf_counter() < self._next_report + REPORT_SECONDS:
+            self._read_clock()
+        self._is_timing = False
+
     def note_durable(self, step: int, is_recovery: bool) -> None:
         """Called by the checkpoint thread."""
         record = self._record
@@ -82,7 +88,8 @@ class ProgressReporter:
 
     def _read_clock(self) -> None:
         self._next_report = time.perf_counter() + REPORT_SECONDS
-        self._record.seconds = self._stopwatch.read()
+        if self._is_timing:
+            self._record.seconds = self._stopwatch.read()
 
     def _report_in_background(self) -> None:
         try:

@@ -146,6 +146,7 @@ class RankSession:
         logging.getLogger().removeHandler(self.beat_on_log)
         if self._writer and self._metrics:
             with suppress(Exception):
+                self.progress.stop_clock()
                 self._writer.wait()
                 self.progress.report()
             with suppress(OSError):  # a full disk has been reported already

@@ -33,15 +33,17 @@ def what_would_help(history: History, spent: TimeSpent) -> str | None:
         return None
     first, last = history.attempts[0], history.attempts[-1]
     first_start_up = first.seconds.get("start-up", first.end_time - first.start_time)  # no setting avoids that
-    losses = spent.seconds | {"start-up": spent.seconds["start-up"] - first_start_up}
+    losses = spent.seconds | {"restarts": spent.seconds["start-up"] - first_start_up}
     remedies = _remedies(last.is_command)
+    if any(attempt.reason == "hung" for attempt in history.attempts):
+        losses["hangs"], remedies["hangs"] = losses["other"], "lower recovery.hang_timeout"
     use = max(remedies, key=lambda use: losses[use])
     if spent.queued > max(LONG_QUEUE_SECONDS, losses[use], spent.allocated / 2):
         share = spent.queued / (spent.queued + spent.allocated)
         return f"the queue took {share:.0%} of the time: allow a range of --nodes, or set slurm.min_time"
     if losses[use] < WORTH_ADVICE * spent.allocated:
         return None
-    return f"{use} took {spent.seconds[use] / spent.allocated:.0%} of the time: {remedies[use]}"
+    return f"{use} took {losses[use] / spent.allocated:.0%} of the time: {remedies[use]}"
 
 
 def _remedies(is_command: bool) -> dict[str, str]:
@@ -51,5 +53,5 @@ def _remedies(is_command: bool) -> dict[str, str]:
         "repeated work": "lower checkpoint.every_minutes",
         "validation": "validate less often, or on fewer samples",
         "saving": "save less often, or keep the run on a faster disk",
-        "start-up": "raise slurm.time or choose a partition with fewer preemptions, or make set-up quicker",
+        "restarts": "make set-up quicker, or ask for allocations that last longer",
     }

@@ -1,5 +1,6 @@
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,12 +8,14 @@ import launcher
 from launcher import UserError
 from launcher.cli.live import print_outcome
 from launcher.runs.directory import Run, runs_under
-from launcher.runs.events import failed_event, first_failure, rank_events, record_event
+from launcher.runs.events import failed_event, first_failure, rank_events, read_progress, record_event
 from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, write_json
 from launcher.runs.goodput import time_spent
 from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
 from launcher.runs.history import Attempt, History, Submission
 from launcher.runs.protocol import Failed, Failure, Signalled, Stopped
+from launcher.session.progress import ProgressReporter
+from launcher.session.stopwatch import Stopwatch
 from launcher.slurm.status import status_of
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.claims import claim
@@ -153,3 +156,18 @@ def test_the_files_of_a_past_attempts_many_ranks_become_one_that_says_the_same(r
     OpenAttempt(run, 1, 100, None, supervised=True)
     assert rank_events(run, 1) == before and first_failure(before).rank == 70
     assert len(list(run.events.glob("*rank*"))) == 1
+
+
+@pytest.mark.parametrize(("silence", "counted"), [(0.5, 10.5), (600, 10)])
+def test_a_hang_that_ends_in_an_error_is_not_time_spent_on_steps(run, monkeypatch, silence, counted):
+    clock, run = [0.0], Run(make_run(run))
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    attempt, stopwatch = SimpleNamespace(run=run, identity=run.identity(), number=1), Stopwatch()
+    progress = ProgressReporter(attempt, True, Heartbeat(run, 10), stopwatch)
+    stopwatch.switch("compute")
+    clock[0] += 10
+    progress.begin(0, None, {})
+    clock[0] += silence
+    progress.stop_clock()
+    progress.report()
+    assert read_progress(run, 1).seconds["compute"] == counted

@@ -61,6 +61,11 @@ def test_the_advice_names_the_largest_loss_that_a_setting_can_reduce(seconds, qu
     assert found["advice"].startswith(advice) if advice else found["advice"] is None
 
 
+def test_the_advice_after_a_hang():
+    hung = attempt(0, 5, 5, "hung", "restart", seconds={"start-up": 10, "compute": 390}, end_time=1000)
+    assert status_of("running", hung).advice == "hangs took 60% of the time: lower recovery.hang_timeout"
+
+
 def test_watching_asks_slurm_ever_more_seldom_until_the_records_change(monkeypatch):
     clock, asked, ask = [0], [], slurm_status.PatientAsker()
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
