@@ -27,7 +27,6 @@ def test_a_run_shows_its_values_and_changes_on_hover(run, cli, page):
     assert page.locator("#changes td").all_text_contents() == ["50", "optimizers.default.lr", "0.1", "0.01"]
     page.get_by_label("Log scale").check()
     assert page.locator("#tooltip").is_hidden() and "NaN" not in page.locator(".chart").inner_html()
-    page.screenshot(path="/tmp/compare-u/one.png", full_page=True)
 
 
 def test_a_hundred_runs_with_hostile_names_can_be_told_apart_and_hidden(tmp_path, cli, page):
@@ -50,7 +49,6 @@ def test_a_hundred_runs_with_hostile_names_can_be_told_apart_and_hidden(tmp_path
     page.get_by_label("run-99").uncheck()
     assert chart.locator(".curve").count() == 99 and highest_label() < 200
     hover(page, 0.5, 0.6)
-    page.screenshot(path="/tmp/compare-u/many.png", full_page=True)
     page.get_by_role("button", name="the first 5").click()
     lines = hover(page, 1, 1)
     assert [line.endswith(name) for line, name in zip(lines, HOSTILE, strict=True)] == [True] * 5

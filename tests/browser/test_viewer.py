@@ -45,6 +45,7 @@ def viewer_of(run):
         port = free.getsockname()[1]
     path = f"{os.environ['PYTHONPATH']}:{Path(find_spec('viser').origin).parents[1]}"
     command = [sys.executable, "-m", "jobs.radiance_field", "view", run, f"--port={port}"]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as would its child
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": path}) as viewer:
         try:
             yield viewer
@@ -96,7 +97,6 @@ def test_it_follows_a_live_run_through_a_requeue_and_changes_no_bit(cluster, tmp
         wait_for(page, "Picture", "sharp, 400 x 200, step 150")
 
         with_cameras = picture(page)
-        page.screenshot(path="/tmp/compare-u/v1.png")
         field(page, "Cameras").uncheck()
         wait_until(lambda: 0.01 < colourful(picture(page)) < colourful(with_cameras) - 0.002, "the cameras to go")
         before = picture(page)
@@ -110,7 +110,6 @@ def test_it_follows_a_live_run_through_a_requeue_and_changes_no_bit(cluster, tmp
         wait_until(lambda: not field(page, "Cameras").is_checked(), "the click")
         wait_until(lambda: colourful(picture(page)) > 1.3 * colourful(before), "the nearer view of that camera")
         wait_for(page, "Picture", "sharp")
-        page.screenshot(path="/tmp/compare-u/v4.png")
 
         before = picture(page)
         page.mouse.move(100, 300)
@@ -125,15 +124,13 @@ def test_it_follows_a_live_run_through_a_requeue_and_changes_no_bit(cluster, tmp
         page.mouse.up()
         wait_for(page, "Picture", "sharp")
         wait_until(lambda: np.abs(picture(page) - before).mean() > 2, "another view")
-        page.screenshot(path="/tmp/compare-u/v2.png")
 
         field(page, "Show").click()
         page.get_by_role("option", name="depth").click()
         wait_until(lambda: colourful(shown := picture(page)) == 0 and shown[0, 0].max() < 20 < shown.max(), "depth")
         wait_for(page, "Picture", "sharp")
-        page.screenshot(path="/tmp/compare-u/v3.png")
         page.goto("about:blank")
         viewer.send_signal(signal.SIGINT)
-        assert viewer.wait() == 0
+        assert viewer.wait(120) == 0
     assert len(attempts(run)) == 2
     torch.testing.assert_close(last_checkpoint(run)["model"], last_checkpoint(alone)["model"], rtol=0, atol=0)

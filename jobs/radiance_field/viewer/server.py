@@ -99,9 +99,10 @@ class Viewer:
 
     def _go_to_camera(self, event: viser.SceneNodePointerEvent) -> None:
         self._shows_cameras.value = False  # its own picture would fill the view
-        with event.client.atomic():
-            event.client.camera.position = event.target.position
-            event.client.camera.wxyz = event.target.wxyz
+        camera, position = event.client.camera, event.target.position
+        forward = SO3(event.target.wxyz).as_matrix()[:, 2]
+        with event.client.atomic():  # the orbit is then about a point as far off as the scene's middle
+            camera.position, camera.look_at = position, position + forward * max(float(np.linalg.norm(position)), 0.1)
 
 
 class _Browser:
