@@ -33,9 +33,10 @@ def strike(run, orders, ranks, point, how, rank):
     """Returns the step that the run would go on from."""
     orders.give(point, "hold" if how == "freeze" else how, rank)
     with started_ranks(run, ranks) as processes:
-        victim = orders.arrival(point)
+        wait_until(lambda: not (orders.folder / point).exists() or not processes[rank].is_alive(), point, pause=0.02)
+        assert not (orders.folder / point).exists(), launcher.status(run)
         if how == "freeze":
-            os.kill(victim, signal.SIGSTOP)
+            os.kill(orders.arrival(point), signal.SIGSTOP)
             number = len(attempts(run))
             record_event(Run(run).attempt_file(number), Aborting())
             wait_until(lambda: any(isinstance(each, Rescued) for each in rank_events(Run(run), number)), "the rescue")
@@ -55,8 +56,8 @@ def test_three_ranks_lose_no_step_and_change_no_bit(run, orders, how):
     settings = FAULTY | {"train.steps": 18, "validation.every_steps": 8, "recovery.checkpoints": True}
     reference, other = undisturbed_on(3, run, settings), 1 if how == "die" else 2
     make_run(run, settings)
-    faults = [*zip((2, 3, 5, 6, 7, 9), product(("load", "step", "backward"), (0, other)), strict=True)]
-    faults += [(8, ("validation", 0)), (16, ("validation", other))]
+    faults = [*zip((2, 3, 5, 6, 7, 9), product(("load", "forward", "backward"), (0, other)), strict=True)]
+    faults += [(8, ("validate", 0)), (16, ("validate", other))]
     for step, (place, rank) in sorted(faults):
         assert strike(run, orders, 3, f"{place}-{step}", how, rank) == step, (place, rank)
     assert_same_bits(complete_on_ranks(run, 3), reference)
