@@ -90,3 +90,16 @@ def test_what_cannot_change_is_refused_before_the_queue(run):
     ]:
         with pytest.raises(UserError, match=message):
             change(run, f"optimizers.{word}")
+
+
+def test_several_optimizers_go_by_their_names(run):
+    def two(stop_at=None):
+        optimizers = {name: torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.1) for name in ("0", "1")}
+        for step in launcher.Session(**optimizers).steps(3):
+            if step == stop_at:
+                term()
+        return [each.param_groups[0]["lr"] for each in optimizers.values()]
+
+    assert attempt(new_run(run), two, 0) == STOPPED
+    change(run, "optimizers.1.lr=0.5")  # as Lightning's are named
+    assert attempt(run, two) == [0.1, 0.5]
