@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from launcher.errors import UserError
 from launcher.session.plain_state import converted, from_plain
 from launcher.training.objects.attributes import PLAIN, holders_in, members, path_of
 from launcher.training.objects.digest import digest
@@ -46,7 +47,9 @@ class Changes:
             if identity is None or self._mark(value) != mark:
                 changes.append((path, name, *self._plain(path_of(path, name), value), identity == id(value)))
         states = self._generator_states()
-        drawn = {path: state for path, state in states.items() if digest(state) != self._generators.get(path)}
+        if made := states.keys() - self._generators.keys():
+            raise UserError(f"{self._name}.{min(made)} is a new random generator")
+        drawn = {path: state for path, state in states.items() if digest(state) != self._generators[path]}
         return {"attributes": changes, "generators": drawn} if changes or drawn else {}
 
     def apply(self, changed: dict[str, Any], device: torch.device) -> None:
@@ -58,7 +61,7 @@ class Changes:
             else:
                 setattr(holders[path], name, value)
         for path, state in changed.get("generators", {}).items():
-            set_state(generators_in(holders)[path], state)
+            set_state(generators_in(holders)[path], from_plain(state))
 
     def _generator_states(self) -> dict[str, Any]:
         return {path: state_of(each) for path, each in generators_in(holders_in(self._root, self._skip)).items()}

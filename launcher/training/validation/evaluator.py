@@ -9,15 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from launcher.errors import UserError
 from launcher.training.data.transfer import moved
 from launcher.training.job import Job
-from launcher.training.objects.attributes import holders_in
+from launcher.training.objects.attributes import holders_in, path_of
+from launcher.training.objects.changes import Changes
 from launcher.training.tally import as_number
 from launcher.training.validation.torchmetrics_internals import is_metric, merge_states, never_sync
 
 States = dict[str, dict[str, Any]]  # of each metric, by its path in the evaluator
+
+_NOT_ITS_OWN = Job, Dataset
 
 
 class Evaluator:
@@ -27,7 +31,7 @@ class Evaluator:
         for part in self._parts().values():
             part.to(device).reset()  # those in a plain dict or list are not submodules
             never_sync(part)
-        self._at_start = self._digests()
+        self._changes = Changes(metric, "the evaluator", _NOT_ITS_OWN)
 
     def update(self, batch: Any, output: Any) -> None:
         self._metric.update(batch, output)
@@ -70,7 +74,10 @@ def _is_opaque(value: Any) -> bool:
     """Whether it could change unseen, as an open file or an object of a C library can."""
     is_data = isinstance(value, torch.Tensor | np.ndarray | np.generic | Collection | Number | PurePath | Enum)
     return not (
-        is_data or value is None or callable(value) or isinstance(value, torch.dtype | torch.device | Signature)
+        is_data
+        or value is None
+        or callable(value)
+        or isinstance(value, torch.dtype | torch.device | Signature | Dataset)
     )
 
 
