@@ -6,7 +6,8 @@ from pathlib import Path
 
 from launcher.actions.command_code import check_command, command_sources
 from launcher.actions.drafts import Draft, draft
-from launcher.actions.planning import Plan, PlannedRun, new_folder, refuse_mixed_places, run_paths
+from launcher.actions.loggers import check_loggers
+from launcher.actions.planning import Plan, PlannedRun, new_folder, refuse_mixed_places, run_paths, wait_of
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, parse_overrides, parse_sweep
 from launcher.config.placeholders import BUILT_IN, names_in
@@ -16,7 +17,7 @@ from launcher.config.words import module_of, script_index
 from launcher.errors import UserError
 from launcher.runs.directory import RUNS, Run
 
-_JOB_SECTIONS = ("job", "params", "train", "optimizers", "validation", "callbacks", "scaling")
+JOB_SECTIONS = ("job", "params", "train", "optimizers", "validation", "callbacks", "scaling")
 _OWN_SECTIONS = ("resources", "slurm", "recovery")  # a swept key of these is ours, even if the command names it too
 
 
@@ -27,6 +28,7 @@ def plan_run(
     run_dir: str | Path | None,
     sweep: Sequence[str] = (),
     per_node: bool = False,
+    after: str | Path | None = None,
 ) -> Plan:
     if not words:
         raise UserError("There is no command. Put it after --, as in: launcher run --local -- python train.py")
@@ -34,16 +36,19 @@ def plan_run(
     folder = new_folder(run_dir, RUNS, _name_of(words))
     drafts = [_draft(words, per_node, shared, variant, flags) for variant in variants]
     refuse_mixed_places(drafts)
+    check_loggers(drafts)
     configs = [each.config for each in drafts]
     runs = [PlannedRun(Run(path), config) for path, config in zip(run_paths(folder, variants), configs, strict=True)]
     doubts = dict.fromkeys(doubt for config in configs for doubt in check_command(config))
-    return Plan(folder, runs, command_sources(configs), doubts=list(doubts))
+    plan = Plan(folder, runs, command_sources(configs), doubts=list(doubts))
+    plan.wait_for(wait_of(after))
+    return plan
 
 
 def refuse_job_keys(overrides: Sequence[Override]) -> None:
     """A profile may have them, but one that was typed for this command would silently do nothing."""
     for override in overrides:
-        if override.key.partition(".")[0] in _JOB_SECTIONS and override.key not in ("train.workers", "train.device"):
+        if override.key.partition(".")[0] in JOB_SECTIONS and override.key not in ("train.workers", "train.device"):
             raise UserError(f"{override.key} is a setting of a Job. A command's own arguments go after --.")
 
 
@@ -65,7 +70,7 @@ def _draft(
         if each.key in named:
             value = each.layer.get(tuple(each.key.split(".")))
             values[each.key] = value if isinstance(value, str) else each.text  # a number stays as it was typed
-        elif section not in Config.model_fields or section in _JOB_SECTIONS:
+        elif section not in Config.model_fields or section in JOB_SECTIONS:
             raise UserError(f"--sweep {each.key}: the command never uses it. Write {{{each.key}}} where it belongs.")
         if each.key not in named or section in _OWN_SECTIONS:
             settings.append(each)

@@ -34,6 +34,7 @@ class LauncherCallback(TrainerCallback):
         if self._rank:
             self._rank.step = state.global_step
             self._rank.begin(state.max_steps, self._state)
+            self._rank.steer({"default": self._trainer.optimizer}, [self._trainer.lr_scheduler])
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._epoch_has_ended = True
@@ -105,7 +106,7 @@ class LauncherCallback(TrainerCallback):
     def _unpack(self, rank: ScriptRank) -> tuple[str | None, list[Any] | None]:
         """The folder to resume from, and the training's result if it has ended."""
         _clear_staging(rank)
-        if (saved := rank.load(mapped=True)) is None:
+        if (saved := rank.load()) is None:
             return None, None
         folder = _staging(rank) / "resume"
         rank.peers.from_first(lambda: _write_files(folder, saved["files"]))
