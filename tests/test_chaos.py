@@ -170,6 +170,7 @@ def signal_all(processes, number):
 def test_chaos(cluster, run, orders, tmp_path, monkeypatch):
     callbacks = [{"name": "ema", "decay": 0.9}, {"name": named(toy_kinds.Diary)}, {"name": named(Witness)}]
     settings = {"checkpoint.every_steps": 40, "validation.every_steps": 15, "callbacks": callbacks, **JOBS[JOB]}
+    settings["optimizers.body"] = {"name": "adamw", "lr": 1e-3, "schedule": {"name": "constant"}}  # of any length
     recovery = {"hang_timeout": "20s", "max_failures": FAULTS + 1}
     # It trains until the faults have been sent. With all nodes in use, none can be spared.
     endless = {"train.steps": 10**6, "params.pause": 0.05, "train.workers": 1, "recovery": recovery}

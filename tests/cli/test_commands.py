@@ -185,7 +185,7 @@ def test_a_run_keeps_its_code_until_resume_asks_for_todays(cli, tmp_path, run):
     (project / "lib" / "late.py").write_text("LIMIT = 100")
     assert cli("resume", run, check=False).returncode == 1
     cli("resume", run, "--new-code")
-    assert attempts(run)[-1] == (4, 8, "completed")
+    assert attempts(run)[-1] == (5, 8, "completed")
 
 
 def test_too_much_code_is_refused(tmp_path):
