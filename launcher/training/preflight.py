@@ -1,5 +1,6 @@
 """The checks that need the job's code. They run in a process of their own, so that `submit` imports none of it."""
 
+import gc
 import json
 import os
 import pickle
@@ -15,11 +16,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 from launcher.config.preflight import PreflightReply, PreflightRequest
-from launcher.config.schema import Config
+from launcher.config.schema import Config, Optimizer
 from launcher.config.section import Key, paths_in
 from launcher.config.tree import Tree
 from launcher.config.validation import validate
-from launcher.errors import UserError
+from launcher.errors import UserError, suggestion
 from launcher.runs.directory import Run
 from launcher.runs.importable import editable_modules
 from launcher.session import checkpoints
@@ -32,6 +33,7 @@ from launcher.training.settings import SettingError
 from launcher.training.step.group import Group
 from launcher.training.step.optimizers import check_group_names
 from launcher.training.step.own import check_own_step, has_own_step
+from launcher.training.step.steering import steer
 from launcher.training.weights.files import read_weights
 from launcher.training.weights.init_from import weights_for
 from launcher.training.weights.parts import without_values
@@ -47,7 +49,7 @@ def answer(request: PreflightRequest) -> PreflightReply:
     params = validate(kind.Params, tree, ("params",))
     values = params.model_dump(mode="json", by_alias=True)
     samples, groups = _once(
-        ["job", config.job, values], lambda: (_check_data(kind, params, config), _group_names(kind, params))
+        ["job", config.job, values], lambda: (_check_data(kind, params, request), _group_names(kind, params))
     )
     with _blaming(tree, ("optimizers",)):
         check_group_names(config, config.optimizers if groups is None else groups)
@@ -56,22 +58,49 @@ def answer(request: PreflightRequest) -> PreflightReply:
     length = config.train.steps or (config.train.epochs and 1000)
     for name, settings in config.optimizers.items():
         with _blaming(tree, ("optimizers", name)):
-            Group(settings, [torch.nn.Parameter(torch.zeros(2, 2))], length, 1, code)
+            group = _trial_group(settings, length, code)
+            if request.old and (old := request.old.optimizers[name]) != settings:
+                steer(group, _trial_group(old, length, code).state_dict(), old, settings, 0)
     for index, entry in enumerate(config.callbacks):
         with _blaming(tree, ("callbacks", index)):
             build_callback(entry, code)
-    if config.train.init_from and request.is_new:
+    if config.train.init_from and request.is_new and not _is_still_to_come(config.train.init_from, request.awaited):
         with _blaming(tree, ("train", "init_from")):
             source, skip = config.train.init_from, config.train.init_skip
             _once(
                 ["weights", str(source), skip, config.job, values], lambda: _check_weights(kind, params, source, skip)
             )
     paths = paths_in(params)
-    if request.resumes and any(str(path) != Tree(request.old_params).get(key) for key, path in paths.items()):
+    old_params = Tree((request.old and request.old.params) or {})
+    if request.resumes and any(str(path) != old_params.get(key) for key, path in paths.items()):
         _check_same_data(kind(params), Run(request.resumes))
     gpus = torch.cuda.device_count() if config.resources.local else 0
     modules = _once(["modules", sys.path], editable_modules)
-    return PreflightReply(values, set(paths), samples, _sources(config), gpus, modules)
+    sources = _once(["sources", list(map(str, config.named_files())), len(sys.modules)], lambda: _sources(config))
+    return PreflightReply(values, set(paths), samples, sources, gpus, modules, _changeable_keys(kind, values))
+
+
+def _is_still_to_come(weights: Path, awaited: Path | None) -> bool:
+    if awaited is None or (weights.exists() and not weights.resolve().is_relative_to(awaited)):
+        return False
+    if not weights.resolve().is_relative_to(awaited):
+        print(f"Warning: train.init_from: nothing is at {weights}. {awaited.name} may yet make it.", file=sys.stderr)
+    return True
+
+
+def _trial_group(settings: Optimizer, length: int | None, code: Path | None) -> Group:
+    return Group(settings, [torch.nn.Parameter(torch.zeros(2, 2))], length, 1, code)
+
+
+def _changeable_keys(kind: type[Job], values: dict[str, Any]) -> set[Key]:
+    declared = kind.changeable_params
+    names = [declared] if isinstance(declared, str) else declared  # ("a") is easily typed for ("a",)
+    for name in names:
+        if name.partition(".")[0] not in values:
+            raise UserError(
+                f"{kind.__name__}.changeable_params: there is no param {name!r}. {suggestion(name, values)}"
+            )
+    return {tuple(name.split(".")) for name in names}
 
 
 def _once(key: list[Any], compute: Any) -> Any:
@@ -91,13 +120,17 @@ def _blaming(tree: Tree, key: Key) -> Iterator[None]:
         raise tree.error(key, str(error)) from None
 
 
-def _check_data(kind: type[Job], params: Any, config: Config) -> int | None:
+def _check_data(kind: type[Job], params: Any, request: PreflightRequest) -> int | None:
     try:
         return kind.check_data(params)
     except UserError as error:
-        if not config.validation.only:
+        if request.config.validation.only:
+            excuse = "An evaluation needs only the validation data"
+        elif request.awaited:
+            excuse = f"{request.awaited.name} may yet make it"
+        else:
             raise
-        print(f"Warning: {error} An evaluation needs only the validation data, so it goes on.", file=sys.stderr)
+        print(f"Warning: {error} {excuse}, so it goes on.", file=sys.stderr)
         return None
 
 
@@ -161,12 +194,22 @@ def _in_user_code(error: BaseException) -> str:
     return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
 
 
+def _requests() -> Iterator[PreflightRequest]:
+    with open(os.dup(0), "rb") as file:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the job's code must not read them
+        while file.peek():
+            yield pickle.load(file)
+            if not gc.isenabled():  # it was off for the imports
+                gc.freeze()
+                gc.enable()
+
+
 def main() -> None:
     reply = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the job prints must not get into the reply
     result: list[PreflightReply] | UserError
     try:
-        result = [answer(request) for request in pickle.load(sys.stdin.buffer)]
+        result = [answer(request) for request in _requests()]
     except UserError as error:
         result = UserError(str(error))
     except (Exception, SystemExit) as error:

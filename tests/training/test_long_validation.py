@@ -139,7 +139,8 @@ class Resets(Counts):
 
 def test_what_it_has_changed_in_the_job_comes_back(run, tmp_path):
     settings = settings_for(Carries, callbacks=[{"name": "ema"}, {"name": named(Resets)}])
-    assert attempts_to_complete(reference := make_run(tmp_path / "undisturbed", settings), 1) == 1
+    reference = make_run(tmp_path / "undisturbed", settings)
+    assert attempts_to_complete(reference, 1) == 1
     assert attempts_to_complete(make_run(run, settings | {"params.pause": 1e-6}), 1) == 6
     assert metrics(run)[-1]["seen"] == 30
     for line in (ours := metrics(run)[-1], theirs := metrics(reference)[-1]):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from launcher.errors import UserError
 from launcher.training.data.transfer import moved
