@@ -107,7 +107,8 @@ class CheckpointWriter:
     def _link_best(self, step: int | None) -> None:
         best = self._run.checkpoints / "best.pt"
         if step is None or not self._run.checkpoint(step).exists():
-            best.unlink(missing_ok=True)
+            if best.is_symlink():  # a file of that name is a script's own
+                best.unlink()
             return
         link = best.with_name(".best.partial")
         link.symlink_to(self._run.checkpoint(step).name)

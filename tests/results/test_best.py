@@ -113,6 +113,12 @@ def test_the_result_may_come_from_any_rank(run):
     assert best_of(run) == (4, 4)
 
 
+def test_a_scripts_own_best_file_stays(run):
+    (own := new_run(run) / "checkpoints/best.pt").write_text("mine")
+    attempt(run, in_steps)
+    assert own.read_text() == "mine"
+
+
 def test_a_result_during_accumulation_is_passed_over_with_a_note(run):
     attempt(new_run(run, checkpoint={"best": "height"}), in_steps, accumulate=2)
     assert best_of(run) == (2, 2) and "while gradients accumulate" in notes(run)
