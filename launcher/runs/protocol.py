@@ -83,6 +83,7 @@ class Submitted(Event, kw_only=True):
     job_id: str | None = None
     total_steps: int | None = None
     path: str | None = None  # of the run, which tells it from a copy
+    uid: int | None = None
 
 
 class Queued(Event, kw_only=True):
@@ -120,6 +121,12 @@ class Started(Event, kw_only=True):
 
 class Progressed(Event):
     """A command that reports no steps has saved new work, as far as can be told from outside."""
+
+
+class NodesLost(Event, kw_only=True):
+    """From the attempt's supervisor, or else from the next one."""
+
+    nodes: str
 
 
 class Ending(Event, kw_only=True):
@@ -223,7 +230,7 @@ class Rescued(RankEvent, kw_only=True):
 CLEAN_ENDS = (Completed, Stopped)
 AnyEvent = (
     (Submitted | Queued | Returned | Withdrawn)
-    | (Started | Progressed | Ending | Aborting | Ended)
+    | (Started | Progressed | NodesLost | Ending | Aborting | Ended)
     | (Signalled | Completed | Stopped | Exited | Failed)
     | (Stalled | OnDuty | Rescuing | Rescued)
 )

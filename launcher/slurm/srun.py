@@ -23,11 +23,18 @@ log = logging.getLogger(__name__)
 
 
 class SrunRanks:
-    def __init__(self, run: Run, config: Config) -> None:
+    def __init__(self, run: Run, config: Config, was_a_range: bool = False) -> None:
+        """The job for a range of nodes has asked for one task a node, which is split up here."""
+        split = {
+            "ntasks-per-node": config.resources.ranks_per_node // config.ranks_per_task,
+            "cpus-per-task": config.cpus_per_rank * config.ranks_per_task,
+        }
+        self.size = config.resources.ranks
         self.options = {
             "ntasks": config.tasks,
             # Some versions of srun do not inherit this from the job.
             "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK"),
+            **(split if was_a_range else {}),
             **({"kill-on-bad-exit": True} if config.command else _LET_SURVIVORS_SAVE),
             "export": "ALL",
             "output": run.rank_log("%t"),
@@ -36,7 +43,7 @@ class SrunRanks:
         }
         # Without these, the ranks share their node's GPUs. NCCL fails where cgroups hide a peer's.
         self.unset = _GPU_BINDING if config.slurm.gpu_request == "gpus-per-task" else ()
-        self.threads = config.cpus_per_rank - config.train.workers
+        self.threads = config.threads_per_rank
         # A container that srun itself starts has only the Python that slurm.python names.
         self.is_in_container = any(option.startswith("container") for option in config.slurm.srun)
         self.python = config.slurm.python
