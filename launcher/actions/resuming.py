@@ -12,13 +12,13 @@ from launcher.actions.loggers import check_loggers
 from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, wait_of, with_reply
 from launcher.actions.preflight import run_preflight
 from launcher.actions.running import refuse_job_keys, with_watch_implied
-from launcher.actions.steering import check_steering, doubts_about_decay, for_a_script
+from launcher.actions.steering import check_steering, doubts_about_decay, doubts_about_repeats, for_a_script
 from launcher.config.changes import changed_keys, refuse_harmful_changes
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, Overrides, parse_overrides
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.schema import Config, Notify
-from launcher.config.section import leaves
+from launcher.config.section import dotted, leaves
 from launcher.config.stored import read_stored
 from launcher.errors import UserError, suggestion
 from launcher.runs.directory import RUNS, SWEEP_FILE, Run, find_runs, is_run, locate
@@ -45,6 +45,7 @@ def plan_resume(name: str | Path, overrides: Overrides, flags: Flags, new_code: 
             plan.notes.append(f"{status.run.name} is done: it completed{at_step}.{unchanged}")
             continue
         requests.append(request)
+        plan.doubts += [each for each in doubts_about_repeats(changes, old, request.config) if each not in plan.doubts]
         plan.runs.append(PlannedRun(status.run, old, status=status))
     _apply_changes(plan, requests, new_code)
     plan.wait_for(next(filter(None, (read_wait(planned.run) for planned in plan.runs)), None))
@@ -121,8 +122,20 @@ def plan_eval(
         trains=False,
     )
     plan = Plan(folder, [planned], None if request.code else code_of([request], [reply]))
+    if checkpoint:
+        plan.doubts += _params_changed_since(state["config"]["params"], old.params, reply)
     plan.wait_for(wait)
     return plan
+
+
+def _params_changed_since(saved: object, latest: object, reply: PreflightReply) -> list[str]:
+    now = dict(leaves(latest))
+    return [
+        f"The checkpoint was trained with params.{dotted(key)}={value}, which was later changed to {now[key]}. "
+        "The later value is used unless you give one."
+        for key, value in leaves(saved)
+        if now.get(key, value) != value and any(key[: len(each)] == each for each in reply.changeable_keys)
+    ]
 
 
 def _awaited_run(name: str | Path, wait: Wait) -> Run | None:
@@ -177,6 +190,7 @@ def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool)
     if new_code:
         plan.code = code_of(requests, replies)
     for index, (planned, request) in enumerate(zip(plan.runs, requests, strict=True)):
+        planned.samples = replies[index].samples if replies else None
         plan.doubts += doubts_about_decay(planned, request.config)
         _change(planned, request.config, replies[index] if replies else None)
 
@@ -196,7 +210,7 @@ def _change(planned: PlannedRun, new: Config, reply: PreflightReply | None) -> N
         # New code may bring new params, at their defaults.
         defaulted = dict(leaves(reply.params)).keys() - dict(leaves(new.params or {})).keys()
         free = {("params", *key) for key in reply.path_keys | reply.changeable_keys | defaulted}
-        new, planned.samples = with_reply(new, reply), reply.samples
+        new = with_reply(new, reply)
         refuse_harmful_changes(planned.config, new, lambda key: any(key[: len(each)] == each for each in free))
     new.check_sizes(planned.samples)
     planned.config = new

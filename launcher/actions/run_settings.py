@@ -70,6 +70,7 @@ def _options(words: Sequence[str]) -> dict[str, str]:
     for word in words:
         if not (match := _OPTION.fullmatch(word)):
             found[name].append(word)
+            name = "command" if is_seed(name) else name  # or runs on other data would pass for other seeds
             continue
         name, value = (match[1], match[2]) if match[1] else (match[3], match[4])
         found.setdefault(name, [])

@@ -1,6 +1,7 @@
 """Checks the changes that `resume` makes to a run's optimizers against what the run has reported."""
 
 import json
+import math
 from collections.abc import Iterator
 
 from launcher.actions.planning import PlannedRun
@@ -9,6 +10,7 @@ from launcher.config.schema import Config, decay_length
 from launcher.config.tree import Tree
 from launcher.errors import UserError
 from launcher.runs.directory import Run
+from launcher.slurm.status import status_of
 
 
 def for_a_script(override: Override) -> Override:
@@ -43,20 +45,29 @@ def check_steering(run: Run, old: Config, new: Config) -> None:
                 )
 
 
+def doubts_about_repeats(overrides: list[Override], old: Config, new: Config) -> Iterator[str]:
+    is_typed = any(each.key.startswith("optimizers.") for each in overrides)
+    if is_typed and old.command and new.command and old.command.optimizers == new.command.optimizers:
+        yield (
+            "These optimizer settings were applied earlier, and are not applied again if a scheduler has moved on "
+            "since. To set one anew, give it another value."
+        )
+
+
 def doubts_about_decay(planned: PlannedRun, new: Config) -> Iterator[str]:
     """`planned` still has its old config."""
-    old, status = planned.config, planned.status
-    if not (status and status.total_steps) or (old.train.steps, old.train.epochs) == (
-        new.train.steps,
-        new.train.epochs,
-    ):
+    old, status = planned.config, planned.status or (planned.parent and status_of(planned.parent))
+    has_new_length = (old.train.steps, old.train.epochs) != (new.train.steps, new.train.epochs)
+    if not (has_new_length and status and (total := status.total_steps)):
         return
-    for schedule in (optimizer.schedule for optimizer in old.optimizers.values()):
-        if schedule.name == "wsd" and schedule.interval == "step":
-            start = status.total_steps - decay_length(status.total_steps, schedule.arguments.get("decay_steps"))
-            if status.step > start:
-                yield (
-                    f"{planned.run.name} began its decay after step {start}, so its rate will jump. "
-                    "To avoid that, add --from-step with a checkpoint up to that step."
-                )
-                return
+    step = planned.status.step if planned.status else planned.checkpoint_step
+    epoch_steps = new.train.steps_per_epoch(planned.samples) if planned.samples else 1
+    for schedule in (optimizer.schedule for optimizer in old.optimizers.values() if optimizer.schedule.name == "wsd"):
+        period = epoch_steps if schedule.interval == "epoch" else 1
+        length = math.ceil(total / period)
+        if step > (start := period * (length - decay_length(length, schedule.arguments.get("decay_steps")))):
+            yield (
+                f"{status.run.name} began its decay after step {start}, so its rate will jump. "
+                "To avoid that, add --from-step with a checkpoint up to that step."
+            )
+            return

@@ -105,7 +105,7 @@ def _shared_fields(rows: list[Row]) -> Record:
 
 
 def _states(rows: list[Row]) -> str:
-    states = Counter(row.status.state for row in rows)
+    states = Counter(row.status.state_for_people for row in rows)
     return ", ".join(f"{count} {state}" if len(states) > 1 else state for state, count in states.items())
 
 

@@ -13,7 +13,9 @@ from launcher.actions.loggers import check_loggers
 from launcher.config.files import load_config
 from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
+from launcher.config.schema import Config
 from launcher.config.secrets import keys_with_secrets
+from launcher.config.validation import parse
 from launcher.loggers.follower import Follower, Superseded
 from launcher.loggers.mlflow import Mlflow
 from launcher.loggers.wandb import Wandb
@@ -163,6 +165,21 @@ def test_secrets_in_settings_are_found(monkeypatch, word, is_secret):
 def test_a_bad_logger_is_refused_before_the_queue(word, message):
     with pytest.raises(UserError, match=message):
         check_loggers([draft(load_config(LINE), parse_overrides([word]), Flags(local=True))])
+
+
+@pytest.mark.parametrize(
+    ("words", "is_secret"),
+    [
+        ("--hf_token hf_abcdefgh12", True),
+        ("--api-key sk-abcdefgh12", True),
+        ("--api-key=abcdefgh12", True),
+        ("--pad_token=endoftext --eos-token endoftext", False),
+        ("--use_auth_token --output_dir", False),
+    ],
+)
+def test_secrets_among_a_commands_words_are_found(words, is_secret):
+    config = parse(Config, {"command": {"words": ["train", *words.split()], "folder": "/"}})
+    assert bool(list(keys_with_secrets(config))) == is_secret
 
 
 def test_a_store_is_relative_to_where_it_is_named(tmp_path, monkeypatch):

@@ -54,6 +54,8 @@ def test_runs_come_best_first_with_what_differs_and_what_they_cost(tmp_path, com
         (["loss", "val_acc"], ("val_acc", "max")),
         (["loss", "eval_samples_per_second", "eval_loss"], ("eval_loss", "min")),
         (["lr", "loss", "accuracy"], ("loss", "min")),
+        (["val/terrain_iou"], ("val/terrain_iou", "max")),
+        (["val/psnr/fine"], ("val/psnr/fine", "max")),
         (["val/top1_error"], ("val/top1_error", "min")),
         (["lr", "speed/samples_per_second", "heatmap"], (None, None)),
     ],
@@ -106,6 +108,8 @@ def test_a_commands_options_are_settings():
     settings = settings_of({"command": {"words": words, "values": {"rate": "1e-3"}}})
     own = {"command": "python t.py data", "rate": 0.001, "seed": 3, "shift": -0.5, "amp": "true", "model.depth": "007"}
     assert own.items() <= settings.items() and not {"lr", "train.seed"} & settings.keys()
+    settings = settings_of({"command": {"words": ["train", "--seed", "1", "mnist"]}})
+    assert (settings["seed"], settings["command"]) == (1, "train mnist")
 
 
 def test_a_sweep_of_a_command_that_writes_its_own_results(tmp_path, cli, command, compare):
