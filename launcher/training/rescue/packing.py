@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from launcher.training.objects.digest import digest
+from launcher.session.digest import digest
 from launcher.training.rescue.checksums import checksum
 
 LARGE_BYTES = 2**20
