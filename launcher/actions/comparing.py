@@ -1,5 +1,6 @@
 """Sets runs side by side, best first."""
 
+import math
 import os
 import re
 import statistics
@@ -14,15 +15,10 @@ from launcher.errors import UserError, suggestion
 from launcher.runs.changes import Change, read_changes
 from launcher.runs.directory import SWEEP_FILE, Run, gather_runs, locate, read_versioned
 from launcher.runs.files import Record
-from launcher.runs.results import Goal, Mode, Result, best_and_last, written_names
+from launcher.runs.results import Goal, Mode, Result, best_and_last, usual_mode, written_names
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.status import Status
 
-_LOWER_IS_BETTER = re.compile(r"loss|err|perplexity")
-_HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|reward|score|per_second"
-    r"|(?<![a-z])(acc|auc|auroc|m?ap|m?iou|f1|r2|top_?\d+|dice|psnr|ssim|bleu|rouge\w?|return)(?![a-z])"
-)
 _HELD_OUT = re.compile(r"(val|eval|dev(?![a-z]))", re.IGNORECASE)
 
 
@@ -128,7 +124,7 @@ def best_checkpoint(name: str | Path) -> Path:
             f"--best chooses among a run's checkpoints, and {name} is a file. Name the run, or drop --best."
         )
     runs = gather_runs([name])
-    run = compare(runs).rows[0].status.run if (locate(name) / SWEEP_FILE).exists() else runs[0]
+    run = _with_the_best_checkpoint(runs) if (locate(name) / SWEEP_FILE).exists() else runs[0]
     if run.config_values().get("command") and not status_of(run).latest:
         raise UserError(
             f"--best: the command of {run.path} keeps its own checkpoints. Take the file that it has saved."
@@ -146,6 +142,21 @@ def best_checkpoint(name: str | Path) -> Path:
     return run.best_checkpoint
 
 
+def _with_the_best_checkpoint(runs: Sequence[Run]) -> Run:
+    """By the value that each best.pt was saved for. A run may have logged a better one that it could not save."""
+    from launcher.session import checkpoints  # imports torch
+
+    goal = compare(runs).goal
+
+    def badness(run: Run) -> float:
+        if not (goal and run.config_values()["checkpoint"]["best"] == goal.name and run.best_checkpoint.exists()):
+            return math.inf
+        saved = checkpoints.load(run.best_checkpoint, mapped=True)
+        return goal.badness(saved["best"]["value"] if "best" in saved else saved["loop"]["best_value"])
+
+    return min(runs, key=badness)
+
+
 def _choose_goal(found: list[Status], settings: list[Record], by: str | None, mode: Mode | None) -> Goal | None:
     names = Counter(name for status in found for name in list(status.metrics) or written_names(status.run))
     configured = Counter(Goal(each["checkpoint.best"], each["checkpoint.best_mode"]) for each in settings)
@@ -154,17 +165,10 @@ def _choose_goal(found: list[Status], settings: list[Record], by: str | None, mo
         raise UserError(f"--by: no run has logged {by!r}. {suggestion(by, names)}")
     if not (name := by or (goals[0].name if goals else _likeliest_result([name for name, _ in names.most_common()]))):
         return None
-    return Goal(name, mode or next((goal.mode for goal in goals if goal.name == name), _usual_mode(name) or "min"))
+    return Goal(name, mode or next((goal.mode for goal in goals if goal.name == name), usual_mode(name) or "min"))
 
 
 def _likeliest_result(names: list[str]) -> str | None:
     """A validation's loss, or another of its results, or else the same of the training."""
-    known = [name for name in names if _usual_mode(name) and not name.endswith("per_second")]
+    known = [name for name in names if usual_mode(name) and not name.endswith("per_second")]
     return min(known, key=lambda name: (not _HELD_OUT.match(name), not name.endswith("loss")), default=None)
-
-
-def _usual_mode(name: str) -> Mode | None:
-    words = name.rpartition("/")[2].lower()
-    if _LOWER_IS_BETTER.search(words):
-        return "min"
-    return "max" if _HIGHER_IS_BETTER.search(words) else None

@@ -14,6 +14,7 @@ from launcher.runs.changes import inherit_settings
 from launcher.runs.directory import SWEEP_FILE, Run, write_config
 from launcher.runs.events import record_event
 from launcher.runs.files import write_json
+from launcher.runs.metrics import drop_steps_from
 from launcher.runs.protocol import Queued, Withdrawn
 from launcher.runs.snapshot import share_snapshot, take_snapshot
 from launcher.runs.sources import Sources
@@ -150,7 +151,8 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
         if planned.checkpoint:
             adopt_checkpoint(run, planned.checkpoint, planned.checkpoint_step, with_best=planned.trains)
         if planned.earlier_metrics and planned.earlier_metrics.exists():
-            shutil.copyfile(planned.earlier_metrics, run.metrics)  # the trainer drops the later steps
+            shutil.copyfile(planned.earlier_metrics, run.metrics)
+            drop_steps_from(run, planned.checkpoint_step + 1)
         if planned.wait:
             write_wait(run, planned.wait)
         if planned.parent and planned.trains:

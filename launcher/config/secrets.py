@@ -3,17 +3,19 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from launcher.config.schema import Config
 from launcher.config.section import Key, leaves
 
 HIDDEN = "[hidden]"
 
-_SECRET = r"(?:\w*_)?(?:api_?key|access_key|secret_key|token|password|secret)"
+_OF_A_TOKENIZER = "".join(f"(?<!{name}[_-])" for name in ("pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop"))
+_SECRET = rf"(?:\w*_)?(?:api[_-]?key|access[_-]key|secret[_-]key|{_OF_A_TOKENIZER}token|password|secret)"
 _NAME = re.compile(_SECRET, re.IGNORECASE)
 _PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)(?!\$)[^/\s]+(?=@)")
 # In shell lines. A value that the shell looks up is not stored.
-_TYPED = re.compile(rf"""(?:\b{_SECRET}=|\bwandb login (?:-\S+ )*|\bBearer )["']?\w{{8}}""", re.IGNORECASE)
+_TYPED = re.compile(rf"""(?:\b{_SECRET}=|\bwandb login (?:-\S+ )*|\bBearer )["']?\w[\w-]{{7}}""", re.IGNORECASE)
 _SHORTEST = 8  # a shorter value, such as 1 or false, would be found everywhere
 
 
@@ -27,6 +29,10 @@ def keys_with_secrets(config: Config) -> Iterator[Key]:
     """Where the settings for loggers, notices, the batch script or the command hold one."""
     sections = config.model_dump(mode="json", include={"loggers", "notify", "slurm", "command"})
     secrets = _secret_values()
+    words = config.command.words if config.command else []
+    for index, (option, value) in enumerate(pairwise(words), 1):
+        if option.startswith("-") and _TYPED.search(f"{option}={value}") and "=" not in option + value:
+            yield "command", "words", index
     for key, value in leaves(sections):
         if isinstance(value, str) and value and not value.startswith(os.sep):
             is_named = _NAME.fullmatch(str(key[-1])) and len(value) >= _SHORTEST

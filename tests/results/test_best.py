@@ -113,6 +113,12 @@ def test_the_result_may_come_from_any_rank(run):
     assert best_of(run) == (4, 4)
 
 
+def test_a_scripts_own_best_file_stays(run):
+    (own := new_run(run) / "checkpoints/best.pt").write_text("mine")
+    attempt(run, in_steps)
+    assert own.read_text() == "mine"
+
+
 def test_a_result_during_accumulation_is_passed_over_with_a_note(run):
     attempt(new_run(run, checkpoint={"best": "height"}), in_steps, accumulate=2)
     assert best_of(run) == (2, 2) and "while gradients accumulate" in notes(run)
@@ -148,6 +154,19 @@ def test_best_takes_the_best_checkpoint_of_a_sweeps_best_run(tmp_path, command):
         command("export", "weights.pt", "--best")
     with pytest.raises(UserError, match=r"checkpoint\.best is not set"):
         command("eval", train(tmp_path / "plain", Line), "--best")
+
+
+def test_a_value_that_was_never_saved_does_not_make_a_run_the_best(tmp_path):
+    def script(values, after_the_loop):
+        session = launcher.Session(model=Counter())
+        for step in session.steps(3):
+            session.log(val_loss=values[step])
+        session.log(val_loss=after_the_loop)
+
+    for name, *values in (("a", [0.9, 0.5, 0.8], 0.1), ("b", [0.9, 0.3, 0.8], 0.8)):
+        attempt(new_run(tmp_path / name, checkpoint={"best": "val_loss"}), script, *values)
+    (tmp_path / "sweep.json").write_text(json.dumps({"format": 1, "runs": ["a", "b"]}))
+    assert best_checkpoint(tmp_path).parents[1].name == "b"
 
 
 @pytest.mark.long

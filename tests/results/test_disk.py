@@ -13,7 +13,7 @@ from launcher.slurm.status import status_of
 from launcher.supervisor.claims import claim
 from tests.support.extras import Line
 from tests.support.results import finished
-from tests.support.runs import attempts
+from tests.support.runs import LINE, attempts, make_run
 from tests.support.training import train
 
 IN_PARTS = Path(__file__).parents[1] / "formats" / "checkpoint-format-2"
@@ -67,6 +67,12 @@ def test_clean_spares_the_best_without_its_link_and_the_last_whole_one(trained, 
     os.truncate(trained.checkpoint(8), 100)
     command("clean", trained.path, "--yes")
     assert trained.checkpoint_steps() == [1, 7, 8]
+
+
+def test_clean_spares_what_a_new_run_is_to_start_from(trained, command):
+    make_run(trained.path.with_name("tune"), {"train.init_from": str(trained.checkpoint(4))}, LINE)
+    command("clean", trained.path, "--yes")
+    assert trained.checkpoint_steps() == [1, 4, 8]
 
 
 def test_clean_never_touches_a_live_run_nor_one_that_was_resumed_while_it_asked(trained, command):

@@ -206,6 +206,18 @@ def test_what_cannot_change_is_refused(run, optimizer, word, message):
         change(make_run(run, settings(optimizer, []), LINE), f"optimizers.{word}")
 
 
+@pytest.mark.parametrize(
+    ("schedule", "word", "message"),
+    [
+        ({"name": "one_cycle", "cycle_momentum": True}, "momentum=0.1", "the schedule cycles it"),
+        (SCHEDULES["plateau"][0] | {"min_lr": 0.05}, "lr=0.001", "below the schedule's min_lr"),
+    ],
+)
+def test_a_change_that_the_schedule_would_undo_is_refused(run, schedule, word, message):
+    with pytest.raises(UserError, match=message):
+        steered(run, {"name": "sgd", "lr": 0.1, "schedule": schedule}, word)
+
+
 @pytest.mark.slow
 def test_resume_changes_a_declared_param_and_extends_a_completed_run(cli, run):
     make_run(run, settings({"schedule": {"name": "wsd", "decay_steps": 2}}, []) | {"params.target": 1.0}, LINE)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from launcher.config.schema import STEERABLE
 from launcher.errors import UserError
@@ -58,6 +58,7 @@ class SteeredOptimizer:
         """The first group's, or its schedule's peak. All the other rates keep their ratio to that."""
         groups = self._optimizer.param_groups
         peak = groups[0].get("max_lr", groups[0].get("initial_lr", groups[0]["lr"]))
+        peak = next((each.max_lrs[0] for each in self._schedulers if isinstance(each, CyclicLR)), peak)
         if not peak:
             raise UserError(f"optimizers.{self.name}.lr: the rate is 0, which cannot be scaled. {self._undo('lr')}")
 

@@ -43,6 +43,10 @@ def _refuse_what_would_not_work(group: Group, state: Mapping[str, Any], changed:
     for name in changed:
         if name not in now:
             raise SettingError((name,), f"{kind} does not keep it in its param_groups, so it cannot change on resume.")
+        if name in ("momentum", "betas") and "max_momentum" in now:
+            raise SettingError((name,), "the schedule cycles it, and would set it back. Leave it as it was.")
+    if has_new_rate and now["lr"] < max(getattr(group.schedule, "min_lrs", [0])):
+        raise SettingError(("lr",), "it is below the schedule's min_lr. Lower that too.")
     if isinstance(optimizer, torch.optim.RMSprop) and now["momentum"] and not before["momentum"]:
         raise SettingError(("momentum",), "RMSprop cannot take up a momentum once it has started without. Leave it 0.")
     if isinstance(optimizer, torch.optim.Rprop) and has_new_rate:
