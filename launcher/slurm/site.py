@@ -19,10 +19,7 @@ def describe_site(only_partition: str | None) -> Iterator[Finding]:
     except commands.SlurmError as error:
         yield from explain_site(text, "")
         is_private = re.search(r"^PrivateData\s+= .*partitions", text, re.MULTILINE)
-        yield (
-            "partitions",
-            "the site hides them (PrivateData), which is no obstacle to a run" if is_private else str(error),
-        )
+        yield "partitions", "hidden by the site (PrivateData), which is no obstacle" if is_private else str(error)
     else:
         yield from explain_site(text, partitions)
 

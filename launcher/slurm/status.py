@@ -90,10 +90,8 @@ def _status(run: Run, history: History, queue: Queue) -> Status:
     if entry and not _is_own(entry, history):
         entry = None
     if entry and entry.state == "SUSPENDED":
-        then = (
-            "it is cancelled, and saves once it may go on" if history.submissions[-1].cancelled else "nothing is lost"
-        )
-        return Status(run, history, "running", f"SLURM has paused its job; {then}", is_in_queue=True, is_suspended=True)
+        then = "; it is cancelled, and saves once it may go on" if history.submissions[-1].cancelled else ""
+        return Status(run, history, "running", f"SLURM has paused its job{then}", is_in_queue=True, is_suspended=True)
     state, detail = _live_state(run, history, entry) or _ended_state(history, entry)
     return Status(run, history, state, detail, is_in_queue=entry is not None)
 
