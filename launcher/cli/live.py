@@ -31,6 +31,7 @@ class _Echo:
         self.told = {attempt.number for attempt in read_history(run).attempts if attempt.action}
 
     def __call__(self) -> None:
+        sys.stdout.writelines(self.tail.pieces())
         print(self.read(), end="", flush=True)
 
     def read(self) -> str:
@@ -104,7 +105,7 @@ def print_log(run: Run, rank: int, keep_going: bool) -> None:
     if keep_going:
         _follow_log(run, rank, from_end=False)
     else:
-        sys.stdout.write(Tail(run.rank_log(rank)).read())
+        sys.stdout.writelines(Tail(run.rank_log(rank)).pieces())
     if not run.rank_log(rank).exists():
         status = status_of(run)
         submission = status.history.submissions[-1] if status.history.submissions else None
@@ -175,6 +176,8 @@ def print_outcome(folder: Path, runs: list[Run]) -> int:
         print(f"\n{views.overview(found, folder)}")
     else:
         (warn if states == {"failed"} else print)(f"\n{views.outcome(found[0])}")
+    for line in (line for status in found for line in views.loggers_behind(status)):
+        warn(f"Warning: the logger {line}")
     if states == {"completed"}:
         return 0
     if resumable := [status for status in found if status.can_resume]:

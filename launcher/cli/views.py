@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import shlex
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.cli.text import command, number, plural, short_path, table
 from launcher.config.durations import to_seconds
 from launcher.config.placeholders import fill
+from launcher.runs.deliveries import logger_errors
+from launcher.runs.disk import DiskUse, size
 from launcher.runs.goodput import duration
 from launcher.supervisor.status import Status
 
@@ -52,6 +54,10 @@ def plan(plan: Plan) -> str:
         rows += [("job", config.job), ("ranks", f"{ranks}: {where}")]
     if first.trains and not own:
         rows += [("batch", f"{train.batch_size}: {each} per rank{pieces}"), ("steps", _length(plan))]
+    if first.wait:
+        rows.append(("after", f"{short_path(Path(first.wait.folder))} has completed"))
+    if config.loggers:
+        rows.append(("loggers", ", ".join(entry.name for entry in config.loggers)))
     if first.scaling:
         rows.append(("scaling", first.scaling))
     if not resources.local:
@@ -100,7 +106,7 @@ def queued(plan: Plan, job_ids: list[str]) -> str:
     return f"\nQueued as job {', '.join(job_ids)}.\n{table(hints)}"
 
 
-def overview(found: list[Status], folder: Path) -> str:
+def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) -> str:
     if not found:
         return f"There are no runs under {folder}/. Start one with `launcher run` or `submit`, or name a run directory."
     rows: list[tuple[object, ...]] = [("RUN", "STATE", "STEP", "ETA", "RESTARTS", "GOODPUT", "JOB", "LATEST")]
@@ -122,10 +128,13 @@ def overview(found: list[Status], folder: Path) -> str:
                 "  ".join([*losses[:2], *([f"({why[:90]})"] if why else [])]),
             )
         )
+    if disk:
+        sizes = ["DISK", *(size(each.total_bytes) for each in disk)]
+        rows = [(*row[:-1], used, row[-1]) for row, used in zip(rows, sizes, strict=True)]
     return table(rows)
 
 
-def details(status: Status) -> str:
+def details(status: Status, disk: DiskUse | None = None) -> str:
     spent = status.time
     rows: list[tuple[str, object]] = [
         ("run", short_path(status.run.path)),
@@ -143,7 +152,12 @@ def details(status: Status) -> str:
         rows.append(("advice", status.advice))
     if spent.queued:
         rows.append(("queued", duration(spent.queued)))
+    if disk:
+        rows.append(("disk", disk))
+    rows += [("logger", line) for line in loggers_behind(status)]
     blocks = [table(rows)]
+    if changes := status.changes:
+        blocks.append(table([("STEP", "CHANGE"), *((change.step, change) for change in changes)]))
     if attempts := status.as_dict()["attempts"]:
         lines: list[tuple[object, ...]] = [("ATTEMPT", "STEPS", "TIME", "RANKS", "NODES", "ENDED")]
         for index, attempt in enumerate(attempts, 1):
@@ -163,6 +177,11 @@ def details(status: Status) -> str:
     if status.metrics:
         blocks.append(results(status.metrics))
     return "\n\n".join([*blocks, *filter(None, [failure(status)])])
+
+
+def loggers_behind(status: Status) -> list[str]:
+    fix = "" if status.is_live else f". To catch up: {command('sync', status.run.path)}"
+    return [f"{name} is behind: {error.rstrip('.')}{fix}" for name, error in logger_errors(status.run).items()]
 
 
 def outcome(status: Status) -> str:

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,11 @@ class Run:
         return self.path / "checkpoints"
 
     @property
+    def best_checkpoint(self) -> Path:
+        """A link, with checkpoint.best."""
+        return self.checkpoints / "best.pt"
+
+    @property
     def checkpoint_parts(self) -> Path:
         """The shards and frozen weights that checkpoints refer to."""
         return self.checkpoints / "parts"
@@ -101,6 +107,25 @@ class Run:
     @property
     def heartbeat(self) -> Path:
         return self.events / "heartbeat"
+
+    @property
+    def inherited_settings(self) -> Path:
+        """Exists in a run that `resume --from-step` has made."""
+        return self.events / "inherited.json"
+
+    @property
+    def script_optimizers(self) -> Path:
+        """The names of a script's optimizers, each with the settings that `resume` can change."""
+        return self.events / "optimizers.json"
+
+    @property
+    def wait_file(self) -> Path:
+        """Exists for as long as the run waits for another."""
+        return self.events / "after.json"
+
+    @property
+    def loggers(self) -> Path:
+        return self.path / "loggers"
 
     def rank_log(self, rank: int | str) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -199,6 +224,20 @@ def find_runs(name: str | Path) -> list[Run]:
         return [Run(path / member) for member in read_versioned(path / SWEEP_FILE)["runs"]]
     read_versioned(path / "config.json")
     return [Run(path)]
+
+
+def gather_runs(names: Sequence[str | Path]) -> list[Run]:
+    """Of runs, sweeps and folders of them, each once. What a shell's `SWEEP/*` gives beside the runs is passed over."""
+    runs: list[Run] = []
+    for name in names:
+        path = Path(os.path.expanduser(name)).resolve()
+        if not is_run(path) and (within := runs_under(path)):
+            runs += within
+        elif is_run(path) or not (path.exists() and (path.parent / SWEEP_FILE).exists()):
+            runs += [run for run in find_runs(name) if run.path.exists()]
+    if not runs:
+        raise UserError(f"There are no runs in {', '.join(map(str, names))}. Name a run or a sweep.")
+    return list(dict.fromkeys(runs))
 
 
 def is_run(path: Path | str) -> bool:
