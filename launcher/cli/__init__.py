@@ -30,6 +30,7 @@ app.command()(results.report)
 app.command()(results.export)
 app.command()(results.clean)
 app.command()(inspect.doctor)
+app.command()(start.sync)
 app.command()(start.create)
 app.command()(start.worker)
 

@@ -113,6 +113,20 @@ class Run:
         """Exists in a run that `resume --from-step` has made."""
         return self.events / "inherited.json"
 
+    @property
+    def script_optimizers(self) -> Path:
+        """The names of a script's optimizers, each with the settings that `resume` can change."""
+        return self.events / "optimizers.json"
+
+    @property
+    def wait_file(self) -> Path:
+        """Exists for as long as the run waits for another."""
+        return self.events / "after.json"
+
+    @property
+    def loggers(self) -> Path:
+        return self.path / "loggers"
+
     def rank_log(self, rank: int | str) -> Path:
         return self.logs / f"rank-{rank}.log"
 

@@ -29,6 +29,7 @@ from launcher.runs.protocol import (
 from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
 from launcher.supervisor.decision import Decision, Evidence, decide, is_brief
+from launcher.supervisor.notices import notify
 from launcher.supervisor.script_signs import ScriptSigns
 
 REQUEUE_TRIES = 10
@@ -135,6 +136,7 @@ class OpenAttempt:
                 decision = outcome
                 self._record_end(decision, failure)
         log.info("Attempt %d ended: %s. Next: %s.", self.number, decision.reason, decision.action)
+        notify(self.run, self.config.notify, decision, failure, self.allocation)
         return decision
 
     def _decide(self, evidence: Evidence) -> Decision:
@@ -160,7 +162,7 @@ class OpenAttempt:
         warned = self.is_warned or any(TIME_LIMIT_WARNING.name in event.signals for event in events)
         at_time_limit = warned or bool(notice and notice.cause == "time_limit")
         if self.config.command and self.supervised:  # one rank's end is not the command's
-            completed = sum(isinstance(event, Exited) and event.finished for event in events) == self.tasks
+            completed = 0 < sum(isinstance(event, Exited) and event.finished for event in events) == self.tasks
         else:
             completed = any(isinstance(event, Completed) for event in events)
         progress = self._progress()
