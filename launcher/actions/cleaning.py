@@ -2,11 +2,12 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.errors import UserError
-from launcher.runs.directory import Run, runs_under
+from launcher.runs.directory import RUNS, Run, runs_under
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.status import Status, recorded_state
 
@@ -20,7 +21,18 @@ class Cleaning:
 
 
 def plan_cleaning(runs: Sequence[Run]) -> list[Cleaning]:
-    return [_plan(status) for status in statuses(runs)]
+    wanted = _weights_to_start_from(runs)
+    return [_plan(status, wanted) for status in statuses(runs)]
+
+
+def _weights_to_start_from(runs: Sequence[Run]) -> set[Path]:
+    """Those of `train.init_from`, for the runs beside these and under runs/ that have not saved yet."""
+    neighbours = [run for folder in {RUNS, *(run.path.parent for run in runs)} for run in runs_under(folder)]
+    named = []
+    for run in neighbours:
+        with suppress(UserError):  # a neighbour that cannot be read is not ours to judge
+            named += [] if run.checkpoint_steps() else [run.config_values().get("train", {}).get("init_from")]
+    return {Path(path).resolve() for path in named if path}
 
 
 def clean(cleaning: Cleaning) -> bool:
@@ -40,7 +52,7 @@ def clean(cleaning: Cleaning) -> bool:
     return True
 
 
-def _plan(status: Status) -> Cleaning:
+def _plan(status: Status, wanted: set[Path]) -> Cleaning:
     run = status.run
     if status.is_live:
         return Cleaning(status, why_not=f"it is {status.state}")
@@ -51,7 +63,7 @@ def _plan(status: Status) -> Cleaning:
     if _is_clean(run):  # which spares verifying its last checkpoint
         return Cleaning(status)
     try:
-        return _plan_checkpoints(status)
+        return _plan_checkpoints(status, wanted)
     except UserError as error:
         return Cleaning(status, why_not=str(error).removesuffix("."))
 
@@ -62,7 +74,7 @@ def _is_clean(run: Run) -> bool:
     return not (run.path / "evals").exists() and all(path.resolve() in needed for path in run.checkpoints.glob("*"))
 
 
-def _plan_checkpoints(status: Status) -> Cleaning:
+def _plan_checkpoints(status: Status, wanted: set[Path]) -> Cleaning:
     from launcher.session import checkpoints  # imports torch
 
     run = status.run
@@ -76,7 +88,7 @@ def _plan_checkpoints(status: Status) -> Cleaning:
     saved = checkpoints.load(last, mapped=True)  # it names the best too, which counts if a copy has lost the link
     best_step = saved.get("best", {}).get("step") or saved.get("loop", {}).get("best_step")
     needed = {last, *damaged, run.checkpoint(best_step) if best_step else last}
-    keep = [path for path in steps if path in needed or path.resolve() in linked]
+    keep = [path for path in steps if path in needed or path.resolve() in linked | wanted]
     remove = [path for path in steps if path not in keep]
     remove += sorted([*run.checkpoints.glob("step-*.damaged"), *run.checkpoints.glob(".*.partial")])
     return Cleaning(status, [*remove, *_copies_in_evaluations(run, keep), *_unused_parts(run, remove)], keep)

@@ -1,6 +1,7 @@
 """The result that runs are judged by, and a run's best value of it."""
 
 import json
+import re
 from collections.abc import Container, Iterable
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,12 @@ from launcher.runs.files import Record
 from launcher.runs.metrics import finite, read_metrics
 
 Mode = Literal["min", "max"]
+
+_LOWER_IS_BETTER = re.compile(r"loss|perplexity|(?<![a-z])(err|errors?)(?![a-z])")
+_HIGHER_IS_BETTER = re.compile(
+    r"accuracy|precision|recall|reward|score|per_second"
+    r"|(?<![a-z])(acc|auc|auroc|m?ap|m?iou|f1|r2|top_?\d+|dice|psnr|ssim|bleu|rouge\w?|return)(?![a-z])"
+)
 
 
 class Result(NamedTuple):
@@ -27,6 +34,16 @@ class Goal(NamedTuple):
         if value is None:
             return float("inf")
         return value if self.mode == "min" else -value
+
+
+def usual_mode(name: str) -> Mode | None:
+    """By the last part of the name that is known."""
+    for part in reversed(name.lower().split("/")):
+        if _LOWER_IS_BETTER.search(part):
+            return "min"
+        if _HIGHER_IS_BETTER.search(part):
+            return "max"
+    return None
 
 
 def best_and_last(run: Run, goal: Goal, steps: Container[int] | None = None) -> tuple[Result | None, Result | None]:

@@ -156,6 +156,19 @@ def test_best_takes_the_best_checkpoint_of_a_sweeps_best_run(tmp_path, command):
         command("eval", train(tmp_path / "plain", Line), "--best")
 
 
+def test_a_value_that_was_never_saved_does_not_make_a_run_the_best(tmp_path):
+    def script(values, after_the_loop):
+        session = launcher.Session(model=Counter())
+        for step in session.steps(3):
+            session.log(val_loss=values[step])
+        session.log(val_loss=after_the_loop)
+
+    for name, *values in (("a", [0.9, 0.5, 0.8], 0.1), ("b", [0.9, 0.3, 0.8], 0.8)):
+        attempt(new_run(tmp_path / name, checkpoint={"best": "val_loss"}), script, *values)
+    (tmp_path / "sweep.json").write_text(json.dumps({"format": 1, "runs": ["a", "b"]}))
+    assert best_checkpoint(tmp_path).parents[1].name == "b"
+
+
 @pytest.mark.long
 def test_eval_takes_the_best_checkpoint(run, cli):
     settings = {"optimizers.default.lr": 0.3, "validation.every_steps": 1, "checkpoint.best": "val/same/loss"}

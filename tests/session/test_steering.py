@@ -17,6 +17,7 @@ SCHEDULERS = {
     "warm-up and cosine": lambda each, scale: lr_scheduler.SequentialLR(
         each, [lr_scheduler.LinearLR(each, total_iters=6), lr_scheduler.CosineAnnealingLR(each, 6, scale / 100)], [6]
     ),
+    "cyclic": lambda each, scale: lr_scheduler.CyclicLR(each, scale / 100, [scale, scale / 2], 2, cycle_momentum=False),
     "lambda": lambda each, scale: lr_scheduler.LambdaLR(each, lambda step: 1 / (1 + step)),
     "steps": lambda each, scale: lr_scheduler.StepLR(each, 3, 0.5),
 }

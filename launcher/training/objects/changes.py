@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from launcher.errors import UserError
+from launcher.session.digest import digest
 from launcher.session.plain_state import converted, from_plain
 from launcher.training.objects.attributes import PLAIN, holders_in, members, path_of
-from launcher.training.objects.digest import digest
 from launcher.training.objects.generators import generators_in, set_state, state_of
 from launcher.training.objects.snapshot import is_small_array
 from launcher.training.torch_internals import version_of

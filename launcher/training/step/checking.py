@@ -24,7 +24,10 @@ class GradientCheck:
         self._one, self._is_bad = torch.ones((), device=device), torch.zeros((), device=device)
 
     def prepare(self, gradients: Gradients, weight: float | None) -> Tensor:
-        """Returns 1, on the device, unless the loss and all gradients are finite. The host may know the `weight`."""
+        """Returns 1, on the device, unless the loss, all gradients and the norm that clips them are finite.
+
+        The host may know the `weight`.
+        """
         is_as_assumed = weight is not None and math.isclose(weight, gradients.assumed_weight, rel_tol=_ROUNDING)
         correction = self._one if is_as_assumed else self._correction(gradients)
         parameters = [parameter for group in self._groups for parameter in group.parameters]
@@ -33,19 +36,23 @@ class GradientCheck:
             for group in self._groups:
                 self._scaler.unscale_(group.optimizer)
             self._scaler.update()
-        checked = [gradients.sums[2:].clone()]
+        if weight is None:
+            checked, loss_is_bad = [gradients.sums[2:].clone()], False
+        else:  # the host has waited for the sums, and reads the loss faster than a kernel would
+            checked, loss_is_bad = [], not math.isfinite(gradients.sums.tolist()[2])
         is_spread = bool(present) and is_sharded(present[0])
         for gradient in map(own_part, present) if is_spread else present:
             if gradient.dtype is torch.float32 and not gradient.is_sparse:
                 checked.append(gradient)
             else:
                 checked.append(_magnitude(gradient if correction is self._one else gradient.mul_(correction)))
-        torch_internals.scale_and_check(checked, correction, self._is_bad.zero_())
+        torch_internals.scale_and_check(checked, correction, self._is_bad.fill_(loss_is_bad))
         if is_spread:
             dist.all_reduce(self._is_bad, dist.ReduceOp.MAX)
         if self._clip and present:
             norm: Any = nn.utils.clip_grad_norm_(parameters, self._clip)
             norm = norm.full_tensor() if is_sharded(norm) else norm
+            self._is_bad.masked_fill_(norm.isinf(), 1)  # squares have overflowed, and the clip has left only zeros
             self._values.add({self._norm_name: norm.where(gradients.sums[1] > 0, math.nan)}, 1)
         return self._is_bad
 
