@@ -13,7 +13,7 @@ class RecoveryClock:
     """Goes by what the last save has cost, and before the first by the size of the state."""
 
     def __init__(self, state_bytes: int) -> None:
-        self._pause = 0.02  # of the training
+        self._pause = 0.05  # of the training
         self._write = self._processor = state_bytes / 5e8  # in the background
         self._last_save = time.monotonic()
         self._validation = 0.0

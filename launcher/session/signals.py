@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # signal.getsignal raises and catches an error in each call
 import faulthandler
 import mmap
 import multiprocessing.util
@@ -64,7 +65,7 @@ class StopSignals:
         if signal.sigtimedwait({TIME_LIMIT_WARNING}, 0):
             self.noted.add(TIME_LIMIT_WARNING)
         for number in STOP_SIGNALS:
-            if signal.getsignal(number) is not self._handler:
+            if _signal.getsignal(number) is not self._handler:
                 self._job_handlers[number] = self._install(number)
                 if number == signal.SIGTERM and keeper_has_sent_term():  # and the job's handler has had it
                     self.noted.add(number)
