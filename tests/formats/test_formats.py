@@ -66,3 +66,14 @@ def test_a_stopped_run_of_a_command_goes_on_from_its_own_copy_of_the_code(run, c
         path.write_text(path.read_text().replace(str(FOLDER), str(tmp_path)).replace(PYTHON, sys.executable))
     cli("resume", run)
     assert (starts(run), reasons(run)) == ([0, 3], ["signal", "completed"]) and (run / "state").read_text() == "6"
+
+
+@pytest.mark.parametrize(("name", "fault"), [("rescued", ""), ("validating", "none")])
+def test_a_survivors_checkpoint_and_half_a_validation_go_on(run, monkeypatch, name, fault):
+    shutil.copytree(HERE / "recovery-1" / name, run)
+    monkeypatch.setenv("FAULT", fault)
+    launcher.Trainer(run)()
+    expected = json.loads((HERE / "recovery-1" / "metrics.json").read_text())
+    for line, wanted in zip(metrics(run), expected, strict=True):
+        assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-5)
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000000006.pt"]

@@ -8,12 +8,15 @@ import torch
 import launcher
 from launcher.runs.directory import Run
 from launcher.session.plain_state import StateCopier
+from launcher.training.rescue.checksums import Checksums
 from launcher.training.seeding import seed_all
 from tests.support.extras import Line
 from tests.support.runs import EXTRAS, LINE, TOY, assert_same_bits, attempts, last_checkpoint, metrics, train_here
 from tests.support.training import named
 
 pytestmark = pytest.mark.gpu
+
+KINDS = torch.float32, torch.bfloat16, torch.bool
 
 
 def stops(*steps):
@@ -104,10 +107,30 @@ def test_validation_on_gpus_equals_that_on_the_cpu(tmp_path):
     assert on_gpu == pytest.approx(on_cpu, rel=1e-5)
 
 
-def test_an_ordinary_step_never_makes_the_host_wait(run):
+@pytest.mark.parametrize("how", ["raise", "die", "hold"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_survivors_save_the_last_step_under_nccl(run, orders, tmp_path, rank, how):
+    if torch.cuda.device_count() < 2 and (rank, how) not in ((0, "raise"), (0, "hold")):
+        pytest.skip("this needs a second GPU")
+    settings = {"train.deterministic": True, "recovery": {"checkpoints": False, "hang_timeout": "20s"}}
+    reference = on_gpus(tmp_path / "straight", settings)
+    orders.give("step-6", how, rank)
+    on_gpus(run, settings)
+    assert [(start, end) for start, end, _ in attempts(run)] == [(0, 6), (6, 12)]
+    assert_same_bits(run, reference)
+
+
+def test_checksums_on_a_gpu_equal_those_on_the_cpu():
+    checksums = Checksums([torch.rand(size, device="cuda").to(kind) for size in (9, 10**6) for kind in KINDS])
+    assert checksums.match(checksums.take(), torch.Tensor.cpu)
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_an_ordinary_step_never_makes_the_host_wait(run, is_alone):
     settings = {"callbacks": [{"name": f"{EXTRAS}:ForbidSyncs", "first": 3, "last": 6}], "log.every_steps": 100}
     settings |= {"optimizers.default.name": "adamw", "validation.every_steps": 100, "train.clip_grad_norm": 1}
-    assert attempts(on_gpus(run, {**settings, "train.workers": 1}, LINE)) == [(0, 8, "completed")]
+    settings |= {"train.workers": 1, "recovery": {"survivors_save": is_alone, "checkpoints": False}}
+    assert attempts(on_gpus(run, settings, LINE, gpus=1 if is_alone else None)) == [(0, 8, "completed")]
 
 
 def test_a_step_that_is_not_finite_is_skipped_on_the_device(run, orders, all_adamw):
