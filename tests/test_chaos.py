@@ -9,6 +9,7 @@ import signal
 import time
 from collections import defaultdict
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -149,12 +150,13 @@ class Chaos:
         data[where] ^= 1 << self.dice.randrange(8)
         path.write_bytes(self.dice.choice([data, data[:where]]))
 
-    def lost_steps(self, plan, attempts):
+    def lost_steps(self, plan):
         """For each kind, what each of its faults has cost."""
         lost = defaultdict(list)
         for number, kind in enumerate(plan, 1):
-            start = next(each["start_step"] for each in attempts[number:] if each["end_step"] > each["start_step"])
-            lost[kind].append(max(0, self.finished(number) - start))
+            following = next(filter(self.finished, count(number + 1)))
+            first = int((self.orders.folder / f"finished-{following}-0").read_text().split()[0])
+            lost[kind].append(max(0, self.finished(number) - (first - 1)))
         return lost
 
 
@@ -186,7 +188,7 @@ def test_chaos(cluster, run, orders, tmp_path, monkeypatch):
     launcher.resume(run, {"train.steps": steps})
     attempts = wait_for_state(run, "completed")["attempts"]
 
-    lost = chaos.lost_steps(plan, attempts)
+    lost = chaos.lost_steps(plan)
     print(f"\n{steps} steps.\n{'fault':36} sent  with a loss  steps lost")
     for kind, costs in sorted(lost.items()):
         print(f"{kind:36} {len(costs):4} {sum(map(bool, costs)):12} {sum(costs):11}")

@@ -10,4 +10,4 @@ slurm:
   sbatch:
     mail-type: FAIL   # any sbatch option, by its long name
 checkpoint:
-  every_minutes: 5    # matters only when a node dies without a signal
+  every_minutes: 5    # what a Session goes back to after a fault without a signal

@@ -125,7 +125,7 @@ def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) ->
                 max(0, len(status.history.attempts) - 1),
                 None if goodput is None else f"{goodput:.0%}",
                 status.job_id,
-                "  ".join([*losses[:2], *([f"({why[:90]})"] if why else [])]),
+                "  ".join([*losses[:2], *([f"({textwrap.shorten(why, 90, placeholder=' ...')})"] if why else [])]),
             )
         )
     if disk:

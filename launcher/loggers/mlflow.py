@@ -19,7 +19,7 @@ _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "cancelled": "KILLED",
 class Mlflow(Logger):
     def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
         if not ((spec := find_spec("mlflow")) and spec.origin):  # a folder of that name has none
-            raise UserError("mlflow is not installed. Run: pip install 'submitit-launcher[mlflow]'")
+            raise UserError("mlflow is not installed. Run: pip install mlflow-skinny")
         self._uri = str(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI", ""))
         if not self._uri:
             raise UserError("it needs a server or a store. Set tracking_uri, or export MLFLOW_TRACKING_URI.")

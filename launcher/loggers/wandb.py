@@ -24,7 +24,7 @@ class Wandb(Logger):
         mode: str | None = None,
     ) -> None:
         if not ((spec := find_spec("wandb")) and spec.origin):  # a folder of its logs has none
-            raise UserError("wandb is not installed. Run: pip install 'submitit-launcher[wandb]'")
+            raise UserError("wandb is not installed. Run: pip install wandb")
         if mode not in (None, "online", "offline"):
             raise UserError("mode is online or offline.")
         if not isinstance(tags, list | None):

@@ -12,7 +12,7 @@ def describe_site(only_partition: str | None) -> Iterator[Finding]:
     try:
         text = commands.call("scontrol", "show", "config")
     except commands.SlurmError as error:
-        yield "SLURM", f"{error} Only --local runs will work."
+        yield "SLURM", f"{str(error).rstrip('.')}. Only --local runs will work."
         return
     try:
         partitions = commands.call("scontrol", "--oneliner", "show", "partition", *filter(None, [only_partition]))
