@@ -60,6 +60,7 @@ def test_it_learns_what_a_bigram_model_cannot_and_resumes_exactly(tmp_path):
 
 
 @pytest.mark.slurm
+@pytest.mark.long
 def test_three_sharded_ranks_go_through_a_preemption_to_the_same_bits(cluster, tmp_path, run):
     (tmp_path / "waiting.py").write_text(
         "import os, time, launcher\n"

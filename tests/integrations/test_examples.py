@@ -68,8 +68,8 @@ def assert_same_bits(run, reference):
     "command",
     [
         "session_loop.py",
-        "lightning_trainer.py",
-        "hugging_face_trainer.py --output-dir {run}/trainer",
+        pytest.param("lightning_trainer.py", marks=pytest.mark.long),
+        pytest.param("hugging_face_trainer.py --output-dir {run}/trainer", marks=pytest.mark.long),
     ],
     ids=["session", "lightning", "transformers"],
 )

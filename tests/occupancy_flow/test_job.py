@@ -270,6 +270,7 @@ def test_a_grid_that_the_model_cannot_halve_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_model_overfits_a_real_scene(real_scene):
     params, steps = load_config("occupancy_flow/demo").values["params"], 150
     job = make_job(**params | {"task": params["task"] + " num_waypoints: 2 num_future_steps: 20"})

@@ -28,7 +28,9 @@ def test_a_signal_saves_and_reaches_the_jobs_own_handler_once(run, orders, in_st
     command = start_cli("submit", LINE, callbacks, "--local", "--run-dir", run)
     orders.arrival("step-0")
     command.send_signal(signal.SIGTERM)
-    wait_until((run / "events" / "attempt-0001.rank-0.jsonl").exists, "the keeper to pass it on")
+    wait_until(
+        lambda: "SIGTERM" in (run / "events" / "attempt-0001.rank-0.jsonl").read_text(), "the keeper to pass it on"
+    )
     orders.release("step-0")
     output = command.communicate()[0]
     assert command.returncode == 75, output

@@ -45,7 +45,7 @@ def test_a_job_that_squeue_does_not_list_is_still_cancelled_and_saved(cluster, r
     submit_puppet(run)
     orders.arrival("step-5")
     with monkeypatch.context() as patch:
-        patch.setattr("launcher.slurm.status.list_queue", lambda job_ids: {})
+        patch.setattr("launcher.slurm.status.list_queue", lambda job_ids, are_mine: {})
         launcher.cancel(run)
     wait_for_state(run, "cancelled")
     assert attempts(run) == [(0, 6, "cancelled")]

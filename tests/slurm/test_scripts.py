@@ -47,8 +47,8 @@ builtins.print = pausing_print
     [
         ("--nodes 1", "python plain.py"),
         pytest.param("--nodes 2", "python ddp.py", marks=pytest.mark.newer_slurm),
-        ("--nodes 2 --per-node", f"{TORCHRUN} ddp.py"),
-        ("--nodes 2 --per-node", f"{ACCELERATE} accelerated.py"),
+        pytest.param("--nodes 2 --per-node", f"{TORCHRUN} ddp.py", marks=pytest.mark.long),
+        pytest.param("--nodes 2 --per-node", f"{ACCELERATE} accelerated.py", marks=pytest.mark.long),
     ],
     ids=["plain", "ddp", "torchrun", "accelerate"],
 )

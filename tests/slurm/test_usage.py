@@ -172,6 +172,7 @@ def test_status_after_the_controller_has_forgotten_the_jobs(tmp_path, cli):
         assert "no such module" in cli("logs", runs[1]).stdout
 
 
+@pytest.mark.long
 def test_submitting_and_evaluating_from_inside_another_job(cluster, run, tmp_path, undisturbed):
     launch = shlex.join([sys.executable, "-m", "launcher"])
     script = f"{launch} submit {TOY} --nodes 2 slurm.mem=1G --run-dir {run} --follow && {launch} eval {run} --nodes 1"

@@ -80,6 +80,7 @@ class CompilesSlowly(Toy):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_compile_that_outlasts_the_watchdogs_patience_is_no_hang(run):
     settings = {"job": named(CompilesSlowly), "recovery.hang_timeout": "6s", "train.steps": 3}
     assert ending(start_cli("resume", make_run(run, settings)))[0] == 0

@@ -128,6 +128,7 @@ def test_the_watchdog_restarts_a_stuck_loader_and_dumps_its_stack(run, orders, u
     assert not processes_of(run)
 
 
+@pytest.mark.long
 def test_kill_during_a_save_and_damaged_checkpoints(run, orders, undisturbed, cli):
     orders.give("step-8", "hold")
     orders.give("step-10", "hold")

@@ -219,6 +219,7 @@ def test_a_change_that_the_schedule_would_undo_is_refused(run, schedule, word, m
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_resume_changes_a_declared_param_and_extends_a_completed_run(cli, run):
     make_run(run, settings({"schedule": {"name": "wsd", "decay_steps": 2}}, []) | {"params.target": 1.0}, LINE)
     launcher.Trainer(run)()
