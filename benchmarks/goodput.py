@@ -178,7 +178,7 @@ def main():
     from tests.support.cluster import Cluster
 
     with Cluster() as cluster, tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(cluster.environment, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(cluster.environment, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
         names = sys.argv[1:] or ("launcher", "torchrun", "Lightning")
         rows = [measure(name, cluster, Path(tempfile.mkdtemp(dir=scratch))) for name in names]
     kinds = list(FAULTS.values())
