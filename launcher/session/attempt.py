@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import failed_event, record_event
-from launcher.runs.protocol import Completed, Failure, RankEvent, Returned, Stopped
+from launcher.runs.protocol import Completed, RankEvent, Returned, Stopped
 from launcher.session.failures import describe_failure
 from launcher.session.identity import check_identity, identity_at_start
 from launcher.session.placement import find_placement
@@ -69,14 +69,13 @@ class RankAttempt:
             self.record(Completed() if completed else Stopped())
             self._close_own()
 
-    def fail(self, error: BaseException, step: int | None) -> Failure:
-        failure = describe_failure(error, self.run, self.placement.rank, step)
+    def fail(self, error: BaseException, step: int | None) -> None:
         if self.run.identity() != self.identity:
-            return failure
+            return
         if self.number:
+            failure = describe_failure(error, self.run, self.placement.rank, step)
             self.record(failed_event(failure, sorted(self.signals.received())))
         self._close_own()
-        return failure
 
     def _close_own(self) -> None:
         own, self._own = self._own, None

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from launcher.training.objects.bits import as_integers
+
 COPIED_BYTES = 2**16  # up to here, a copy is quicker than sums
 
 _WIDTH = 1021  # a prime, so that rows and columns do not follow a tensor's own
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 _Views = tuple[list[Tensor], list[tuple[Tensor, Tensor]]]  # the bytes of the small tensors, the tables of the large
 
@@ -51,7 +52,7 @@ def _checksums(small: list[Tensor], large: list[tuple[Tensor, Tensor]]) -> list[
 
 def _table_of(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Its bits in whole rows, and the rest."""
-    bits = _in_memory_order(tensor).view(_INTEGERS[tensor.element_size()])
+    bits = as_integers(_in_memory_order(tensor))
     whole = len(bits) - len(bits) % _WIDTH
     return bits[:whole].view(-1, _WIDTH), bits[whole:]
 

@@ -13,9 +13,9 @@ from launcher.session import checkpoints
 from launcher.session.digest import digest
 from launcher.session.parts import checksum
 from launcher.session.plain_state import as_plain
+from launcher.training.objects.bits import as_integers
 
 _MIN_BYTES = 2**22  # below this, a checkpoint that stands alone is worth more
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def frozen_base(job: nn.Module) -> dict[str, Tensor]:
@@ -34,7 +34,7 @@ def frozen_base(job: nn.Module) -> dict[str, Tensor]:
 
 def outline_of(base: dict[str, Tensor]) -> str:
     """Changes when a value does. It is summed where the weights are, since hashing gigabytes would stall each save."""
-    bits = [value.detach().reshape(-1).view(_INTEGERS[value.element_size()]) for value in base.values()]
+    bits = [as_integers(value.detach().reshape(-1)) for value in base.values()]
     sums = [each[::stride].sum(dtype=torch.int64) for each in bits for stride in (1, 7)]
     return digest([list(base), torch.stack(sums) if sums else None])[:16]
 
