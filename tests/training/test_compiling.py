@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import pytest
+import setuptools  # noqa: F401  # the compiler imports it, which fails once another test has loaded distutils
 import torch
 from torch._dynamo.testing import CompileCounter
 
