@@ -7,6 +7,7 @@ import pickle
 import sys
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -156,7 +157,8 @@ def _check_weights(kind: type[Job], params: Any, source: Path, skip: list[str]) 
 
 def _without_weights(kind: type[Job], params: Any) -> Job | None:
     """The meta device takes no memory. A job that cannot be built on it is checked when it starts."""
-    with suppress(Exception), torch.device("meta"):
+    # Loading pretrained weights there warns once for each tensor. The ranks show the warnings that are true.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.device("meta"):
         return kind(params)
     return None
 
