@@ -66,9 +66,11 @@ def report(
 def export(
     run: Annotated[str, Argument(metavar="RUN|CHECKPOINT")],
     out: Annotated[Path, Option(help="The file to write: safetensors if its name ends so.")] = Path("weights.pt"),
-    module: Annotated[str | None, Option(help="Only this submodule of the job, under its own keys.")] = None,
+    module: Annotated[
+        str | None, Option(help="Only this submodule, or object of a Session, under its own keys.")
+    ] = None,
     pretrained: Annotated[
-        bool, Option("--pretrained", help="Write a folder with the module's own save_pretrained().")
+        bool, Option("--pretrained", help="Write a folder for Hugging Face's from_pretrained().")
     ] = False,
     best: Best = False,
 ) -> None:

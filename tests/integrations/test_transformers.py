@@ -1,14 +1,17 @@
 """What a resumed Hugging Face Trainer has seen, beside an undisturbed one."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
-from transformers import Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import launcher
 from launcher.integrations.transformers import LauncherCallback
 from launcher.runs.directory import Run
+from launcher.training.weights.export import export_pretrained
 from launcher.training.weights.files import read_weights
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import attempts, metrics
@@ -77,6 +80,18 @@ def test_it_gives_the_same_bits_wherever_it_stops(run):
     assert sorted(path.name for path in Run(run).checkpoints.iterdir()) == [f"step-{step:09}.pt" for step in (5, 7, 12)]
     exported = read_weights(run)
     assert exported["network.0.weight"].flatten().tolist() == straight["weights"][:8]
+
+
+def test_its_model_is_exported_as_a_folder_for_from_pretrained(run, tmp_path):
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+    arguments = TrainingArguments(tmp_path / "output", use_cpu=True, disable_tqdm=True, max_steps=2)
+    trainer = Trainer(model, arguments, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}])
+    trainer.add_callback(LauncherCallback(trainer))
+    attempt(new_run(run), trainer.train)
+    folder = tmp_path / "folder"
+    assert export_pretrained(run, folder, None) == 2
+    assert sorted(os.listdir(folder)) == ["config.json", "generation_config.json", "model.safetensors"]
+    torch.testing.assert_close(GPT2LMHeadModel.from_pretrained(folder).state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.optim.swa_utils import AveragedModel
 
 import launcher
 from launcher import UserError
-from launcher.training.weights.export import export_weights
+from launcher.training.preflight import _group_names
+from launcher.training.weights.export import export_pretrained, export_weights
 from launcher.training.weights.init_from import initialise
+from tests.support.attempts import attempt, new_run
 from tests.support.runs import TOY, last_checkpoint, train_here
 
 
@@ -125,6 +128,20 @@ def test_weights_that_do_not_fit_are_refused_before_the_queue(tmp_path, run):
     assert not run.exists()
 
 
+class Pretrained(launcher.Job):
+    def __init__(self, params):
+        super().__init__(params)
+        self.net = nn.Linear(1, 1, bias=False)
+        self.net.load_state_dict({"weight": torch.ones(1, 1, device="cpu")})
+
+    def parameter_groups(self):
+        return {"default": self.parameters()}
+
+
+def test_pretrained_weights_give_no_warnings_before_the_queue(recwarn):
+    assert _group_names(Pretrained, Pretrained.Params()) == ["default"] and not recwarn.list
+
+
 def test_export_writes_real_safetensors_of_the_job_or_one_module(run, tmp_path):
     job = launcher.load_job(train_here(run))
     for module, expected in ((None, job), ("body", job.body), ("body.0", job.body[0])):
@@ -132,6 +149,43 @@ def test_export_writes_real_safetensors_of_the_job_or_one_module(run, tmp_path):
         torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), expected.state_dict(), rtol=0, atol=0)
     with pytest.raises(UserError, match=r"no weights under 'bod'. Did you mean 'body'"):
         export_weights(run, tmp_path / "out.safetensors", "bod")
+
+
+def save_a_session(run, **objects):
+    attempt(new_run(run), lambda: list(launcher.Session(**objects).steps(1)))
+
+
+def assert_exports(run, module, expected):
+    export_weights(run, out := run.with_name("out.safetensors"), module)
+    torch.testing.assert_close(load_file(out), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_a_session_with_several_models_exports_all_or_any_of_them(run):
+    models, own = holding(generator=network(), critic=network(), ema=AveragedModel(network())), network()
+    save_a_session(run, **models, average={"decay": 0.9, "shadow": own.state_dict()}, stats={"best": 1})
+    assert_exports(run, None, models)
+    assert_exports(run, "critic", models.critic)
+    assert_exports(run, "ema.module", models.ema.module)
+    assert_exports(run, "average", own)
+    with pytest.raises(UserError, match=r"no weights under 'critc'. Did you mean 'critic'"):
+        export_weights(run, run.with_name("out.pt"), "critc")
+    with pytest.raises(UserError, match=r"stats holds no state dict. Choose from: critic, ema, generator"):
+        export_weights(run, run.with_name("out.pt"), "stats")
+    with pytest.raises(UserError, match=r"no Hugging Face config. Drop --pretrained"):
+        export_pretrained(run, run.with_name("folder"), None)
+
+
+def test_a_sessions_model_is_the_default_and_its_average_is_named(run, caplog):
+    save_a_session(run, model=(model := network()), ema=(ema := network()), criterion=nn.MSELoss())
+    assert_exports(run, None, model)
+    assert "It also holds ema: see" in caplog.text
+    for module, expected in (("ema", ema), ("ema.head", ema.head), ("head", model.head), ("model.head", model.head)):
+        assert_exports(run, module, expected)
+
+
+def test_a_tensor_beside_a_sessions_only_model_is_not_taken_for_weights(run):
+    save_a_session(run, policy=(policy := network()), frames=torch.zeros(()))
+    assert_exports(run, None, policy)
 
 
 def test_a_checkpoint_outside_a_run_imports_no_code_from_beside_it(run, tmp_path):

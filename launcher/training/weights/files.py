@@ -17,6 +17,14 @@ from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.session import checkpoints
 from launcher.training.names import listed
+from launcher.training.weights.choosing import (
+    USUAL_KEYS,
+    holds_tensors,
+    innermost,
+    part_of,
+    session_model,
+    session_part,
+)
 from launcher.training.weights.parts import WEIGHTS, join_parts
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -29,7 +37,6 @@ _HUGGING_FACE_FILES = [
     for stem in stems
     for index in ("", ".index.json")
 ]
-_USUAL_KEYS = ("model_state_dict", "state_dict", "model", "model_state", "module", "net", "weights")
 _UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError, SafetensorError)
 
 
@@ -66,11 +73,20 @@ def read_weights(name: str | Path, **placing: Any) -> dict[str, Any]:
     return _weights_in(*_open(name), **placing)
 
 
-def read_trained(name: str | Path) -> tuple[Path, int, dict[str, Any]]:
-    """The file, step and weights of a Job's checkpoint or a script's."""
+def read_trained(name: str | Path, module: str | None = None) -> tuple[Path, int, dict[str, Any]]:
+    """The file, step and weights of a Job's checkpoint or a script's: all of them, or those of one `module`."""
     path, state = _open(name)
     _refuse_a_foreign_file(path, state)
-    return path, state["step"], _weights_in(path, state)
+    if module and "objects" in state:
+        return path, state["step"], session_part(state, module)
+    weights = _weights_in(path, state)
+    return path, state["step"], part_of(weights, module) if module else weights
+
+
+def read_of_a_script(name: str | Path) -> tuple[Path, dict[str, Any] | None]:
+    """The checkpoint file, and what it holds if a Session or a callback has saved it."""
+    path, state = _open(name)
+    return path, state if _is_of_a_script(state) else None
 
 
 def _refuse_a_foreign_file(path: Path, state: Any) -> None:
@@ -84,32 +100,20 @@ def _weights_in(path: Path, state: Any, **placing: Any) -> dict[str, Any]:
     if _is_checkpoint(state):
         join_parts(state, path.parent, WEIGHTS, **placing)
         return evaluation_weights(state)
-    if _is_of_a_script(state):
-        state = state.get("objects") or state.get("lightning") or _hugging_face_weights(state["files"])
-    while key := _key_of_weights(state):
-        state = state[key]
-    if not _holds_tensors(state):
+    if not _is_of_a_script(state):
+        state = innermost(state)
+    elif "objects" in state:
+        state = session_model(state)
+    else:
+        state = innermost(state.get("lightning") or _hugging_face_weights(state["files"]))
+    if not holds_tensors(state):
         has = (
             f"It has {listed(list(map(str, state)))}."
             if isinstance(state, dict) and state
             else "Save model.state_dict()."
         )
-        raise UserError(f"{path} holds no state dict, neither plain nor under {', '.join(_USUAL_KEYS)}. {has}")
+        raise UserError(f"{path} holds no state dict, neither plain nor under {', '.join(USUAL_KEYS)}. {has}")
     return {str(key): value for key, value in state.items() if not isinstance(value, _Skipped)}
-
-
-def _key_of_weights(state: Any) -> str | None:
-    if not isinstance(state, Mapping):
-        return None
-    usual = [key for key in _USUAL_KEYS if isinstance(state.get(key), Mapping) and state[key]]
-    others = [key for key, value in state.items() if _holds_tensors(value)]
-    if usual:
-        return usual[0]
-    return others[0] if len(others) == 1 and not _holds_tensors(state) else None
-
-
-def _holds_tensors(state: Any) -> bool:
-    return isinstance(state, Mapping) and any(isinstance(value, torch.Tensor) for value in state.values())
 
 
 def _is_checkpoint(state: Any) -> bool:
