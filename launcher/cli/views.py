@@ -111,7 +111,7 @@ def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) ->
         return f"There are no runs under {folder}/. Start one with `launcher run` or `submit`, or name a run directory."
     rows: list[tuple[object, ...]] = [("RUN", "STATE", "STEP", "ETA", "RESTARTS", "GOODPUT", "JOB", "LATEST")]
     for status in found:
-        losses = [f"{key} {number(value)}" for key, value in status.metrics.items() if f"/{key}".endswith("/loss")]
+        latest = [f"{key} {number(status.metrics[key])}" for key in _headlines(list(status.metrics))]
         why = status.detail
         if status.state == "failed" and status.failure:
             why = status.failure.message.partition("\n")[0]
@@ -125,13 +125,19 @@ def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) ->
                 max(0, len(status.history.attempts) - 1),
                 None if goodput is None else f"{goodput:.0%}",
                 status.job_id,
-                "  ".join([*losses[:2], *([f"({textwrap.shorten(why, 90, placeholder=' ...')})"] if why else [])]),
+                "  ".join([*latest, *([f"({textwrap.shorten(why, 90, placeholder=' ...')})"] if why else [])]),
             )
         )
     if disk:
         sizes = ["DISK", *(size(each.total_bytes) for each in disk)]
         rows = [(*row[:-1], used, row[-1]) for row, used in zip(rows, sizes, strict=True)]
     return table(rows)
+
+
+def _headlines(keys: list[str]) -> list[str]:
+    """The two values for a run's line: a Job's summed losses; a script's own, or else whatever it logs."""
+    losses = [key for key in keys if key.endswith("/loss") or (key.endswith("loss") and "/" not in key)]
+    return (losses or [key for key in keys if not key.startswith(("speed/", "lr/"))])[:2]
 
 
 def details(status: Status, disk: DiskUse | None = None) -> str:

@@ -14,8 +14,10 @@ import torch
 
 import launcher
 from launcher import UserError
-from launcher.cli import main
+from launcher.cli import main, views
+from launcher.slurm.status import status_of
 from launcher.training.preflight import answer
+from tests.support.results import finished
 from tests.support.runs import (
     EXTRAS,
     LINE,
@@ -130,6 +132,19 @@ def test_looking_at_runs_imports_no_torch(cli, tmp_path):
     assert re.search(r"first +completed +8/8 +- +1 +\d+% +- +train/loss", cli("status", "--watch").stdout)
     assert "is a folder" in cli("export", "first", "--out", ".", check=False).stderr
     assert "Did you mean 'first'?" in cli("status", "frist", check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "shown"),
+    [
+        ({"train/aux_loss": 1, "train/loss": 2, "val/a/loss": 3, "val/b/loss": 4}, "train/loss 2  val/a/loss 3"),
+        ({"loss": 1, "grad_norm": 2, "eval_loss": 3}, "loss 1  eval_loss 3"),
+        ({"speed/step_seconds": 1, "reward": 2}, "reward 2"),
+    ],
+)
+def test_a_runs_line_shows_its_losses_or_else_what_it_logs(run, values, shown):
+    status = status_of(finished(run, [{"step": 1} | values]))
+    assert views.overview([status], run.parent).endswith(f"-    {shown}")
 
 
 @slow
