@@ -65,7 +65,9 @@ def report(
 
 def export(
     run: Annotated[str, Argument(metavar="RUN|CHECKPOINT")],
-    out: Annotated[Path, Option(help="The file to write: safetensors if its name ends so.")] = Path("weights.pt"),
+    out: Annotated[
+        Path | None, Option(help="The file: safetensors if its name ends so. Default: weights.pt, or pretrained/.")
+    ] = None,
     module: Annotated[
         str | None, Option(help="Only this submodule, or object of a Session, under its own keys.")
     ] = None,
@@ -80,6 +82,7 @@ def export(
     checkpoint = best_checkpoint(run) if best else None
     from launcher.training.weights.export import export_pretrained, export_weights
 
+    out = out or Path("pretrained" if pretrained else "weights.pt")
     step = (export_pretrained if pretrained else export_weights)(checkpoint or run, out, module)
     source = f" of {short_path(checkpoint.parents[1])}" if checkpoint else ""
     print(f"Wrote the weights of step {step}{source} to {out}.")

@@ -20,6 +20,8 @@ from launcher.supervisor.status import Status
 if TYPE_CHECKING:
     from launcher.actions.planning import Plan
 
+_LINES_BEFORE_A_KILL = 3
+
 
 def plan(plan: Plan) -> str:
     first = plan.runs[0]
@@ -210,6 +212,9 @@ def failure(status: Status) -> str | None:
     when = "" if found.step is None else f" after step {found.step}"
     title = "Failed" if status.state == "failed" else "The last failure was"
     body = (found.traceback or found.message).rstrip()
+    lines = [line for line in body.splitlines() if line.strip()]
+    if found.traceback and found.kind == "killed" and status.state != "failed" and len(lines) > _LINES_BEFORE_A_KILL:
+        body = "\n".join(["...", *lines[-_LINES_BEFORE_A_KILL:]])  # the output only shows how far it had come
     if found.traceback and found.message.partition("\n")[0] not in body:
         body += f"\n{found.message}"
     return f"{title}{place}{when}:\n{textwrap.indent(body, '  ')}"

@@ -15,6 +15,8 @@ import torch
 import launcher
 from launcher import UserError
 from launcher.cli import main, views
+from launcher.runs.events import record_event
+from launcher.runs.protocol import Ended, Failure, Started
 from launcher.slurm.status import status_of
 from launcher.training.preflight import answer
 from tests.support.results import finished
@@ -145,6 +147,17 @@ def test_looking_at_runs_imports_no_torch(cli, tmp_path):
 def test_a_runs_line_shows_its_losses_or_else_what_it_logs(run, values, shown):
     status = status_of(finished(run, [{"step": 1} | values]))
     assert views.overview([status], run.parent).endswith(f"-    {shown}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "action", "lines"), [("killed", "finish", 3), ("killed", "fail", 50), ("crashed", "finish", 50)]
+)
+def test_the_output_before_a_kill_is_cut_short_unless_the_run_has_failed(run, kind, action, lines):
+    run, failure = finished(run, []), Failure(kind, "It ended.", traceback="output\n" * 50)
+    record_event(run.attempt_file(2), Started(submission=1, ranks=1))
+    record_event(run.attempt_file(2), Ended(action=action, reason=kind, end_time=0, failure=failure))
+    text = views.failure(status_of(run))
+    assert text.count("output") == lines and text.endswith("output\n  It ended.")
 
 
 @slow
