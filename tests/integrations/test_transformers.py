@@ -1,7 +1,5 @@
 """What a resumed Hugging Face Trainer has seen, beside an undisturbed one."""
 
-import os
-
 import pytest
 import torch
 from torch import nn
@@ -82,18 +80,6 @@ def test_it_gives_the_same_bits_wherever_it_stops(run):
     assert exported["network.0.weight"].flatten().tolist() == straight["weights"][:8]
 
 
-def test_its_model_is_exported_as_a_folder_for_from_pretrained(run, tmp_path):
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
-    arguments = TrainingArguments(tmp_path / "output", use_cpu=True, disable_tqdm=True, max_steps=2)
-    trainer = Trainer(model, arguments, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}])
-    trainer.add_callback(LauncherCallback(trainer))
-    attempt(new_run(run), trainer.train)
-    folder = tmp_path / "folder"
-    assert export_pretrained(run, folder, None) == 2
-    assert sorted(os.listdir(folder)) == ["config.json", "generation_config.json", "model.safetensors"]
-    torch.testing.assert_close(GPT2LMHeadModel.from_pretrained(folder).state_dict(), model.state_dict(), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize(
     ("data", "options"),
     [
@@ -105,6 +91,18 @@ def test_its_model_is_exported_as_a_folder_for_from_pretrained(run, tmp_path):
 def test_accumulation_a_limit_of_steps_and_a_stream(run, data, options):
     resumed, straight = both(run, [1, 6], data, **options)
     assert resumed == straight and resumed["steps"] == 6
+
+
+def test_its_model_is_exported_as_a_folder_for_from_pretrained(run, tmp_path):
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+    arguments = TrainingArguments(tmp_path / "output", use_cpu=True, disable_tqdm=True, report_to="none", max_steps=2)
+    trainer = Trainer(model, arguments, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}])
+    trainer.add_callback(LauncherCallback(trainer))
+    attempt(new_run(run), trainer.train)
+    folder = tmp_path / "folder"
+    assert export_pretrained(run, folder, None) == 2
+    assert {path.name for path in folder.iterdir()} == {"config.json", "generation_config.json", "model.safetensors"}
+    torch.testing.assert_close(GPT2LMHeadModel.from_pretrained(folder).state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_augmentation_in_the_main_process_draws_other_numbers_after_a_stop_inside_an_epoch(run):
