@@ -14,11 +14,14 @@ class TensorBoard(Logger):
         """Unlike a tracker, it can drop the steps that are about to be done again."""
         from torch.utils.tensorboard import SummaryWriter  # slow, and only rank 0 needs it
 
-        self._writer = SummaryWriter(str(run.folder), purge_step=run.step, max_queue=1000, filename_suffix=self._suffix)
+        self._writer: Any = SummaryWriter(str(run.folder), purge_step=run.step, filename_suffix=self._suffix)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(name, value, step)
+        """In one event, since writing each costs as much as a small model's step."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in values.items()])
+        self._writer.file_writer.add_summary(summary, step)
 
     def picture(self, step: int, name: str, pixels: Any) -> None:
         self._writer.add_image(name, pixels, step, dataformats="HWC")

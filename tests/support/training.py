@@ -1,6 +1,9 @@
 """Trains a job that a test module defines."""
 
 import inspect
+from unittest.mock import Mock
+
+import torch
 
 import launcher
 from tests.support.ranks import complete_on_ranks
@@ -24,6 +27,12 @@ def train(run, job, settings=(), ranks=1, stops=()):
         except SystemExit as leaving:
             assert leaving.code == 75
     return run
+
+
+def run_ahead_as_on_a_gpu(monkeypatch):
+    for module in ("gradients", "update"):
+        monkeypatch.setattr(f"launcher.training.step.{module}.runs_ahead", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "Event", Mock)
 
 
 def column(run, key):

@@ -2,7 +2,6 @@
 
 import json
 import math
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from tests.support.runs import (
     train_here,
     train_with_stops,
 )
-from tests.support.training import column
+from tests.support.training import column, run_ahead_as_on_a_gpu
 
 
 def steps_with(run, key):
@@ -66,8 +65,7 @@ def test_the_gpus_way_to_skip_a_step_gives_the_same_result(tmp_path, orders, mon
         train_here(tmp_path / name, config=config)
         assert "Step 2 was skipped: the loss 'fit' and 'small'" in caplog.text
         assert "Step 4 was skipped: the loss 'small'" in caplog.text
-        monkeypatch.setattr("launcher.training.step.update.runs_ahead", lambda device: True)
-        monkeypatch.setattr(torch.cuda, "Event", Mock)
+        run_ahead_as_on_a_gpu(monkeypatch)
     assert column(tmp_path / "late", "train/skipped_steps") == [2]
     assert_same_bits(tmp_path / "late", tmp_path / "at once")
 

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import TensorDataset, default_collate
 
 from launcher import Job
 from launcher.training.data.batches import Batches
@@ -86,3 +87,22 @@ def test_a_generator_that_is_not_used_is_not_seeded_for_each_sample(monkeypatch)
 def test_seeds_that_are_mixed_together_are_the_same(seed, start):
     positions = range(start, start + 5)
     assert mix_each((seed, Use.SAMPLE), positions) == [mix(seed, Use.SAMPLE, position) for position in positions]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        torch.arange(9),
+        torch.arange(54).view(9, 2, 3).bfloat16(),
+        torch.arange(9) % 2 == 0,
+        torch.arange(9).to(torch.uint16),
+        torch.arange(18).view(9, 2).to(torch.uint32),
+        torch.arange(108.0).view(9, 3, 2, 2).to(memory_format=torch.channels_last),
+    ],
+)
+def test_a_tensor_dataset_gives_the_batch_that_a_loader_would(table):
+    dataset, indices = TensorDataset(table, torch.arange(9.0)), [7, 0, 7, 3]
+    batch = Batches(dataset, Job(None), SEED)(Request(0, indices))
+    expected = default_collate([dataset[index] for index in indices])
+    assert type(batch) is type(expected)
+    torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_stride=True)

@@ -1,14 +1,12 @@
 """`Output.weight`: a mean over tokens is the same however the batch is split."""
 
-from unittest.mock import Mock
-
 import pytest
 import torch
 from torch.utils.data import TensorDataset
 
 from launcher import Output
 from tests.support.extras import Line
-from tests.support.training import column, train, weights
+from tests.support.training import column, run_ahead_as_on_a_gpu, train, weights
 
 ONE_STEP = {"train.steps": 1, "optimizers.default.lr": 1}
 
@@ -52,8 +50,7 @@ class Unlabelled(Line):
 @pytest.mark.parametrize("way", ["at once", "as on a GPU", pytest.param("two ranks", marks=pytest.mark.slow)])
 def test_steps_without_weight_update_nothing_and_are_no_failure(run, monkeypatch, way):
     if way == "as on a GPU":
-        monkeypatch.setattr("launcher.training.step.update.runs_ahead", lambda device: True)
-        monkeypatch.setattr(torch.cuda, "Event", Mock)
+        run_ahead_as_on_a_gpu(monkeypatch)
     settings = {"optimizers.default": {"name": "adamw", "lr": 0.5}, "recovery.max_nonfinite_steps": 2}
     train(run, Unlabelled, settings | {"train.micro_batch_size": 1}, ranks=2 if way == "two ranks" else 1)
     assert weights(run)["weight"].item() == pytest.approx(-0.5)
@@ -61,8 +58,7 @@ def test_steps_without_weight_update_nothing_and_are_no_failure(run, monkeypatch
 
 
 def test_the_gpus_way_corrects_the_gradient_too(run, monkeypatch):
-    monkeypatch.setattr("launcher.training.step.update.runs_ahead", lambda device: True)
-    monkeypatch.setattr(torch.cuda, "Event", Mock)
+    run_ahead_as_on_a_gpu(monkeypatch)
     settings = {"optimizers.default.name": "adamw", "train.micro_batch_size": 1, "train.clip_grad_norm": 5}
     assert column(train(run, Tokens, ONE_STEP | settings), "train/grad_norm") == [pytest.approx(0.1)]
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from torch.utils.data import Dataset
+import numpy as np
+import torch
+from torch.utils.data import Dataset, TensorDataset
 
 from launcher.training.data.sample_seeding import SampleSeeder
 from launcher.training.data.sampler import Request
@@ -26,6 +28,9 @@ class Batches:
         self._job_generators = _OwnGenerators(job if self._collate_may_draw else None, skip=Dataset)
 
     def __call__(self, request: Request) -> Any:
+        if not self._collate_may_draw and (tables := _plain_tables(self._dataset)):
+            rows = torch.from_numpy(np.array(request.indices))
+            return [table[rows] for table in tables]  # as collating the samples would give them
         if self._draws:
             samples = self._dataset_generators.lend_to(self._seeded_samples, request)
         elif fetch_all := getattr(self._dataset, "__getitems__", None):
@@ -49,6 +54,16 @@ class Batches:
         seed_all(seed)
         reseed(generators, seed)
         return self._job.collate(samples)
+
+
+def _plain_tables(dataset: Dataset) -> tuple[torch.Tensor, ...]:
+    """The tensors of a TensorDataset, if a batch can be taken from each in one call."""
+    tables = dataset.tensors if type(dataset) is TensorDataset else ()
+    are_plain = all(
+        type(each) is torch.Tensor and each.is_cpu and each.layout is torch.strided and each.is_contiguous()
+        for each in tables
+    )
+    return tables if are_plain else ()
 
 
 class _OwnGenerators:

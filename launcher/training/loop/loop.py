@@ -3,7 +3,6 @@
 import math
 from contextlib import ExitStack, nullcontext
 
-from launcher.config.schema import Cadence
 from launcher.session.rank import RankSession
 from launcher.session.vote import Vote
 from launcher.training.loop import best, trial
@@ -57,14 +56,14 @@ class Loop:
 
         vote = self._train()
         state.ended_early |= self._hooks.want_to_finish
-        is_time_to_validate = bool(training.validator.datasets) and self._is_due(config.validation)
-        state.validation_due = is_time_to_validate or self._is_at_the_end()
+        step, epoch, is_final = state.step, self._epoch_just_ended(), self._is_at_the_end()
+        state.validation_due = is_final or (bool(training.validator.datasets) and config.validation.is_due(step, epoch))
         if vote.stop or state.validation_due:
             vote = _either(vote, training.stepper.catch_up())
-        is_time_to_log = state.validation_due or self._is_due(config.log)
-        is_time_to_save = self._is_due(config.checkpoint)
-        self._rescue.mark(state.step, is_time_to_log, is_time_to_save)
-        self._session.finished_step(state.step)
+        is_time_to_log = state.validation_due or config.log.is_due(step, epoch)
+        is_time_to_save = config.checkpoint.is_due(step, epoch)
+        self._rescue.mark(step, is_time_to_log, is_time_to_save)
+        self._session.finished_step(step)
 
         stop = vote.stop
         if self._needs_trial and not stop:
@@ -75,7 +74,7 @@ class Loop:
                 self._log.write_line()
         if state.validation_due and not stop:
             stop = self._validate(ALL_SIGNALS, is_left_over=False)
-        if stop or vote.save or is_time_to_save or state.best_step == state.step or self._is_at_the_end():
+        if stop or vote.save or is_time_to_save or state.best_step == step or is_final or state.ended_early:
             self._save(stop)
         return stop
 
@@ -118,11 +117,11 @@ class Loop:
         self._checkpointer.save(is_last=stop or is_final, is_final=is_final, is_recovery=not is_regular)
 
     def _checkpoint_is_due(self) -> bool:
-        return self._is_due(self._config.checkpoint) or self._state.best_step == self.step
+        return self._config.checkpoint.is_due(self.step, self._epoch_just_ended()) or self._state.best_step == self.step
 
-    def _is_due(self, cadence: Cadence) -> bool:
-        step, training = self._state.step, self._training
-        return cadence.is_due(step, training.job.progress.epoch if training.feed.is_between_epochs(step) else None)
+    def _epoch_just_ended(self) -> int | None:
+        training = self._training
+        return training.job.progress.epoch if training.feed.is_between_epochs(self._state.step) else None
 
     def _finish(self) -> bool:
         completed = self._is_at_the_end() and not self._state.validation_due

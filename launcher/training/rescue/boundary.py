@@ -62,7 +62,7 @@ def checkpoint_at(boundary: Boundary, live: dict[str, Any], notes: list[Note]) -
     if not volatile.checksums.match(boundary.checksums, copies):
         raise Torn("the job had changed a parameter since, outside an update")
     large = copies.large()
-    ranks, logs = zip(*(unpack(note.state, large) for note in notes), strict=True)
+    ranks = [unpack(note.state, large) for note in notes]
     first, state = ranks[0], converted(live, copies)
     state["model"].update(first["model"])
     for index, own in first["callbacks"].items():
@@ -73,18 +73,18 @@ def checkpoint_at(boundary: Boundary, live: dict[str, Any], notes: list[Note]) -
     state |= {key: first[key] for key in ("feed", "generators", "dataset")}
     state |= {
         "step": boundary.loop.step,
-        "loop": dataclasses.asdict(_loop_state(boundary, logs[0], notes)),
+        "loop": dataclasses.asdict(_loop_state(boundary, notes)),
         "line_is_due": boundary.line is not None,
         "progress": list(boundary.progress),
         "modes": boundary.modes,
         "parameters": volatile.parameter_state,
-        "rank_differences": differences_among(list(ranks)),
+        "rank_differences": differences_among(ranks),
     }
     return as_plain(state)
 
 
-def _loop_state(boundary: Boundary, unlogged: tuple[Any, Any], notes: list[Note]) -> LoopState:
-    sums, values = unlogged
+def _loop_state(boundary: Boundary, notes: list[Note]) -> LoopState:
+    sums, values = notes[0].unlogged
     sums = combine([sums, *(note.sums for note in notes)])
     if boundary.line is not None:
         sums, values = {}, values | means(sums, "train/") | boundary.line

@@ -3,6 +3,7 @@
 Each of them runs a TCPStore, which takes notes in without Python. Sending waits for no answer, and so for no rank.
 """
 
+import hashlib
 import hmac
 import ipaddress
 import os
@@ -32,6 +33,7 @@ class Note(NamedTuple):
     state: Packed
     is_dispensable: bool  # it has nothing of its own but `sums`
     sums: Sums  # of the values to log
+    unlogged: tuple[Sums, dict[str, float]]  # the sums and values that wait on rank 0 for the next line
     gathers: int  # how often those had been taken to rank 0
 
 
@@ -85,7 +87,7 @@ class Deputies:
         self._own, self._others = None, []
 
     def _seal(self, data: bytes) -> bytes:
-        return hmac.digest(self._secret, data, "sha256")
+        return hashlib.blake2b(data, key=self._secret, digest_size=_SEAL_BYTES).digest()
 
     def _serve(self, host: str) -> tuple[str, int]:
         server = listen(host)

@@ -1,16 +1,16 @@
 """Marks each boundary between steps: every rank sends its note, and a deputy keeps what else it would need."""
 
-import copy
 import time
 
 import torch
 
 from launcher.session.rank import RankSession
 from launcher.training.loop.log import TrainingLog
+from launcher.training.loop.state import LoopState
 from launcher.training.loop.training import Training
 from launcher.training.rescue.boundary import Boundary
 from launcher.training.rescue.deputies import Deputies, Note
-from launcher.training.rescue.packing import Torn, pack
+from launcher.training.rescue.packing import Torn
 from launcher.training.rescue.volatile import VolatileState
 
 MARKS_PER_SEARCH = 500  # of the job, for generators that it has made since
@@ -40,17 +40,17 @@ class Marker:
         ):
             self._volatile, self._adaptations = VolatileState(training), training.stepper.adaptations
         volatile, values = self._volatile, training.stepper.values
-        state = volatile.read(world.is_first)
-        packed = pack((state, (training.state.unlogged_sums, self._log.unlogged_values())))
+        packed, is_replicated = volatile.packed(world.is_first)
+        unlogged = training.state.unlogged_sums, self._log.unlogged_values()  # neither is changed in place
         sums = values.read() if world.size > 1 else {}
-        note = Note(self._serial, packed, volatile.is_replicated(state), sums, self._log.gathers)
+        note = Note(self._serial, packed, is_replicated, sums, unlogged, self._log.gathers)
         boundary = None
         if self._deputies.includes_this_rank:
             boundary = Boundary(
                 note,
                 values.copy(),
                 volatile,
-                copy.copy(training.state),
+                LoopState(**vars(training.state)),
                 training.job.progress,
                 volatile.modes(),
                 volatile.checksums.take(),

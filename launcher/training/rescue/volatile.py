@@ -7,10 +7,11 @@ from typing import Any, TypeGuard
 from torch import nn
 
 from launcher.training.callbacks import Callback, Ema
+from launcher.training.data.indexed import IndexedFeed
 from launcher.training.loop.training import Training
 from launcher.training.objects.generators import state_of
 from launcher.training.rescue.checksums import Checksums
-from launcher.training.rescue.packing import Torn
+from launcher.training.rescue.packing import Packed, Torn, pack
 from launcher.training.torch_internals import saved_buffers
 
 
@@ -35,6 +36,17 @@ class VolatileState:
             or bool(self._generators or self._dataset_generators or training.feed.differs_by_rank)
             or any(type(each).state_dict is not Callback.state_dict for each in self._model.hooks.users_callbacks)
         )
+        self._is_constant = isinstance(training.feed, IndexedFeed) and not (
+            self._has_own_state or self._buffers or callbacks or self._model.hooks.has_users_code
+        )
+        self._packed: tuple[Packed, bool] | None = None
+
+    def packed(self, is_first: bool) -> tuple[Packed, bool]:
+        """A copy of what `read` gives, and whether any other rank's would be the same."""
+        if self._packed is None or not self._is_constant:
+            state = self.read(is_first)
+            self._packed = pack(state), not (self._has_own_state or state["model"] or state["dataset"]["set"])
+        return self._packed
 
     def read(self, is_first: bool) -> dict[str, Any]:
         """By a checkpoint's keys. Only rank 0's buffers count, as under DDP."""
@@ -53,10 +65,6 @@ class VolatileState:
         if is_first:
             state["averages"] = {index: each._averages_of_buffers() for index, each in self.averages.items()}
         return state
-
-    def is_replicated(self, state: dict[str, Any]) -> bool:
-        """Whether any other rank's `read` would give the same."""
-        return not (self._has_own_state or state["model"] or state["dataset"]["set"])
 
     def modes(self) -> dict[str, Any]:
         flags = [module.training for module in self._modules]

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ from launcher.training.job import Job
 from launcher.training.model.parameters import JobParameters
 from launcher.training.names import listed
 from launcher.training.seeding import Use, mix, seed_all
+from launcher.training.step.numbers import Numbers, as_tensor
 from launcher.training.step.outputs import Result, read_output
+from launcher.training.step.parallel import AS_USUAL
 from launcher.training.step.precision import autocast
 from launcher.training.torch_internals import constant_tables, has_reduced_all, keep_from_ddp
 
@@ -60,7 +62,7 @@ class DataParallel:
         self._wrap()
 
     def accumulating(self, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
-        return nullcontext() if micro_batch.is_last else self._ddp.no_sync()
+        return AS_USUAL if micro_batch.is_last else self._ddp.no_sync()
 
     def forward(self, micro_batch: MicroBatch) -> Result:
         results = []
@@ -79,20 +81,21 @@ class DataParallel:
             with _naming_reentrant_checkpoints():
                 loss.backward()
 
-    def last_backward(self, loss: Tensor | None, numbers: Tensor) -> Tensor:
+    def last_backward(self, loss: Tensor | None, numbers: Numbers) -> Numbers:
         if loss is None and not self._finds_unused:
             loss = 0 * _sum_of(self._shared)  # the other ranks wait for this one's gradients
         self._objective.numbers.grad = None
         with _naming_reentrant_checkpoints():
             if loss is None:
-                self._numbers.backward(numbers)
+                self._numbers.backward(as_tensor(numbers))
             else:
-                torch.autograd.backward((loss, self._numbers), (None, numbers))
+                torch.autograd.backward((loss, self._numbers), (None, as_tensor(numbers)))
         if not has_reduced_all(self._ddp):
             names = unused_names(self._job) or "some parameters"
             raise UserError(f"The loss did not depend on {names} in this step. {UNUSED_PARAMETERS_FIX}")
-        assert self._objective.numbers.grad is not None
-        return self._objective.numbers.grad * self._world.size
+        means, ranks = self._objective.numbers.grad, self._world.size
+        assert means is not None
+        return means * ranks if isinstance(numbers, Tensor) else [mean * ranks for mean in means.tolist()]
 
     def follow_job(self, has_gradients: bool) -> None:
         if has_gradients:

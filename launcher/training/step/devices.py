@@ -10,6 +10,11 @@ from launcher.session.placement import Placement
 from launcher.slurm.environment import job_has_gpus, node_name
 
 
+def runs_ahead(device: torch.device) -> bool:
+    """Whether the host only queues the device's work, and must wait in order to read a result."""
+    return device.type == "cuda"
+
+
 def choose_device(config: Config, placement: Placement, supervised: bool) -> torch.device:
     asked = bool(config.resources.gpus) if supervised else job_has_gpus() or torch.cuda.is_available()
     if config.train.device == "cpu" or (config.train.device == "auto" and not asked):

@@ -1,7 +1,7 @@
 """The job under FSDP2. Each forward and backward pass is a collective, so all ranks make the same number."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from launcher.session.world import World
 from launcher.training.data.feed import MicroBatch
 from launcher.training.job import Job
 from launcher.training.sharding.tensors import is_sharded
+from launcher.training.step.numbers import Numbers, as_tensor
 from launcher.training.step.outputs import Result, read_output
+from launcher.training.step.parallel import AS_USUAL
 
 
 class FullySharded:
@@ -31,7 +33,7 @@ class FullySharded:
         self._world.copy_from_first(self._job.buffers())  # as DDP does
 
     def accumulating(self, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return AS_USUAL
 
     def forward(self, micro_batch: MicroBatch) -> Result:
         result = read_output(self._forward(micro_batch.batch), len(micro_batch.samples), micro_batch.is_filler)
@@ -44,10 +46,10 @@ class FullySharded:
             raise UserError("Under FSDP, forward must run the model and return its loss even where the weight is 0.")
         loss.backward()
 
-    def last_backward(self, loss: Tensor | None, numbers: Tensor) -> Tensor:
+    def last_backward(self, loss: Tensor | None, numbers: Numbers) -> Numbers:
         self.backward(loss)
-        dist.all_reduce(numbers)
-        return numbers
+        dist.all_reduce(sums := as_tensor(numbers))
+        return sums
 
     def follow_job(self, has_gradients: bool) -> None:
         raise UserError(

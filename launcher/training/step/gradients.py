@@ -1,8 +1,7 @@
 """Forward and backward over a step's micro-batches."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,28 +14,20 @@ from launcher.session.world import World
 from launcher.training.data.feed import MicroBatch
 from launcher.training.job import Output
 from launcher.training.seeding import Use, mix, seed_all
+from launcher.training.step.devices import runs_ahead
+from launcher.training.step.numbers import Numbers, joined, vote_as_number
 from launcher.training.step.outputs import Result
-from launcher.training.step.parallel import Parallel
+from launcher.training.step.parallel import AS_USUAL, Parallel
 from launcher.training.step.precision import autocast
 from launcher.training.tally import Tally
-
-_STOP, _SAVE = 4.0, 1.0  # only rank 0 votes to save, so a sum tells the two apart
 
 
 class Gradients(NamedTuple):
     """What a step's backward passes leave beside the gradients themselves."""
 
-    sums: Tensor  # over all ranks: of the votes, the weights and the losses
+    sums: Numbers  # over all ranks
     assumed_weight: float  # the gradients are the weighted sum divided by this, as the real total came too late
     outputs: list[Output]  # this rank's, without their predictions
-
-
-def vote_as_number(vote: Vote) -> float:
-    return vote.stop * _STOP + vote.save * _SAVE
-
-
-def vote_in(summed: float) -> Vote:
-    return Vote(stop=summed > _STOP - _SAVE, save=summed > _SAVE / 2)
 
 
 class Accumulator:
@@ -45,7 +36,7 @@ class Accumulator:
         self._autocast = autocast(train, world.device)
         self._is_undivided = world.size == 1 and (train.micro_batch_size or train.batch_size) >= train.batch_size
         self.weight_per_sample: float | None = None  # as the run's first batches have it
-        self._zero = torch.zeros(1, device=world.device)
+        self._zero = torch.zeros(1, device=world.device) if runs_ahead(world.device) else 0.0
 
     def run(
         self,
@@ -56,23 +47,24 @@ class Accumulator:
     ) -> Gradients:
         """`guard` goes around the forward passes."""
         outputs: list[Output] = []
-        weight, loss_sum, sums = 0.0, self._zero, self._zero
+        weight, loss_sum = 0.0, self._zero
         assumed_weight: float = self._train.batch_size
         for index, micro_batch in enumerate(micro_batches):
             if index == 0:
                 self._parallel.start_step(micro_batch)
             seed_all(mix(self._train.seed, Use.FORWARD, step, micro_batch.samples.start), self._world.device)
             with self._parallel.accumulating(micro_batch):
-                with self._autocast, guard or nullcontext():
+                with self._autocast, guard or AS_USUAL:
                     result = self._parallel.forward(micro_batch)
                 if index == 0:
                     assumed_weight = self._assume_weight(result, micro_batch)
                 loss = self._weighted_loss(result, assumed_weight)
                 weight += result.weight
                 if result.loss is not None:
-                    loss_sum = loss_sum + result.loss.detach().reshape(1)
+                    is_on_device = isinstance(loss_sum, Tensor)
+                    loss_sum = loss_sum + (result.loss.detach().reshape(1) if is_on_device else result.loss.item())
                 if micro_batch.is_last:
-                    numbers = torch.cat((_on_device(vote(), weight, self._world.device), loss_sum.float()))
+                    numbers = joined(vote_as_number(vote()), weight, loss_sum, self._world.device)
                     sums = self._parallel.last_backward(loss, numbers)
                 else:
                     self._parallel.backward(loss)
@@ -97,9 +89,3 @@ class Accumulator:
         factor = result.weight * self._world.size / total_weight  # the ranks' gradients are averaged
         loss = result.loss if factor == 1 else result.loss * factor
         return self._scaler.scale(loss) if self._scaler else loss
-
-
-@lru_cache(16)
-def _on_device(vote: Vote, weight: float, device: torch.device) -> Tensor:
-    numbers = torch.tensor([vote_as_number(vote), weight], dtype=torch.float32, device="cpu")
-    return numbers.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else numbers

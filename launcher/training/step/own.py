@@ -17,7 +17,7 @@ from launcher.training.job import Job, Output
 from launcher.training.model.model import Model
 from launcher.training.seeding import Use, mix, seed_all
 from launcher.training.step.checking import GradientCheck
-from launcher.training.step.gradients import Gradients, vote_as_number, vote_in
+from launcher.training.step.numbers import vote_as_number, vote_in
 from launcher.training.step.optimizers import Optimizers
 from launcher.training.step.outputs import read_output, read_weight
 from launcher.training.step.precision import autocast
@@ -104,8 +104,7 @@ class OwnStep:
         self._find_changes()
         parameters = [parameter for parameter in self._groups[group].parameters if parameter.requires_grad]
         with torch.autocast(self._world.device.type, enabled=False):
-            sums = self._agree_on(group, own_weight, loss.item() if own_weight else 0)
-            _, total_weight, total_loss = sums.tolist()
+            total_weight, total_loss = self._agree_on(group, own_weight, loss.item() if own_weight else 0)
             if not total_weight:
                 return
             for parameter in parameters:
@@ -114,11 +113,11 @@ class OwnStep:
                 self._backward(group, loss * (own_weight / total_weight), parameters, retain_graph)
             self._sum_gradients(parameters)
             self._session.before_update()
-            is_bad = self._checks[group].prepare(Gradients(sums, total_weight, []), total_weight).item()
-            if not is_bad:
+            is_finite = self._checks[group].prepare(total_weight, total_weight, total_loss)
+            if is_finite:
                 self._groups[group].update(self._step)
         torch.clear_autocast_cache()  # it holds casts of the weights from before the update
-        self._is_finite &= not is_bad
+        self._is_finite &= is_finite
         self._loss_is_finite &= math.isfinite(total_loss)
 
     def state_dict(self) -> dict[str, Any]:
@@ -139,17 +138,17 @@ class OwnStep:
     def close(self) -> None:
         pass
 
-    def _agree_on(self, group: str, weight: float, loss: float) -> Tensor:
-        """The ranks' sums, as `Gradients` holds them, once it is certain that all are updating this group."""
+    def _agree_on(self, group: str, weight: float, loss: float) -> list[float]:
+        """The sums of the ranks' weights and losses, once it is certain that all are updating this group."""
         index = list(self._groups).index(group)
         chosen = [float(each == index) for each in range(len(self._groups))]
-        sums = self._sum_over_ranks([0, weight, loss, *chosen])
-        if sums[3 + index] != self._world.size:
+        sums = self._sum_over_ranks([weight, loss, *chosen]).tolist()
+        if sums[2 + index] != self._world.size:
             raise UserError(
                 f"Only some ranks called step.optimize({group!r}) at this point of step {self._step + 1}. "
                 "Decide from self.progress, and not from the batch or a loss."
             )
-        return sums[:3]
+        return sums[:2]
 
     def _backward(self, group: str, loss: Tensor, parameters: list[nn.Parameter], retain_graph: bool) -> None:
         scaler = self.scalers.of(group)

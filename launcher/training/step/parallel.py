@@ -7,7 +7,10 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from launcher.training.data.feed import MicroBatch
+from launcher.training.step.numbers import Numbers
 from launcher.training.step.outputs import Result, read_output
+
+AS_USUAL = nullcontext()
 
 
 class Parallel(Protocol):
@@ -21,8 +24,8 @@ class Parallel(Protocol):
     def backward(self, loss: Tensor | None) -> None:
         """Of a micro-batch that is not the step's last. `loss` is None if that has no weight."""
 
-    def last_backward(self, loss: Tensor | None, numbers: Tensor) -> Tensor:
-        """Leaves the ranks' mean gradients in the parameters. Returns the sums of their three `numbers`."""
+    def last_backward(self, loss: Tensor | None, numbers: Numbers) -> Numbers:
+        """Leaves the ranks' mean gradients in the parameters. Returns the sums of their `numbers`."""
 
     def follow_job(self, has_gradients: bool) -> None:
         """Called when the job's trainable parameters have changed, between steps or in a step's forward pass."""
@@ -38,7 +41,7 @@ class OneRank:
         pass
 
     def accumulating(self, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return AS_USUAL
 
     def forward(self, micro_batch: MicroBatch) -> Result:
         return read_output(self._forward(micro_batch.batch), len(micro_batch.samples), micro_batch.is_filler)
@@ -47,7 +50,7 @@ class OneRank:
         if loss is not None:
             loss.backward()
 
-    def last_backward(self, loss: Tensor | None, numbers: Tensor) -> Tensor:
+    def last_backward(self, loss: Tensor | None, numbers: Numbers) -> Numbers:
         self.backward(loss)
         return numbers
 

@@ -10,8 +10,10 @@ from launcher.session.vote import Vote
 from launcher.training import torch_internals
 from launcher.training.job import Output
 from launcher.training.step.checking import GradientCheck
-from launcher.training.step.gradients import Gradients, vote_in
+from launcher.training.step.devices import runs_ahead
+from launcher.training.step.gradients import Gradients
 from launcher.training.step.group import Group
+from launcher.training.step.numbers import as_tensor, on_host, vote_in
 
 
 class StepReport(NamedTuple):
@@ -36,8 +38,8 @@ class Updater:
         """Returns whether `step`, counted from 0, was skipped, and a report: with `reports_late`, the last step's."""
         if self.reports_late:
             return self._update_without_waiting(step, gradients)
-        votes, weight, loss = gradients.sums.tolist()
-        is_finite = not weight or self._check.prepare(gradients, weight).item() == 0
+        votes, weight, loss = on_host(gradients.sums)
+        is_finite = not weight or self._check.prepare(weight, gradients.assumed_weight, loss)
         skip = not (weight and is_finite)
         for group in self._groups:
             if not skip:
@@ -57,19 +59,16 @@ class Updater:
 
     def _update_without_waiting(self, step: int, gradients: Gradients) -> tuple[Tensor, StepReport | None]:
         """The host reads a step's few numbers one step late, so that the GPU's queue of work never runs dry."""
-        is_bad = self._check.prepare(gradients, None)
-        skip = (is_bad > 0) | (gradients.sums[1] == 0)
+        sums = as_tensor(gradients.sums)
+        is_bad = self._check.prepare_on_device(sums[1], gradients.assumed_weight, sums[2:])
+        skip = (is_bad > 0) | (sums[1] == 0)
         for group in self._groups:
             torch_internals.skip_update_if(group.optimizer, skip.float())
             group.update(step)
             group.end_step(step)
-        numbers = torch.cat((gradients.sums, is_bad.view(1))).to("cpu", non_blocking=True)
+        numbers = torch.cat((sums, is_bad.view(1))).to("cpu", non_blocking=True)
         copied = torch.cuda.Event()
         copied.record()
         report = self.catch_up()
         self._waiting = (step, numbers, copied, gradients.outputs)
         return skip, report
-
-
-def runs_ahead(device: torch.device) -> bool:
-    return device.type == "cuda"
