@@ -1,6 +1,7 @@
 """Reads YAML files and KEY=VALUE words into trees."""
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ MAX_VALUES = 50_000
 MAX_DEPTH = 40
 
 _TEXT = ("str", "timestamp", "value", "merge")
+# Text that is pasted from a web page has these, and YAML takes them for part of a key.
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.-]+:)?\xa0", re.MULTILINE)
 
 
 def read_file(path: Path) -> Tree:
@@ -28,12 +31,15 @@ def read_file(path: Path) -> Tree:
         raise UserError(f"{path} is larger than 1 MB, so it is not a config. Keep data in files of its own.")
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        if match := _NO_BREAK_SPACE.search(text):
+            line = text.count("\n", 0, match.start()) + 1
+            raise UserError(f"{path}:{line}: this line has a no-break space. Type its spaces anew.")
         node = YAML(typ="safe", pure=True).compose(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except MarkedYAMLError as error:
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        hint = " Use spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise UserError(f"{path}:{error.problem_mark.line + 1}: not valid YAML: {error.problem}.{hint}") from None
     except (YAMLError, RecursionError) as error:
         raise UserError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None

@@ -159,6 +159,8 @@ BOMB = "params:\n  a0: &a0 [x, x]\n" + "".join(f"  a{n}: &a{n} [{f'*a{n - 1}, ' 
         ("slurm: {sbatch: {'a b': 1}}", "'a b' is not an option's long name"),
         ("slurm: {env: {'A;B': x}}", "'A;B' is not a variable's name"),
         ("train:\n\tsteps: 1", "my.yaml:3: not valid YAML"),
+        ("train:\n\xa0\xa0steps: 1", "my.yaml:3: this line has a no-break space"),
+        ("train:\n  steps:\xa01", "my.yaml:3: this line has a no-break space"),
         ("params: !!python/object:os.system {}", "tag"),
         ("extends: my.yaml", "goes round in a circle"),
         ("extends: digit", "my.yaml:2: extends: There is no config file or name 'digit'. Did you mean 'digits'?"),
