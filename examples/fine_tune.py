@@ -26,7 +26,7 @@ class FineTune(Job):
 
     def train_data(self):
         tokenizer, context = AutoTokenizer.from_pretrained(self.params.model), self.params.context
-        tokens = tokenizer(self.params.text.read_text(), return_tensors="pt", verbose=False).input_ids[0]
+        tokens = tokenizer(self.params.text.read_text("utf-8-sig"), return_tensors="pt", verbose=False).input_ids[0]
         return TensorDataset(tokens.unfold(0, context, context))
 
     def forward(self, batch):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import launcher
+from jobs.language_model import LanguageModel
 from jobs.language_model.model import Transformer
 from jobs.language_model.text import END, IGNORED, PackedText
 from tests.support.ranks import complete_on_ranks
@@ -36,6 +37,18 @@ def test_every_token_is_a_target_once_and_a_position_comes_back(tmp_path):
     list(islice(stream, 7))
     stream.load_state_dict(stream.state_dict())
     assert torch.cat([target for _, target in stream]).tolist() == targets[21:].tolist()
+
+
+def test_only_plain_text_outside_hidden_folders_is_read(tmp_path):
+    folder = tmp_path / ".cache" / "texts [1]"
+    for name, text in {"more/a.txt": "a", ".git/config": "b", ".notes": "c"}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    job = LanguageModel(LanguageModel.Params(train=folder, context=2))
+    assert [targets.tolist() for _, targets in job.train_data()] == [[ord("a"), END]]
+    (folder / "windows.txt").write_text("a", encoding="utf-16")
+    with pytest.raises(launcher.UserError, match=r"windows\.txt is not plain text"):
+        job.train_data()
 
 
 def test_no_position_sees_a_later_token():

@@ -92,15 +92,14 @@ class Perplexity(Metric):
 
 
 def _files(path: Path, key: str) -> list[Path]:
-    """A file, all files below a folder, or those that match a pattern."""
-    found = (
-        path.rglob("*")
-        if path.is_dir()
-        else [path]
-        if path.exists()
-        else map(Path, glob.glob(str(path), recursive=True))
-    )
-    files = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
+    """A file, all files below a folder, or those that match a pattern. glob leaves out hidden ones, as in .git."""
+    pattern = glob.escape(str(path)) if path.exists() else str(path)
+    found = glob.glob(f"{pattern}/**" if path.is_dir() else pattern, recursive=True)
+    files = sorted(filter(Path.is_file, map(Path, found)))
     if not files:
         raise UserError(f"params.{key}: there is no text file at {path}. Correct the path.")
+    for file in files:
+        with file.open("rb") as opened:
+            if b"\0" in opened.read(1024):  # UTF-16 or an archive would train without a word
+                raise UserError(f"params.{key}: {file} is not plain text. Unpack it, save it as UTF-8, or move it.")
     return files

@@ -50,8 +50,10 @@ def _task(text: str | None) -> TaskConfig | None:
     if ":" in text or not text.strip():
         return task_config(text)
     try:
-        return task_config(Path(text).read_text())
-    except (OSError, UnicodeDecodeError):
+        return task_config(Path(text).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"--task {text} is not UTF-8 text. Save the file as UTF-8.") from None
+    except OSError:
         raise UserError(f"--task {text} is neither a readable file nor text such as 'num_waypoints: 8'.") from None
 
 

@@ -37,7 +37,9 @@ def read_transforms(folder: Path, split: str) -> Transforms:
     """The cameras of a split, having checked that their pictures exist."""
     path = folder / f"transforms_{split}.json"
     try:
-        transforms = Transforms.model_validate_json(path.read_bytes())
+        transforms = Transforms.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Point params.scene at the folder that holds this file.") from None
     except ValidationError as error:

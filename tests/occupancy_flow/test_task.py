@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from jobs.occupancy_flow import task_config
+from jobs.occupancy_flow.cli import _task
 from jobs.occupancy_flow.task import TaskConfig
 from jobs.occupancy_flow.womd.protos import OccupancyFlowTaskConfig
 from launcher import UserError
@@ -16,6 +17,14 @@ def test_text_messages_and_configs_are_interchangeable():
     text = "num_waypoints: 10  # a comment\npixels_per_meter: 1.7 normalize_sdc_yaw: false"
     assert task_config(text) == task_config(message) == task_config(expected) == expected
     assert task_config(str(SMALL)) == SMALL
+
+
+def test_a_task_file_may_come_from_windows(tmp_path):
+    (file := tmp_path / "task.txt").write_text("num_waypoints: 10\r\n", encoding="utf-8-sig")
+    assert _task(str(file)) == TaskConfig(num_waypoints=10)
+    file.write_text("num_waypoints: 10\r\n", encoding="utf-16")
+    with pytest.raises(UserError, match=r"task\.txt is not UTF-8"):
+        _task(str(file))
 
 
 @pytest.mark.parametrize(

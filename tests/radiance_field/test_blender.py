@@ -49,6 +49,15 @@ def test_a_scene_is_read_as_it_was_written(tmp_path, views, suffix):
     assert read_views(tmp_path, "train", downscale=2).size == (4, 4)
 
 
+def test_transforms_may_come_from_windows(scene, views):
+    file = scene / "transforms_train.json"
+    file.write_text(text := file.read_text(), encoding="utf-8-sig")
+    torch.testing.assert_close(read_views(scene, "train").poses, views.poses)
+    file.write_text(text, encoding="utf-16")
+    with pytest.raises(UserError, match=r"transforms_train\.json is not UTF-8"):
+        read_views(scene, "train")
+
+
 def test_transparency_becomes_white(scene):
     Image.new("RGBA", (8, 8), (0, 0, 255, 51)).save(scene / "train/r_0.png")
     assert read_views(scene, "train").images[0, 0, 0].tolist() == [204, 204, 255]

@@ -76,7 +76,9 @@ def read_scenario_ids(path: Path | None) -> frozenset[str] | None:
         return None
     try:
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-    except (OSError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save the list of scenario ids as UTF-8.") from None
+    except OSError as error:
         raise UserError(f"{path} cannot be read as a list of scenario ids ({error}). Correct the path.") from None
     for number, line in enumerate(lines, 1):
         if line and not _SCENARIO_ID.fullmatch(line):

@@ -59,7 +59,7 @@ def test_id_lists_may_come_from_windows(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"\n", "lists no"), (b"a\nb,c\n", "line 2"), (b"a\na\n", r"1 repeated \(a\)"), (b"\xff\xfe", "cannot be read")],
+    [(b"\n", "lists no"), (b"a\nb,c\n", "line 2"), (b"a\na\n", r"1 repeated \(a\)"), (b"\xff\xfe", "as UTF-8")],
 )
 def test_a_bad_id_list_is_refused(tmp_path, content, message):
     (tmp_path / "ids.txt").write_bytes(content)
