@@ -188,6 +188,11 @@ def test_a_tensor_beside_a_sessions_only_model_is_not_taken_for_weights(run):
     assert_exports(run, None, policy)
 
 
+def test_a_script_with_no_session_is_pointed_to_its_own_files(run):
+    with pytest.raises(UserError, match="take the file that the script itself has saved"):
+        export_weights(new_run(run), run.with_name("out.pt"))
+
+
 def test_a_checkpoint_outside_a_run_imports_no_code_from_beside_it(run, tmp_path):
     (home := tmp_path / "home" / "ckpts").mkdir(parents=True)
     (home.parent / "code").mkdir()

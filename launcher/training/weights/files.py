@@ -138,7 +138,12 @@ def _open(name: str | Path) -> tuple[Path, Any]:
             return found, _read(found)
     if path.suffix in _SUFFIXES:
         raise UserError(f"There is no file {path}. Correct the path.")
-    newest, _ = checkpoints.newest_whole(Run.find(name))
+    newest, _ = checkpoints.newest_whole(run := Run.find(name))
+    if newest is None and run.config_values().get("command"):
+        raise UserError(
+            f"{name} has no checkpoint of a Session or a callback. If its script has one of those, wait for the "
+            "first save. Otherwise take the file that the script itself has saved."
+        )
     if newest is None:
         raise UserError(f"{name} has no checkpoint yet. Wait for its first one.")
     return newest.resolve(), checkpoints.load(newest, mapped=True)  # finding it has verified it
