@@ -9,7 +9,8 @@ from pathlib import Path
 from launcher.errors import UserError
 from launcher.runs.directory import RUNS, Run, runs_under
 from launcher.slurm.status import status_of, statuses
-from launcher.supervisor.status import Status, recorded_state
+from launcher.supervisor.states import recorded_state
+from launcher.supervisor.status import Status
 
 
 @dataclass

@@ -1,82 +1,32 @@
 """Every config key. docs/config.md describes them."""
 
 import math
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from launcher.config.durations import to_clock
-from launcher.config.nodes import node_counts, read_nodes
+from launcher.config.nodes import node_counts
 from launcher.config.section import Section, added
-from launcher.config.validation import yes_or_no
+from launcher.config.values import (
+    Duration,
+    Fraction,
+    Line,
+    MailAddress,
+    Memory,
+    Nodes,
+    NonNegative,
+    Options,
+    Positive,
+    SignalName,
+    Variables,
+)
 from launcher.errors import UserError
 
-# Options of sbatch and srun for which `no` is a word, and does not switch them off.
-_TEXT_OPTIONS = ("account", "comment", "constraint", "job-name", "partition", "qos", "reservation", "wckey")
-RATE_ARGUMENTS = ("eta_min", "min_lr", "base_lr", "max_lr")  # of schedules
+RATE_ARGUMENTS = ("eta_min", "min_lr", "base_lr", "max_lr")  # the arguments of schedules that are learning rates
+LOG_EVERY_STEPS = 20  # unless the config gives a cadence
 # Python, autograd, NCCL's network thread and the thread that pins batches all run at once.
 MIN_CPUS_PER_GPU = 4
-
-
-def _one_line(text: str) -> str:
-    if re.search(r"[\x00-\x1f\x7f\\]", text):
-        raise ValueError(
-            f"{text!r} has a line break, control character or backslash, which sbatch misreads. Remove it."
-        )
-    return text
-
-
-def _memory(value: Any) -> str:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])I?B?)?", str(value).strip().upper())):
-        raise ValueError(f"{value!r} is not an amount of memory. Write 64G or 500M.")
-    amount, unit = float(match[1]), match[2] or "M"
-    if amount.is_integer():
-        return f"{int(amount)}{unit}"
-    return f"{max(1, round(amount * 1024.0 ** ('KMGT'.index(unit) - 1)))}M"  # SLURM takes no fractions
-
-
-def _option_names(options: dict[str, Any]) -> dict[str, Any]:
-    for name in options:
-        if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]+", name):
-            raise ValueError(f"{name!r} is not an option's long name. Write it as in `mail-type: END`.")
-    named = {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
-    return {name: value if name in _TEXT_OPTIONS else yes_or_no(value) for name, value in named.items()}
-
-
-def _variable_names(variables: dict[str, str]) -> dict[str, str]:
-    for name in variables:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise ValueError(f"{name!r} is not a variable's name. Use letters, digits and underscores.")
-    return variables
-
-
-def _mail_address(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.+'@-]*(,\w[\w.+'@-]*)*", address := re.sub(r"\s*,\s*", ",", text.strip())):
-        raise ValueError(f"{text!r} is not a mail address. Write one such as me@example.org.")
-    return address
-
-
-def _signal_name(value: Any) -> str:
-    name = str(value).upper().removeprefix("SIG")
-    return "none" if name == "NONE" else name
-
-
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Line = Annotated[str, AfterValidator(_one_line)]
-Duration = Annotated[str, BeforeValidator(to_clock)]
-Options = Annotated[dict[str, bool | int | Line | None], AfterValidator(_option_names)]
 
 
 class Named(Section):
@@ -209,7 +159,7 @@ class Log(Cadence):
 
     def is_due(self, step: int, epoch: int | None) -> bool:
         if self.every_steps is None and self.every_epochs is None:
-            return step % 20 == 0
+            return step % LOG_EVERY_STEPS == 0
         return super().is_due(step, epoch)
 
     @model_validator(mode="after")
@@ -220,7 +170,7 @@ class Log(Cadence):
 
 
 class Notify(Section):
-    mail: Annotated[str, AfterValidator(_mail_address)] | None = added(None)
+    mail: MailAddress | None = added(None)
     command: str | None = added(None)
 
 
@@ -246,7 +196,7 @@ class Scaling(Section):
 
 class Resources(Section):
     local: bool = False
-    nodes: Annotated[int | str, BeforeValidator(read_nodes)] = 1
+    nodes: Nodes = 1
     gpus: NonNegativeInt | None = None
     procs: PositiveInt | None = None
 
@@ -287,12 +237,12 @@ class Slurm(Section):
     min_time: Duration | None = added(None)
     warning_seconds: Annotated[int, Field(gt=0, le=65535)] = 180
     cpus_per_task: PositiveInt | None = None
-    mem: Annotated[str, BeforeValidator(_memory)] | None = None
+    mem: Memory | None = None
     gpu_request: Literal["gpus-per-node", "gres", "gpus-per-task"] = "gpus-per-node"
     gpu_type: Line | None = None
     max_parallel: PositiveInt = 16
     setup: list[str] = Field(default_factory=list)
-    env: Annotated[dict[str, str], AfterValidator(_variable_names)] = Field(default_factory=dict)
+    env: Variables = Field(default_factory=dict)
     python: str | None = None
     sbatch: Options = Field(default_factory=dict)
     srun: Options = Field(default_factory=dict)
@@ -322,7 +272,7 @@ class Command(Section):
     folder: Path
     values: dict[str, str] = Field(default_factory=dict)  # of the swept placeholders
     per_node: bool = False
-    signal: Annotated[Literal["TERM", "INT", "USR1", "USR2", "none"], BeforeValidator(_signal_name)] = "TERM"
+    signal: SignalName = "TERM"
     save_timeout: Duration = "00:01:00"
     watch: str | None = None
     checkpoints: str | None = None

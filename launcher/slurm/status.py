@@ -11,10 +11,9 @@ from launcher.runs.heartbeat import MAX_BEAT_SECONDS, last_beat
 from launcher.runs.history import History, read_history
 from launcher.runs.waits import Wait, read_wait
 from launcher.slurm.commands import ENDED, WAITING, NoSlurm, QueueEntry, SlurmError, list_queue
-from launcher.supervisor.status import (
+from launcher.supervisor.states import (
     Finding,
     State,
-    Status,
     awaits_start,
     last_attempt,
     process_is_alive,
@@ -24,6 +23,7 @@ from launcher.supervisor.status import (
     state_by_process,
     state_when_gone,
 )
+from launcher.supervisor.status import Status
 
 Queue = dict[str, QueueEntry] | SlurmError  # or why it could not be listed
 

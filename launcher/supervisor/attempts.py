@@ -29,7 +29,7 @@ from launcher.runs.protocol import (
 from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
 from launcher.supervisor.decision import Decision, Evidence, decide, is_brief
-from launcher.supervisor.notices import notify
+from launcher.supervisor.notifications import notify
 from launcher.supervisor.script_signs import ScriptSigns
 
 REQUEUE_TRIES = 10

@@ -19,7 +19,7 @@ from launcher.runs.deliveries import logger_folders, read_delivery, write_delive
 from launcher.runs.directory import Run
 from launcher.runs.protocol import Action
 from launcher.supervisor.program import python_module
-from launcher.supervisor.status import FINAL_STATES
+from launcher.supervisor.states import FINAL_STATES
 
 LAST_SECONDS = 30.0  # that they get to catch up, once the ranks have left
 

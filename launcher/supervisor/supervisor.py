@@ -18,7 +18,8 @@ from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import Decision
 from launcher.supervisor.loggers import LAST_SECONDS, Loggers
 from launcher.supervisor.program import Program
-from launcher.supervisor.watch import Process, ScriptWatch, Watch
+from launcher.supervisor.script_watch import ScriptWatch
+from launcher.supervisor.watch import Process, Watch
 
 log = logging.getLogger(__name__)
 

@@ -10,24 +10,21 @@ from contextlib import suppress
 
 from launcher.config.durations import to_seconds
 from launcher.runs.events import first_failure, rank_events, read_progress, record_event
-from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
+from launcher.runs.heartbeat import Watchdog, last_beat
 from launcher.runs.logs import DEBUGGER_PROMPT, Tail
 from launcher.runs.protocol import (
     CLEAN_ENDS,
     DUMP_STACKS,
     TIME_LIMIT_WARNING,
     Aborting,
-    Exited,
     Failed,
     Failure,
     OnDuty,
     RankEvent,
     Rescued,
     Rescuing,
-    Stopped,
 )
 from launcher.supervisor.attempts import OpenAttempt
-from launcher.supervisor.faults import PEER_SECONDS
 from launcher.supervisor.hangs import describe_hang
 from launcher.supervisor.program import RESCUE_SECONDS
 
@@ -36,7 +33,6 @@ LOOK_SECONDS = 0.5  # between looks at the run directory
 REPORT_SECONDS = 2.0  # for the other ranks to record their side of a failure, and for stacks to be written
 ANSWER_SECONDS = 10.0  # for the survivors of a fault to begin saving
 EXIT_SECONDS = 20.0  # for the ranks to exit once their work is saved
-SEARCH_SECONDS = 60.0  # between searches for a command's checkpoints
 
 Process = subprocess.Popen[bytes]
 
@@ -46,8 +42,8 @@ log = logging.getLogger(__name__)
 class Watch:
     """For ranks that speak the protocol. `signals` grows as the supervisor receives them."""
 
-    def __init__(self, attempt: OpenAttempt, signals: list[int], has_its_run: Callable[[], bool]) -> None:
-        self.attempt, self.run, self.signals, self.has_its_run = attempt, attempt.run, signals, has_its_run
+    def __init__(self, attempt: OpenAttempt, signals: list[int], is_in_charge: Callable[[], bool]) -> None:
+        self.attempt, self.run, self.signals, self.is_in_charge = attempt, attempt.run, signals, is_in_charge
         self.hang_seconds = to_seconds(attempt.config.recovery.hang_timeout)
         self.watchdog = Watchdog(self._stamp, self.hang_seconds)
         self.processes: list[Process] = []
@@ -74,14 +70,14 @@ class Watch:
         self.is_stopping = True
         if self.attempt.allocation is None:  # a scheduler signals the ranks itself
             self._signal_ranks(signal.SIGTERM)
-        if self.has_its_run():
+        if self.is_in_charge():
             self.attempt.requeue_if_job_is_ending()
         self._kill_within(self._seconds_to_save())
         if signal.SIGINT in self.signals:
             log.warning("Saving first. A second Ctrl-C leaves at once.")
 
     def _look(self) -> None:
-        if not self.has_its_run():
+        if not self.is_in_charge():
             self._kill_within(0)
             return
         if not self.is_cancelled and self.attempt.is_cancelled:
@@ -158,57 +154,3 @@ class Watch:
     def _signal_ranks(self, number: int) -> None:
         for process in self.processes:
             process.send_signal(number)
-
-
-class ScriptWatch(Watch):
-    """For a user's command, whose ranks may end one by one and need not give any sign of life."""
-
-    def __init__(self, attempt: OpenAttempt, signals: list[int], has_its_run: Callable[[], bool]) -> None:
-        assert attempt.signs
-        self.signs, self.command = attempt.signs, attempt.signs.command
-        self.last_stamp: object = None
-        self.next_stamp = 0.0
-        super().__init__(attempt, signals, has_its_run)
-        self.heartbeat = Heartbeat(self.run, hang_seconds=10)  # for `status` alone
-        self.next_search = time.monotonic() + SEARCH_SECONDS
-
-    def _look(self) -> None:
-        super()._look()
-        if not self.has_its_run():
-            return
-        self.heartbeat.beat()
-        if time.monotonic() > self.next_search and not self.is_stopping:  # so that it is known if our own node dies
-            self.next_search = time.monotonic() + SEARCH_SECONDS
-            self.attempt.note_progress()
-
-    def _end_after_fault(self, events: list[RankEvent]) -> None:
-        failure = first_failure(events)
-        seconds = PEER_SECONDS if failure and failure.kind == "peer" else REPORT_SECONDS
-        self._kill_within(0 if self.has_hung else seconds)
-
-    def _seconds_to_save(self) -> float:
-        """A command may take no notice. A scheduler sets its own limit."""
-        if self.attempt.allocation or read_progress(self.run, self.attempt.number):
-            return math.inf
-        return to_seconds(self.command.save_timeout)
-
-    def _work_is_saved(self, events: list[RankEvent]) -> bool:
-        have_exited = sum(isinstance(event, Exited) for event in events) == self.signs.tasks
-        return have_exited or any(isinstance(event, Stopped) for event in events)
-
-    def _stamp(self) -> object:
-        """Read seldom, since it may open a file for every rank."""
-        if self.command.watch and time.monotonic() >= self.next_stamp:
-            self.next_stamp = time.monotonic() + self.hang_seconds / 20
-            self.last_stamp = self.signs.stamp()
-        return self.last_stamp
-
-    def _is_silent(self) -> bool:
-        return self.command.watch is not None and self.watchdog.has_tripped()
-
-    def _ask_for_stacks(self) -> None:
-        """That signal means something else to a script."""
-
-    def _describe_hang(self) -> Failure:
-        what = "No output" if self.command.watch == "output" else f"No change to {self.command.watch}"
-        return Failure("hung", f"{what} for {self.hang_seconds:g} s (command.watch, recovery.hang_timeout).")

@@ -12,7 +12,7 @@ from launcher.session.script.epoch import Epoch
 from launcher.session.script.objects import is_stateful
 from launcher.session.script.random_state import set_random_state
 from launcher.session.script.rank import State
-from launcher.session.script.state import LoopState
+from launcher.session.script.state import SessionState
 from launcher.session.script.updates import Updates
 
 
@@ -21,7 +21,7 @@ def numbers(start: int, stop: int | None) -> Iterable[int]:
 
 
 class _Loop:
-    def __init__(self, state: LoopState, shape: str) -> None:
+    def __init__(self, state: SessionState, shape: str) -> None:
         if state.saved_loop and state.saved_loop["shape"] != shape:
             raise UserError(f"This run was saved in session.{state.saved_loop['shape']}(). Use that, or a new run.")
         self.state, self.rank, self.objects = state, state.rank, state.objects
@@ -51,7 +51,7 @@ class _Loop:
 
 
 class StepLoop(_Loop):
-    def __init__(self, state: LoopState) -> None:
+    def __init__(self, state: SessionState) -> None:
         super().__init__(state, "steps")
 
     def steps(self, total: int | None) -> Iterator[int]:
@@ -77,7 +77,7 @@ class StepLoop(_Loop):
 class EpochLoop(_Loop):
     """It saves only inside an epoch's batches and at its very end, so there is one way to resume."""
 
-    def __init__(self, state: LoopState, total: int | None) -> None:
+    def __init__(self, state: SessionState, total: int | None) -> None:
         super().__init__(state, "epochs")
         self._total = total
         self._number = state.saved_loop["epoch"] if state.saved_loop else 0

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import multiprocessing.util
 import os
 import sys
-import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,17 +18,17 @@ from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
 from launcher.session.attempt import RankAttempt
-from launcher.session.failures import RanksApart
 from launcher.session.plain_state import as_plain
 from launcher.session.rank import RankSession
 from launcher.session.script.best import Best
-from launcher.session.script.means import Means, Sums, as_floats, means_of
+from launcher.session.script.lines import LineWriter
+from launcher.session.script.means import Means, Sums, as_floats
+from launcher.session.script.messages import hide_messages, show_messages
 from launcher.session.script.peers import Peers, place_in_script
 from launcher.session.script.schedule import Schedule
 from launcher.session.script.steering import SteeredOptimizer
+from launcher.session.script.voting import ScriptVote, Voting
 from launcher.session.signals import StopSignals, keeper_has_sent_term
-
-WRITE_SECONDS = 1.0  # lines that come faster are written together
 
 _END_OF_EPOCH = "at the end of an epoch"
 
@@ -39,16 +37,6 @@ class State(NamedTuple):
     shared: dict[str, Any]  # rank 0's is saved
     own: dict[str, Any]  # each rank's is saved
     is_a_copy: bool = False  # so that training cannot change it while it is written
-
-
-class Ballot(NamedTuple):
-    place: str  # where the rank is in its loop
-    stop: bool = False
-    save: bool = False
-    write: bool = False  # the lines of metrics
-    is_accumulating: bool = False
-    stride: int = 1
-    has_result: bool = False  # whether it has logged that of checkpoint.best since the last vote
 
 
 class ScriptRank:
@@ -63,9 +51,10 @@ class ScriptRank:
         self.step = 0  # the finished steps; the loop keeps it up to date
         self.has_begun = self.has_ended = self._has_stopped = False
         self._means = Means()
-        self._unlogged: Sums | None = None  # as saved
-        self._save_is_due = self._has_announced = False
+        self._unlogged: Sums | None = None  # the checkpoint's sums, which had no line yet
+        self._save_is_due = False
         self.signals, self.peers = StopSignals(), Peers.find()
+        self._voting = Voting(self.peers)
         if protocol.ATTEMPT not in os.environ:
             self.peers.from_first(lambda: _make_if_missing(run))
         self._attempt = RankAttempt(run, self.signals, self.peers.rank, self.peers.size)
@@ -73,17 +62,15 @@ class ScriptRank:
         self._session = session = RankSession(self._attempt, self.peers, beat_on_log=False)
         self.config, self.progress, self.stopwatch = session.config, session.progress, session.stopwatch
         self._best = Best(self.config.checkpoint) if self.config.checkpoint.best else None
-        self._has_result = False
-        self._result_step: int | None = None  # if it was put on a line of its own step
         self.signals.listen(script_handlers=True)
-        self._log_handler = _show_our_log(self.peers.is_first)
+        self._log_handler = show_messages(self.peers.is_first)
         ScriptRank.current = self
         # Like atexit, but also in a process that multiprocessing has started, and never in a forked child.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=100)
 
     @classmethod
     def join(cls, kind: str) -> ScriptRank | None:
-        """None outside a run. `kind` names what writes the checkpoints."""
+        """Makes this process a rank of its run, or returns None outside one. `kind` names who writes checkpoints."""
         if path := os.environ.get(protocol.RUN):
             return cls(Run(Path(path).expanduser().resolve()), kind)
         if place_in_script()[0] == 0:
@@ -114,7 +101,7 @@ class ScriptRank:
         return self.run.checkpoint(self.step)
 
     def own_part(self, saved: Mapping[str, Any]) -> dict[str, Any] | None:
-        """None if the checkpoint is of another number of ranks."""
+        """This rank's part of a checkpoint, or None if that was saved on another number of ranks."""
         return saved["ranks"][self.peers.rank] if len(saved["ranks"]) == self.peers.size else None
 
     def begin(self, total_steps: int | None, state: Callable[[], State]) -> None:
@@ -126,13 +113,13 @@ class ScriptRank:
             )
         self._session.begin(self.step, total_steps, self.step + 1 if self.step else 0)
         if self._unlogged is not None:
-            self._means.sums = self._unlogged  # what the script has logged so far, it had logged before
+            self._means.sums = self._unlogged  # they include what the script has logged again before its loop
         self._state, self._schedule = state, Schedule(self.config, self.step)
-        self._last_write = (self.step, time.perf_counter())
+        self._lines = LineWriter(self._means, self._session, self.step)
         self.has_begun = True
 
     def steer(self, optimizers: Mapping[str, Any], schedulers: Collection[Any]) -> None:
-        """Call it once they are restored. A single optimizer is called `default`, as a Job's is."""
+        """Gives restored optimizers the settings that `resume` has changed. A single one is called `default`."""
         named = dict(zip(["default"], optimizers.values(), strict=True)) if len(optimizers) == 1 else optimizers
         steered = [SteeredOptimizer(name, optimizer, schedulers) for name, optimizer in named.items()]
         if self.peers.is_first:
@@ -145,18 +132,18 @@ class ScriptRank:
         """Adds to the means of the next line."""
         self._means.add(values)
         if self._best and self._best.goal.name in values and self.has_begun:
-            self._has_result, self._result_step = True, None
-        if self.has_ended:
-            self._write_own_lines()
+            self._best.note_logged()
+        if self.has_ended and self.has_begun:
+            self._lines.write_alone(self.step)
 
     def log_at(self, step: int, values: Mapping[str, Any]) -> None:
         """Puts rank 0's values on a step's line as they are."""
         if self.peers.is_first:
             self._means.put(step, values)
         if self._best and self._best.goal.name in values and self.has_begun:
-            self._has_result, self._result_step = True, step
-        if self.has_ended:
-            self._write_own_lines()
+            self._best.note_logged(step)
+        if self.has_ended and self.has_begun:
+            self._lines.write_alone(self.step)
 
     def is_save_due_at(self, epoch: int) -> bool:
         every = self.config.checkpoint.every_epochs
@@ -166,29 +153,23 @@ class ScriptRank:
         """Logs and saves if due. After a signal to any rank, it saves and raises `SystemExit(75)`."""
         # A single rank has nobody to agree with, so it need not wait for the next vote.
         is_signalled = self.signals.noted and self.peers.size == 1
-        # Any step's result may be the best, and its weights last only until the next.
+        # With checkpoint.best it votes at every step: the weights of a best result must be saved before they change.
         if save or self.step >= self._schedule.next_vote or is_signalled or self._best:
             self._vote(is_accumulating, save)
 
     def announce_end_of_epoch(self) -> None:
-        """For a loop with work of its own between an epoch's last step and `after_epoch`."""
+        """Tells the other ranks that the epoch's steps are done, since the script may work on before `after_epoch`."""
         if not self.has_ended:
             self.stopwatch.switch("validation")
-            self._announce(_END_OF_EPOCH)
+            self._voting.announce(_END_OF_EPOCH, self.step)
 
     def after_epoch(self) -> None:
         self._meet_at(_END_OF_EPOCH)
-        self._session.finished_step(self.step)
-        self._means.end_line(self.step)
-        self._write_lines()
 
     def finish(self, save: bool = True) -> None:
-        """Ends a loop that has come to its end. What the script does next is its own business."""
+        """Saves and writes the results once the loop has run out. The script may go on after it."""
         self._meet_at("at the end of its loop")
-        self._session.finished_step(self.step)
-        self._means.end_line(self.step)
-        self._write_lines()
-        if self._best and any(self.peers.gather(self._has_result)):
+        if self._best and any(self.peers.gather(self._best.has_result)):
             save |= self._is_best(self._best, is_accumulating=False)
         if self._best and self._best.step is None and self.peers.is_first:
             hint = suggestion(self._best.goal.name, self._session.latest_metrics())
@@ -203,9 +184,9 @@ class ScriptRank:
         self._end()
 
     def leave_loop(self) -> None:
-        """After `break` or an exception. Neither saves, since the step may be half done."""
+        """Ends the loop after `break` or an exception, without a save, since the step may be half done."""
         if not self.has_ended:
-            self._announce("outside its loop")
+            self._voting.announce("outside its loop", self.step)
             self._end()
 
     def _close(self) -> None:
@@ -213,9 +194,9 @@ class ScriptRank:
         ScriptRank.current = None
         error = sys.exception() or getattr(sys, "last_value", None)  # in multiprocessing's process; in the main one
         has_done_all = self.has_begun and not (error or self._has_stopped)
-        if not self._has_stopped:
+        if self.has_begun and not self._has_stopped:
             with suppress(Exception):  # the error may be a full disk, or a GPU's
-                self._write_own_lines()
+                self._lines.write_alone(self.step)
         if has_done_all:
             self._session.write_results(self.step, self._session.latest_metrics())
         self._session.close()
@@ -225,70 +206,52 @@ class ScriptRank:
             # A script that exits after TERM, from a handler of its own, may have more to do.
             self._attempt.end_alone(completed=has_done_all and not keeper_has_sent_term())
         self.signals.release()
-        _hide_our_log(self._log_handler)
+        hide_messages(self._log_handler)
 
     def _vote(self, is_accumulating: Callable[[], bool], save: bool) -> None:
-        self._session.finished_step(self.step)
-        step, schedule, own = self.step, self._schedule, self._session.vote()
+        """Agrees with the other ranks on what is due after this step, and does it."""
+        step = self.step
+        self._session.finished_step(step)
+        vote = self._voting.agree(self._own_vote(is_accumulating, save))
+        save = vote.stop or vote.save
+        if self._best and vote.has_result:
+            self._end_line()
+            save |= self._is_best(self._best, vote.is_accumulating)
+        if save or vote.write:
+            self._lines.write(step)
+        must_wait = save and vote.is_accumulating  # for the update, so the next step votes again
+        if save and not must_wait:
+            self._save(is_last=vote.stop)
+            if vote.stop:
+                self._stop()
+        self._schedule.plan(step, 1 if must_wait else vote.stride)
+
+    def _own_vote(self, is_accumulating: Callable[[], bool], save: bool) -> ScriptVote:
+        step, schedule = self.step, self._schedule
+        own = self._session.vote()
         self._save_is_due |= save or own.save or step >= schedule.next_save
         if step >= schedule.next_line:
             self._means.end_line(step)
-        write = self._means.has_lines and time.perf_counter() > self._last_write[1] + WRITE_SECONDS
-        stride = schedule.proposed_stride(step)
-        ballot = Ballot(
-            f"after step {step}", own.stop, self._save_is_due, write, is_accumulating(), stride, self._has_result
-        )
-        ballots = self._agree(self.peers.gather(ballot))
-        stop = any(each.stop for each in ballots)
-        save = stop or any(each.save for each in ballots)
-        if self._best and any(each.has_result for each in ballots):
-            self._means.end_line(step)
-            self._write_lines()
-            save |= self._is_best(self._best, any(each.is_accumulating for each in ballots))
-        must_wait = save and any(each.is_accumulating for each in ballots)
-        if save or any(each.write for each in ballots):
-            self._write_lines()
-        if save and not must_wait:
-            self._save(is_last=stop)
-            if stop:
-                self._stop()
-        schedule.plan(step, 1 if must_wait else min(each.stride for each in ballots))
+        write, stride = self._lines.is_due(), schedule.proposed_stride(step)
+        has_result = self._best is not None and self._best.has_result
+        place = f"after step {step}"
+        return ScriptVote(place, own.stop, self._save_is_due, write, is_accumulating(), has_result, stride)
 
     def _is_best(self, best: Best, is_accumulating: bool) -> bool:
-        """Judges the result that has just been written. All ranks call it."""
-
-        def judge() -> bool:
-            if is_accumulating or self._result_step not in (None, self.step):
-                self.progress.remark(
-                    f"checkpoint.best passes over a {best.goal.name} that comes while gradients accumulate, "
-                    "since nothing can be saved then. Validate right after an update."
-                )
-                return False
-            return best.note(self.step, self._session.latest_metrics().get(best.goal.name))
-
-        self._has_result = False
-        return self.peers.from_first(judge)
-
-    def _announce(self, place: str) -> None:
-        """Says where this rank will wait next, so that one which expects it elsewhere does not wait for ever."""
-        if not self._has_announced:
-            self._has_announced = True
-            with suppress(dist.DistError):  # rank 0 has gone, which the next wait would report
-                self.peers.announce(Ballot(f"{place}, after step {self.step}"))
+        """Whether the result that has just been written is the best so far. All ranks call it."""
+        best.has_result = False
+        value = self._session.latest_metrics().get(best.goal.name)
+        return self.peers.from_first(lambda: best.judge(self.step, value, is_accumulating, self.progress.remark))
 
     def _meet_at(self, place: str) -> None:
-        self._announce(place)
-        self._has_announced = False
-        self._agree(self.peers.collect())
+        """Waits for the other ranks at the end of an epoch or of the loop, and writes that step's line."""
+        self._voting.meet_at(place, self.step)
+        self._session.finished_step(self.step)
+        self._end_line()
 
-    def _agree(self, ballots: list[Ballot]) -> list[Ballot]:
-        for rank, ballot in enumerate(ballots):
-            if ballot.place != ballots[0].place:
-                raise RanksApart(
-                    f"Rank 0 is {ballots[0].place}, but rank {rank} is {ballot.place}. "
-                    "All ranks must take the same steps, and leave a loop together."
-                )
-        return ballots
+    def _end_line(self) -> None:
+        self._means.end_line(self.step)
+        self._lines.write(self.step)
 
     def _save(self, is_last: bool) -> None:
         self._save_is_due = False
@@ -309,21 +272,6 @@ class ScriptRank:
         self.signals.run_job_handlers()
         raise SystemExit(protocol.EXIT_RESUMABLE)
 
-    def _write_lines(self) -> None:
-        lines = means_of(self.peers.gather_on_first(self._means.take_lines()))
-        (step, since), now = self._last_write, time.perf_counter()
-        self._last_write = (self.step, now)
-        if lines and self.step > step:
-            lines[max(lines)].setdefault("speed/step_seconds", (now - since) / (self.step - step))
-        self._session.log_lines(lines)
-
-    def _write_own_lines(self) -> None:
-        """After the loop, when the other ranks may be gone."""
-        if self.has_begun:
-            self._means.end_line(self.step)
-            self._session.log_lines(means_of([self._means.take_lines()]))
-            self.progress.report()
-
     def _end(self) -> None:
         self.has_ended = True
         if self.has_begun:
@@ -334,28 +282,10 @@ class ScriptRank:
 
 
 def _make_if_missing(run: Run) -> None:
-    """For a script that is started by hand, with the run's variable set."""
+    """Makes the run directory for a script that was started by hand, with LAUNCHER_RUN set."""
     if (run.path / "config.json").exists():
         return
     if run.path.exists() and (not run.path.is_dir() or any(run.path.iterdir())):
         raise UserError(f"{protocol.RUN} names {run.path}, which is not a run. Name a run, or a new folder.")
     command = Command(words=sys.orig_argv, folder=Path.cwd())
     Run.create(run.path, Config(command=command, resources=Resources(local=True)))
-
-
-def _show_our_log(is_first: bool) -> logging.Handler:
-    """The script's own logging is left as it is."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s launcher: %(message)s", "%Y-%m-%d %H:%M:%S"))
-    ours = logging.getLogger("launcher")
-    ours.addHandler(handler)
-    ours.setLevel(logging.INFO if is_first else logging.ERROR)
-    ours.propagate = False
-    return handler
-
-
-def _hide_our_log(handler: logging.Handler) -> None:
-    ours = logging.getLogger("launcher")
-    ours.removeHandler(handler)
-    ours.setLevel(logging.NOTSET)
-    ours.propagate = True

@@ -3,11 +3,10 @@
 import math
 import time
 
-from launcher.config.schema import Config
+from launcher.config.schema import LOG_EVERY_STEPS, Config
 
 VOTE_SECONDS = 0.5  # quicker steps share a vote, which would otherwise cost as much as they do
 MAX_STEPS_PER_VOTE = 32  # in case the steps suddenly become slow
-LOG_EVERY_STEPS = 20
 
 
 class Schedule:

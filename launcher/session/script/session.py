@@ -8,7 +8,7 @@ from launcher.session.script.loops import EpochLoop, StepLoop, numbers
 from launcher.session.script.means import Means
 from launcher.session.script.objects import Objects
 from launcher.session.script.rank import ScriptRank
-from launcher.session.script.state import LoopState
+from launcher.session.script.state import SessionState
 
 Item = TypeVar("Item")
 
@@ -27,7 +27,7 @@ class Session:
     def __init__(self, **objects: Any) -> None:
         self._rank = ScriptRank.join("a Session")
         checked = Objects(objects)
-        self._state = LoopState(self._rank, checked) if self._rank else None
+        self._state = SessionState(self._rank, checked) if self._rank else None
         self._steps_outside_a_run = 0
         self._has_loop = self._awaits_batches = False
         self._epochs: EpochLoop | None = None

@@ -12,7 +12,7 @@ from launcher.session.script.random_state import get_random_state
 from launcher.session.script.rank import ScriptRank, State
 
 
-class LoopState:
+class SessionState:
     """Making it restores the objects."""
 
     def __init__(self, rank: ScriptRank, objects: Objects) -> None:

@@ -14,7 +14,7 @@ from launcher.runs.directory import Run
 from launcher.runs.protocol import Failure
 from launcher.supervisor.allocation import Allocation
 from launcher.supervisor.decision import Decision
-from launcher.supervisor.status import FINAL_STATES
+from launcher.supervisor.states import FINAL_STATES
 
 COMMAND_SECONDS = 60
 
