@@ -1,10 +1,12 @@
-"""Where a run's allocated time went."""
+"""Where a run's allocated time went, and how fast its steps go."""
 
 from dataclasses import dataclass
 
 from launcher.runs.history import History
 
 USES = ("useful steps", "waiting for data", "repeated work", "validation", "saving", "start-up", "other")
+# A shorter time says little: the first step is slow, and the record's clock may be a second behind its step.
+MIN_PACE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,18 @@ def time_spent(history: History, kept_step: int) -> TimeSpent:
         seconds["other"] += max(0.0, total - sum(phases.values()))
         kept_step = min(kept_step, attempt.start_step)
     return TimeSpent(seconds, _queued(history), has_steps)
+
+
+def seconds_per_step(history: History) -> float | None:
+    """The pace of the latest attempt, or of as many of the latest as it takes to cover `MIN_PACE_SECONDS`."""
+    steps, seconds = 0, 0.0
+    for attempt in reversed(history.attempts):
+        if done := (attempt.end_step or 0) - (attempt.start_step or 0):
+            steps += done
+            seconds += sum(spent for phase, spent in attempt.seconds.items() if phase != "start-up")
+            if seconds >= MIN_PACE_SECONDS:
+                return seconds / steps
+    return None
 
 
 def duration(seconds: float) -> str:

@@ -11,7 +11,7 @@ from launcher.errors import UserError
 from launcher.runs.changes import Change, read_changes
 from launcher.runs.deliveries import logger_errors
 from launcher.runs.directory import Run
-from launcher.runs.goodput import TimeSpent, time_spent
+from launcher.runs.goodput import TimeSpent, seconds_per_step, time_spent
 from launcher.runs.history import Attempt, History
 from launcher.runs.protocol import Failure
 from launcher.supervisor.advice import note_on_loss, what_would_help
@@ -85,13 +85,11 @@ class Status:
 
     @property
     def eta_seconds(self) -> float | None:
-        """Of running time, at the pace of the latest attempt, with its validations and saves."""
-        attempt = self.latest
-        if self.is_suspended or not (self.is_live and attempt and self.total_steps):
+        """The running time that is left, with validations and saves. None until the pace can be told."""
+        if self.is_suspended or not (self.is_live and self.total_steps):
             return None
-        steps = (attempt.end_step or 0) - (attempt.start_step or 0)
-        seconds = sum(seconds for phase, seconds in attempt.seconds.items() if phase != "start-up")
-        return (self.total_steps - self.step) * seconds / steps if steps else None
+        pace = seconds_per_step(self.history)
+        return None if pace is None else max(0, self.total_steps - self.step) * pace
 
     @property
     def failure(self) -> Failure | None:

@@ -73,3 +73,28 @@ def test_watching_asks_slurm_ever_more_seldom_until_the_records_change(monkeypat
     for clock[0] in range(0, 130, 5):
         ask([status_of("running", attempt(0, clock[0], 0, "preempted" if clock[0] >= 120 else None)).history])
     assert asked == [0, 5, 10, 20, 40, 70, 100, 120, 125]
+
+
+@pytest.mark.parametrize(
+    ("attempts", "seconds_per_step"),
+    [
+        ([(0, 100, 200)], 2),
+        ([(0, 1, 0.8)], None),  # the first step's trials and a save
+        ([(0, 90, 0.001)], None),  # a save has reported its step before the clock was read again
+        ([(0, 99, 99), (99, 100, 0.9)], 0.999),
+        ([(0, 100, 200), (100, 100, 30)], 2),  # it has only validated since the restart
+        ([(0, 50, 500), (50, 100, 50)], 1),  # on more nodes
+    ],
+)
+def test_the_time_left_goes_by_the_latest_steps_that_took_long_enough_to_tell(attempts, seconds_per_step):
+    records = [
+        attempt(start, end, end, "preempted", "requeue", seconds={"start-up": 60, "compute": seconds}, total_steps=1000)
+        for start, end, seconds in attempts
+    ]
+    status = status_of("pending", *records)
+    assert status.eta_seconds == pytest.approx(seconds_per_step and (1000 - status.step) * seconds_per_step)
+
+
+def test_no_time_is_left_past_the_expected_length():
+    past = attempt(0, 12, 12, None, seconds={"compute": 120}, total_steps=10)  # a script's later epochs were longer
+    assert status_of("running", past).eta_seconds == 0
