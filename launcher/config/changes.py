@@ -29,7 +29,7 @@ def changed_keys(old: Config, new: Config) -> dict[Key, tuple[object, object]]:
 
 
 def refuse_harmful_changes(old: Config, new: Config, may_change: Callable[[Key], bool]) -> None:
-    """`may_change` frees the params that the job declares changeable, and those that hold paths to the same data."""
+    """Raises for a change that the checkpoint would not fit. `may_change` frees changeable params and moved paths."""
     for key, (before, after) in changed_keys(old, new).items():
         if not may_change(key) and (objection := _objection(key, old, new)):
             raise UserError(f"{dotted(key)} cannot change from {before!r} to {after!r} on resume: {objection}")

@@ -1,3 +1,5 @@
+"""Lengths of time, as SLURM writes them or with units."""
+
 import math
 import re
 from typing import Any

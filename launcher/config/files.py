@@ -20,7 +20,7 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def load_config(config: str | Path | Mapping[str, Any]) -> Tree:
-    """From a file, a shipped config's name, or a mapping of what a file would hold."""
+    """Reads a config from a file, a shipped config's name, or a mapping of what a file would hold."""
     if isinstance(config, Mapping):
         tree = Tree().merged(*(override.layer for override in parse_overrides(config)))
         return _merged_over_parents(tree, Path.cwd(), (), [])

@@ -1,3 +1,5 @@
+"""Lets a child Python import this launcher."""
+
 import os
 from pathlib import Path
 

@@ -36,7 +36,7 @@ class Flags:
 
 
 def stack(base: Tree, overrides: Sequence[Override], flags: Flags, is_new: bool, default_cluster: str | None) -> Tree:
-    """`base` is a config file's tree, or for a run that exists, the config that it last used."""
+    """Merges the profile, overrides and flags over `base`: a config file, or the config that a run last used."""
     # A schedule's name goes first, since it drops the arguments that came before it.
     layers = [each.layer for each in sorted(overrides, key=lambda each: not _SCHEDULE_NAME.fullmatch(each.key))]
     was_local = _is_local(base)
@@ -109,7 +109,7 @@ def _spell_loggers_out(tree: Tree) -> int:
 
 
 def _keep_options_as_typed(tree: Tree) -> None:
-    """YAML would read `007` as 7, and SLURM must get what was written."""
+    """Puts the typed text back into sbatch's and srun's options, since YAML reads `007` as 7."""
     for program in ("sbatch", "srun"):
         options = tree.get(("slurm", program))
         for name, value in options.items() if isinstance(options, dict) else ():

@@ -10,7 +10,7 @@ def node_counts(nodes: int | str) -> range:
 
 
 def read_nodes(value: Any) -> int | str:
-    """A range stays text, and anything else becomes a number."""
+    """Checks a value of --nodes. A range stays text, and anything else becomes a number."""
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
     text = re.sub(r"\s*[-\N{EN DASH}]\s*", "-", text.strip())
     if not re.fullmatch(r"\+?\d{1,6}(-\d{1,6})?", text) or not (counts := node_counts(text)) or counts[0] == 0:

@@ -83,7 +83,7 @@ def _axis_from_word(word: str) -> tuple[str, list[Override]]:
 
 
 def _split(text: str) -> list[str]:
-    """At commas, but not those inside brackets or quotes."""
+    """Splits at commas, but not at those inside brackets or quotes."""
     values, depth = [""], 0
     for token in re.findall(r""""(?:\\.|[^"\\])*"|'[^']*'|.""", text, re.DOTALL):
         depth += (token in ("[", "{")) - (token in ("]", "}"))

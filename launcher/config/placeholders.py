@@ -13,5 +13,5 @@ def names_in(word: str) -> list[str]:
 
 
 def fill(word: str, values: Mapping[str, object]) -> str:
-    """In one pass, so that a value stays text. Other braces stay too."""
+    """Replaces the names in `values`, and leaves other braces. It makes one pass, so braces in a value stay too."""
     return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), word)

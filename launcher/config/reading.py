@@ -45,7 +45,7 @@ def read_file(path: Path) -> Tree:
 
 
 def read_override(word: str) -> Tree:
-    """`train.steps=1e5`, `params.sizes=[8, 16]` or `params.note=any text: even # this`."""
+    """Reads a word such as `train.steps=1e5`, `params.sizes=[8, 16]` or `params.note=any text: even # this`."""
     name, equals, text = word.partition("=")
     key = tuple(name.strip().split("."))
     if not equals or not all(key):

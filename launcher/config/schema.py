@@ -54,7 +54,7 @@ class Schedule(Named):
 
 
 def decay_length(total_steps: int, decay_steps: int | None) -> int:
-    """Of the wsd schedule."""
+    """The number of steps over which the wsd schedule decays."""
     return min(total_steps, decay_steps or math.ceil(total_steps / 10))
 
 
@@ -91,7 +91,7 @@ class Train(Section):
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def total_steps(self, samples: int | None) -> int | None:
-        """None if the run has no limit, or if the limit depends on a number of samples that is not known."""
+        """The run's length. None if it has no limit, or if that depends on a number of samples that is not known."""
         if self.epochs is None:
             return self.steps
         if samples is None:
@@ -129,7 +129,7 @@ class Cadence(Section):
     every_epochs: PositiveInt | None = None
 
     def is_due(self, step: int, epoch: int | None) -> bool:
-        """After `step` steps. `epoch` counts the finished ones if that step has ended one, and is None otherwise."""
+        """Whether it is due after `step` steps. `epoch` is the number of the epoch that has just ended, if one has."""
         if self.every_steps and step % self.every_steps == 0:
             return True
         return self.every_epochs is not None and epoch is not None and epoch % self.every_epochs == 0
@@ -214,7 +214,7 @@ class Resources(Section):
 
     @property
     def ranks(self) -> int:
-        """For a range of nodes, the fewest."""
+        """The number of ranks. For a range of nodes, the fewest."""
         return self.node_counts[0] * self.ranks_per_node
 
     @model_validator(mode="after")
@@ -297,19 +297,19 @@ class Config(Section):
     slurm: Slurm = Slurm()
 
     def named_files(self) -> list[Path]:
-        """Those of the classes that are given as `file.py:Class`."""
+        """The files of the classes that are given as `file.py:Class`."""
         optimizers = self.optimizers.values()
         parts = (*self.callbacks, *self.loggers, *optimizers, *(optimizer.schedule for optimizer in optimizers))
         return [Path(name.rpartition(":")[0]) for name in (self.job, *(part.name for part in parts)) if ".py:" in name]
 
     def on_nodes(self, count: int) -> Self:
-        """With a range of nodes settled at the number that an allocation has."""
+        """This config, with a range of nodes settled at the number that an allocation has."""
         if not self.resources.is_a_range:
             return self
         return self.model_copy(update={"resources": self.resources.model_copy(update={"nodes": count})})
 
     def check_sizes(self, samples: int | None) -> None:
-        """For every number of nodes that the run may get."""
+        """Checks that the batch fits the data and the ranks, for every number of nodes that the run may get."""
         resources = self.resources
         self.train.check_sizes(samples, resources.ranks)
         for count in resources.node_counts[1:]:
@@ -324,7 +324,7 @@ class Config(Section):
 
     @property
     def threads_per_rank(self) -> int:
-        """torch's own, on SLURM. The CPUs that a GPU gets by default are for other threads."""
+        """The threads that torch may use on SLURM. The CPUs that a GPU gets by default are for other threads."""
         return self.slurm.cpus_per_task - self.train.workers if self.slurm.cpus_per_task else 1
 
     @property

@@ -10,8 +10,8 @@ from launcher.config.section import Key, leaves
 
 HIDDEN = "[hidden]"
 
-_OF_A_TOKENIZER = "".join(f"(?<!{name}[_-])" for name in ("pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop"))
-_SECRET = rf"(?:\w*_)?(?:api[_-]?key|access[_-]key|secret[_-]key|{_OF_A_TOKENIZER}token|password|secret)"
+_NOT_A_TOKENIZERS = "".join(f"(?<!{name}[_-])" for name in ("pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop"))
+_SECRET = rf"(?:\w*_)?(?:api[_-]?key|access[_-]key|secret[_-]key|{_NOT_A_TOKENIZERS}token|password|secret)"
 _NAME = re.compile(_SECRET, re.IGNORECASE)
 _PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)(?!\$)[^/\s]+(?=@)")
 # In shell lines. A value that the shell looks up is not stored.
@@ -26,7 +26,7 @@ def without_secrets(text: str) -> str:
 
 
 def keys_with_secrets(config: Config) -> Iterator[Key]:
-    """Where the settings for loggers, notices, the batch script or the command hold one."""
+    """The keys that seem to hold a secret, among those for loggers, notify, the batch script and the command."""
     sections = config.model_dump(mode="json", include={"loggers", "notify", "slurm", "command"})
     secrets = _secret_values()
     words = config.command.words if config.command else []

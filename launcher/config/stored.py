@@ -12,7 +12,7 @@ from launcher.errors import UserError
 
 
 def read_stored(values: dict[str, Any], source: Path) -> Config:
-    """A setting that is not understood is refused, since a run without it could end with other weights."""
+    """Parses a stored config. It refuses an unknown setting, since a run without it could end with other weights."""
     try:
         return parse(Config, values)
     except ValidationError as failure:

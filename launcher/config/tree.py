@@ -70,6 +70,6 @@ def _merge(lower: dict[str, Any], upper: Tree, key: Key) -> None:
 
 
 def _is_other_schedule(key: Key, old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """One schedule's arguments mean nothing to another, so naming a new one drops them."""
+    """Whether the upper layer names another schedule, which then takes none of the old one's arguments."""
     is_schedule = len(key) == 3 and (key[0], key[2]) == ("optimizers", "schedule")
     return is_schedule and "name" in old and new.get("name", old["name"]) != old["name"]

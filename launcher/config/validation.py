@@ -56,7 +56,7 @@ def _parse_or_explain(model: type[Model], tree: Tree, at: Key) -> Model:
 
 
 def yes_or_no(value: Any) -> Any:
-    """For a setting that is known to be a switch. YAML leaves these words as text, and any text is true."""
+    """Turns `yes`, `off` and the like into a bool, and leaves other values. YAML reads those words as text."""
     return _YES_NO.get(value.lower(), value) if isinstance(value, str) else value
 
 
@@ -75,7 +75,7 @@ def _key_of(error: ErrorDetails, tree: Tree, at: Key) -> Key:
 
 
 def _reread(tree: Tree, key: Key, error: ErrorDetails) -> bool:
-    """YAML guesses a type without knowing the field. Now that it is known, take `1e5`, `007` or `yes` as meant."""
+    """Converts a value such as `1e5`, `007` or `yes` to its field's type, which YAML did not know. True if it has."""
     value, text, kind = tree.get(key), tree.origin(key).text, error["type"]
     meant: Any
     if kind == "int_type" and isinstance(value, float) and value.is_integer():

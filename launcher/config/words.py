@@ -16,7 +16,7 @@ def is_python(word: str) -> bool:
 
 
 def program_index(words: Sequence[str]) -> int:
-    """Past an `env NAME=value ...`."""
+    """The index of the program, which comes after any `env NAME=value ...`."""
     if os.path.basename(words[0]) != "env":
         return 0
     index = next((index for index, word in enumerate(words) if index and "=" not in word), 0)
@@ -50,7 +50,7 @@ def module_of(words: Sequence[str]) -> str | None:
 
 
 def _first_argument(words: Sequence[str]) -> int:
-    """Past an interpreter's own options: its script, or its -c or -m."""
+    """The index of the first word after an interpreter's own options: its script, or its -c or -m."""
     index = program_index(words) + 1
     ends = r"-|-[a-zA-Z]*c.*|-[a-zA-Z]*m.*" if is_python(words[index - 1]) else r"-|-[a-zA-Z]*[cs][a-zA-Z]*"
     while index < len(words) and words[index].startswith("-"):

@@ -35,7 +35,7 @@ class Curve:
         np.maximum.at(self._steps, stretch, steps)
 
     def as_dict(self) -> Record:
-        """A stretch with no finite value has None."""
+        """The curve for the page's script. A stretch with no finite value has None."""
         with np.errstate(invalid="ignore"):
             means = self._totals / self._counts
         return {

@@ -29,7 +29,7 @@ _SECTIONS = {"train": 0, "val": 1, "speed": 3}  # the others come in between
 
 
 def default_file(names: Sequence[str]) -> Path:
-    """In the folder of the one run or sweep, or else here."""
+    """Where the page goes without --out: into the folder of the one run or sweep, or else here."""
     if len(names) == 1:
         with suppress(UserError):  # a folder of runs
             return locate(names[0]) / "report.html"

@@ -8,9 +8,9 @@ from launcher.runs.snapshot import link_or_copy
 
 
 def adopt_checkpoint(run: Run, checkpoint: Path, step: int, with_best: bool) -> None:
-    """Linked or copied, since the old run may prune it at any time."""
+    """Links or copies the checkpoint and its parts into `run`, since the old run may prune them at any time."""
     adopted = {checkpoint: run.checkpoint(step)}
-    best = checkpoint.with_name("best.pt").resolve()
+    best = checkpoint.with_name(run.best_checkpoint.name).resolve()
     if with_best and best.is_file() and best.name < checkpoint.name:  # the names sort by step
         adopted[best] = run.checkpoints / best.name
     for source, target in adopted.items():

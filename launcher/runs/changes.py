@@ -32,7 +32,7 @@ class _Stretch(NamedTuple):
 
 
 def read_changes(run: Run, history: History | None = None) -> list[Change]:
-    """Oldest first. A change that was replaced before any of its steps were kept is left out."""
+    """The run's changes, oldest first. One that was replaced before any of its steps were kept is left out."""
     history = history or read_history(run)
     if len(history.submissions) < 2 and not run.inherited_settings.exists():
         return []
@@ -75,14 +75,14 @@ def _stretches(run: Run, history: History) -> list[_Stretch]:
 
 
 def training_settings(config: Record) -> Record:
-    """By dotted key."""
+    """The settings that shape the training, by dotted key."""
     sections = ("command",) if config.get("command") else _SECTIONS
     settings = dict(_flat({name: config.get(name) for name in sections}))
     return {key.replace("command.optimizers.", "optimizers.", 1): value for key, value in settings.items()}
 
 
 def _flat(section: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A list is one value, as it is in an override."""
+    """Each value with its dotted key. A list is one value, as it is in an override."""
     for name, value in section.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{name}.")

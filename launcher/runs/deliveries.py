@@ -24,7 +24,7 @@ class Delivery(msgspec.Struct, frozen=True):
 
 
 def logger_folders(run: Run, names: Sequence[str]) -> list[Path]:
-    """One for each entry of `loggers`, named after its class."""
+    """A folder for each entry of `loggers`, named after its class."""
     folders, seen = [], Counter[str]()
     for name in names:
         seen[short := re.split(r"\W", name)[-1]] += 1
@@ -43,6 +43,6 @@ def write_delivery(folder: Path, delivery: Delivery) -> None:
 
 
 def logger_errors(run: Run) -> dict[str, str]:
-    """Of those that are behind, by name."""
+    """The error of each logger that is behind, by its name."""
     names = sorted(os.listdir(run.loggers)) if run.loggers.is_dir() else []
     return {name: error for name in names if (error := read_delivery(run.loggers / name).error)}

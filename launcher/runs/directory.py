@@ -71,7 +71,7 @@ class Run:
 
     @property
     def best_checkpoint(self) -> Path:
-        """A link, with checkpoint.best."""
+        """A link to the best checkpoint, if checkpoint.best is set."""
         return self.checkpoints / "best.pt"
 
     @property
@@ -133,6 +133,10 @@ class Run:
     def submission_file(self, number: int, kind: str = "jsonl") -> Path:
         return self.events / f"submission-{number:04}.{kind}"
 
+    def cancel_mark(self, submission: int) -> Path:
+        """Made by `launcher cancel`, which may be on a host from where it cannot signal the run."""
+        return self.submission_file(submission, "cancel")
+
     def attempt_file(self, number: int, kind: str = "jsonl") -> Path:
         return self.events / f"attempt-{number:04}.{kind}"
 
@@ -143,7 +147,7 @@ class Run:
         return self.attempt_file(attempt, f"rank-{rank}.jsonl")
 
     def keeper_file(self, attempt: int, task: int) -> Path:
-        """For the keeper of a command, which may hold several ranks. `rank_events` reads it too."""
+        """The events of a command's keeper, which may hold several ranks. `rank_events` reads it too."""
         return self.rank_file(attempt, f"keeper-{task}")
 
     def checkpoint(self, step: int) -> Path:
@@ -158,7 +162,7 @@ class Run:
         return self.checkpoints / f".recovery-{step:09}"
 
     def checkpoint_steps(self) -> list[int]:
-        """Oldest first."""
+        """The steps that have a checkpoint, oldest first."""
         found = (_CHECKPOINT.fullmatch(path.name) for path in self.checkpoints.glob("step-*.pt"))
         return sorted(int(match[1]) for match in found if match)
 
@@ -166,8 +170,12 @@ class Run:
         """The newest snapshot of the job's code."""
         return max(self.path.glob("code-[0-9][0-9][0-9][0-9]"), default=self.path / "code")
 
+    def code_of(self, submission: int) -> Path:
+        """Where a submission that brings new code keeps its snapshot."""
+        return self.path / f"code-{submission:04}"
+
     def config_file(self) -> Path:
-        """That of the latest submission."""
+        """The config of the latest submission."""
         return max(self.events.glob("submission-*.config.json"), default=self.path / "config.json")
 
     def config_values(self) -> Record:
@@ -181,7 +189,7 @@ class Run:
         return read_stored(self.config_values(), self.config_file())
 
     def last_results(self) -> dict[str, float]:
-        """Of the validation that ended the run."""
+        """The results of the validation that ended the run."""
         values = json.loads(self.results.read_bytes()) if self.results.exists() else {}
         return {key: float("nan") if value is None else value for key, value in values.items() if key != "step"}
 

@@ -26,12 +26,12 @@ def disk_use(run: Run) -> DiskUse:
 
 
 def bytes_in(*paths: Path) -> int:
-    """A file with several names counts once, and what a symbolic link leads to not at all."""
+    """The size of all files below `paths`. Hard links count once, and symbolic links are not followed."""
     return sum({(file.st_dev, file.st_ino): file.st_size for path in paths for file in _files(path)}.values())
 
 
 def bytes_freed_by(paths: Iterable[Path]) -> int:
-    """A file that keeps another name, as in a branch of its run, frees nothing."""
+    """What deleting `paths` would free. A file with a hard link elsewhere, as in a branch, frees nothing."""
     names = Counter((file.st_dev, file.st_ino, file.st_nlink, file.st_size) for path in paths for file in _files(path))
     return sum(length for (_, _, links, length), removed in names.items() if removed >= links)
 

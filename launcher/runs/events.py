@@ -33,7 +33,7 @@ def _line(event: Event) -> bytes:
 
 
 def read_events(path: Path | str) -> list[Event]:
-    """Leaves out what is damaged, and the events that only a newer launcher knows."""
+    """A file's events, without damaged ones and those that only a newer launcher knows."""
     events = []
     for record in read_records(path):
         with suppress(msgspec.ValidationError):
@@ -46,7 +46,7 @@ def write_progress(run: Run, attempt: int, progress: ProgressRecord) -> None:
 
 
 def read_progress(run: Run, attempt: int) -> ProgressRecord | None:
-    """None until rank 0 is ready to train."""
+    """An attempt's progress record, or None until rank 0 is ready to train."""
     try:
         return msgspec.convert(json.loads(run.progress_file(attempt).read_bytes()), ProgressRecord)
     except (OSError, ValueError, msgspec.ValidationError):
@@ -76,7 +76,7 @@ def failed_event(failure: Failure, signals: list[str] | None = None) -> Failed:
 
 
 def rank_events(run: Run, attempt: int) -> list[RankEvent]:
-    """Of all ranks, in the order of their clocks. Nothing that follows a rank's clean end counts as a failure."""
+    """The events of all ranks, in the order of their clocks, without failures that follow a rank's clean end."""
     events: list[RankEvent] = []
     for path in run.events.glob(run.rank_file(attempt, "*").name):
         has_ended = False

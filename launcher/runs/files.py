@@ -11,7 +11,7 @@ from typing import IO, Any
 
 Record = dict[str, Any]
 
-RESERVE = "reserve"
+RESERVE = "reserve"  # a file in events/, which is deleted to make room on a full disk
 RESERVE_BYTES = 64 * 1024
 WRITE_BACK_BYTES = 8 * 2**20
 
@@ -80,8 +80,12 @@ def read_records(path: Path | str) -> list[Record]:
 
 
 def is_disk_full(error: BaseException | None) -> bool:
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return any(isinstance(each, OSError) and each.errno in codes for each in with_causes(error))
+
+
+def with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and then each one that has led to it."""
     while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return True
+        yield error
         error = error.__cause__ or error.__context__
-    return False

@@ -26,7 +26,7 @@ class TimeSpent:
 
 
 def time_spent(history: History, kept_step: int) -> TimeSpent:
-    """`kept_step` is the step that the run would go on from."""
+    """Splits the attempts' time up by use. `kept_step` is the step that the run would go on from."""
     seconds = dict.fromkeys(USES, 0.0)
     has_steps = any(attempt.end_step is not None or not attempt.is_command for attempt in history.attempts)
     for attempt in reversed(history.attempts):

@@ -14,7 +14,7 @@ MAX_BEAT_SECONDS = 60
 
 
 class Heartbeat:
-    """One hung rank soon blocks all the others, so a single file is enough to notice it."""
+    """Touches the run's heartbeat file. One hung rank soon blocks all the others, so they can share one file."""
 
     def __init__(self, run: Run, hang_seconds: float) -> None:
         self._path = run.heartbeat
@@ -42,7 +42,7 @@ class Watchdog:
         self._last_look = time.monotonic()
 
     def has_tripped(self, starting: bool | None = None) -> bool:
-        """Unless the caller knows better, start-up lasts until the first sign of life."""
+        """Whether it has been quiet for too long. Start-up gets longer, and by default lasts until the first beat."""
         now = time.monotonic()
         # A long gap between looks means that the whole job was suspended, this process too.
         self._quiet_seconds += min(now - self._last_look, 2.0)
@@ -58,7 +58,7 @@ def last_beat(run: Run) -> float:
 
 
 def modification_time(path: Path) -> float:
-    """0 if there is no such file."""
+    """When a file was last changed, or 0 if there is none."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening makes NFS ask the server
     except OSError:

@@ -75,8 +75,8 @@ class Attempt:
     metrics: dict[str, float | None] = field(default_factory=dict)
     reason: str | None = None
     action: Action | None = None
-    note: str | None = None  # on its end
-    remarks: list[str] = field(default_factory=list)  # on its start
+    note: str | None = None  # why it ended as it did
+    remarks: list[str] = field(default_factory=list)  # the other notes that `status` shows
     failure: Failure | None = None
     has_progressed: bool = False  # for a command that reports no steps, or in a long validation
     only_for_recovery: bool = False

@@ -1,4 +1,4 @@
-"""Lists the modules that a Python would import from outside its installation: those that their owner may edit.
+"""Lists the modules that a Python would import from outside its installation: those that the user may edit.
 
 Run as a script, it prints them. That may be with a command's own Python, so it uses the standard library alone.
 """

@@ -27,7 +27,7 @@ class Tail:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def read(self, last_bytes: int | None = None) -> str:
-        """With `last_bytes`, it skips all but the end."""
+        """The text that is new since the last call. With `last_bytes`, only the end of it."""
         try:
             with self.path.open("rb") as file:
                 if last_bytes is not None:

@@ -85,12 +85,12 @@ def drop_steps_from(run: Run, first_step: int) -> tuple[Record, Values]:
 
 
 def finite(value: Any) -> float | None:
-    """None for anything but a finite number. A command that writes the file itself may put anything there."""
+    """The value if it is a finite number, or else None. A command that writes the file may put anything there."""
     return value if type(value) in (int, float) and -math.inf < value < math.inf else None
 
 
 def _parse(line: bytes) -> Record | None:
-    """None for half a line, as a writer that was killed may leave."""
+    """A line's record, or None if it has no step or is cut short, as a writer that was killed may leave it."""
     try:
         record = msgspec.json.decode(line)
     except ValueError:
@@ -102,7 +102,7 @@ def _parse(line: bytes) -> Record | None:
 
 
 def _lines_backwards(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each with its offset."""
+    """The file's lines from the last to the first, each with its offset."""
     position = offset = file.seek(0, os.SEEK_END)
     unfinished = b""
     while position:

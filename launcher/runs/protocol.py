@@ -53,6 +53,10 @@ class Failure(Struct, frozen=True):
     traceback: str | None = None
     hardware: bool = False  # whether another node might not have the fault
 
+    @property
+    def first_line(self) -> str:
+        return self.message.partition("\n")[0]
+
 
 class ProgressRecord(Struct, kw_only=True):
     """What rank 0 says of its attempt about once a second, from when it is ready to train."""
@@ -210,7 +214,7 @@ class Stalled(RankEvent, kw_only=True):
 
 
 class OnDuty(RankEvent, kw_only=True):
-    """This rank will try to save after a fault, so the supervisor should wait for it."""
+    """This rank is one of the two that try to save after a fault, so the supervisor should wait for it."""
 
     rank: int
 

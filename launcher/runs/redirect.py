@@ -63,7 +63,7 @@ class Redirect:
 
 
 def _restart_from_copy(redirect: Redirect) -> None:
-    """For `python train.py`, wherever it was written: in a shell script, say. Python has yet to open the file."""
+    """Starts Python again on the copy of its script, so that `python train.py` in a shell script runs the copy."""
     script = sys.argv[0]
     copy = None if script in ("", "-", "-c", "-m") else redirect.copy_of(os.path.realpath(script))
     if copy and copy != os.path.realpath(script):
@@ -74,7 +74,7 @@ def _restart_from_copy(redirect: Redirect) -> None:
 
 
 def _outlive_term() -> None:
-    """Some sites send TERM to every process of a job. A script that awaits another signal must live to get it."""
+    """Ignores TERM, which some sites send to every process of a job, so that the script gets its own signal."""
 
     def do_nothing(number: int, frame: object) -> None:
         pass
@@ -93,7 +93,7 @@ def _outlive_term() -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
-    """The one that Python would have run without us."""
+    """Runs the sitecustomize that Python would have run without this one."""
     others = [folder for folder in sys.path if os.path.basename(folder) != SITE]
     spec = PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:

@@ -31,13 +31,14 @@ class Goal(NamedTuple):
         return f"{self.name}, {'lowest' if self.mode == 'min' else 'highest'} first"
 
     def badness(self, value: float | None) -> float:
+        """A key that sorts the best value first, and a missing one last."""
         if value is None:
             return float("inf")
         return value if self.mode == "min" else -value
 
 
 def usual_mode(name: str) -> Mode | None:
-    """By the last part of the name that is known."""
+    """Whether a result of this name is usually minimised or maximised, by the last part of it that is known."""
     for part in reversed(name.lower().split("/")):
         if _LOWER_IS_BETTER.search(part):
             return "min"
@@ -47,7 +48,7 @@ def usual_mode(name: str) -> Mode | None:
 
 
 def best_and_last(run: Run, goal: Goal, steps: Container[int] | None = None) -> tuple[Result | None, Result | None]:
-    """Of equal values the earliest is the best. With `steps`, only those count."""
+    """A run's best result and its last. Of equal ones the earliest is the best. With `steps`, only those count."""
     best = last = None
     for record in _records_with(run, goal.name):
         if steps is None or record.get("step") in steps:
@@ -58,7 +59,7 @@ def best_and_last(run: Run, goal: Goal, steps: Container[int] | None = None) -> 
 
 
 def written_names(run: Run) -> list[str]:
-    """Of all the numbers in the run's files, for a command that writes those itself."""
+    """The names of all the numbers in metrics.jsonl and results.json, for a command that writes those itself."""
     names: dict[str, None] = {}
     for records in (read_metrics(run), [final_results(run)]):
         for record in records:

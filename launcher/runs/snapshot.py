@@ -54,7 +54,7 @@ def take_snapshot(sources: Sources, folder: Path) -> None:
 
 
 def remarks_on(code: Path) -> list[str]:
-    """What a snapshot lacks."""
+    """The notes on code that a snapshot could not copy."""
     try:
         return json.loads((code / redirect.ORIGINS).read_bytes())["remarks"]
     except FileNotFoundError:
@@ -87,7 +87,7 @@ def _digest(code: Path) -> bytes:
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """For files that are never changed in place: checkpoints and snapshots."""
+    """Makes a hard link, or else a copy. It is for files that never change in place: checkpoints and snapshots."""
     try:
         os.link(Path(source).resolve(), target)
     except OSError:

@@ -31,7 +31,7 @@ class TooMuchCode(UserError):
 
 @dataclass
 class Sources:
-    """`files` and `links` go by their path in the snapshot."""
+    """What goes into a snapshot. `files` and `links` go by their path in it."""
 
     files: dict[str, Path] = field(default_factory=dict)
     links: dict[str, Path] = field(default_factory=dict)
@@ -96,7 +96,7 @@ class Sources:
 
 
 def job_sources(sources: Iterable[Path], modules: Mapping[str, str], config_text: str) -> Sources:
-    """A source is a module, a package, or `folder/*`. They all go into one folder, which is put on sys.path."""
+    """The snapshot of a Job. A source is a module, a package or `folder/*`; all go into one folder for sys.path."""
     found = Sources()
     for source in sources:
         found.add(*((source.parent, ".") if source.name == "*" else (source, source.name)))
@@ -148,7 +148,10 @@ def _holds_code(folder: Path) -> bool:
 
 
 def entries_under(top: Path, importable_only: bool = False) -> Iterator[os.DirEntry[str]]:
-    """The nearest first, so that a caller can give up on a large folder. It enters nothing hidden, linked or apart."""
+    """All entries below `top`, nearest first, so that a caller can give up on a large folder.
+
+    It enters no folder that is hidden, a link, or set apart by `is_apart`.
+    """
     folders = deque([top])
     while folders:
         folder = folders.popleft()

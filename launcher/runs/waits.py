@@ -15,7 +15,7 @@ from launcher.runs.snapshot import share_snapshot
 
 
 class LateEvaluation(msgspec.Struct, frozen=True):
-    """Of a run that has yet to complete, and may be resumed with other params or code until then."""
+    """What to evaluate once a run has completed. It may be resumed with other params or code until then."""
 
     run: str
     best: bool
@@ -46,7 +46,7 @@ def read_wait(run: Run) -> Wait | None:
 
 
 def end_wait(run: Run, wait: Wait, submission: int) -> None:
-    """It may be killed and called again."""
+    """Takes what an evaluation has waited for, and removes the record. It is safe to call again after a kill."""
     if wait.evaluation:
         _take_what_to_evaluate(run, wait.evaluation, submission)
     run.wait_file.unlink()
@@ -64,19 +64,19 @@ def _take_what_to_evaluate(run: Run, evaluation: LateEvaluation, submission: int
     run.make_folders()
     adopt_checkpoint(run, parent.checkpoint(steps[-1]), steps[-1], with_best=False)
     if evaluation.code not in (None, parent.code().name):
-        shutil.rmtree(code := run.path / f"code-{submission:04}", ignore_errors=True)
+        shutil.rmtree(code := run.code_of(submission), ignore_errors=True)
         share_snapshot(parent.code(), code)
     config = read_versioned(run.config_file())
-    config["params"] = _following(config["params"], evaluation.params, parent.config_values()["params"])
+    config["params"] = _with_later_changes(config["params"], evaluation.params, parent.config_values()["params"])
     write_json(run.submission_file(submission, "config.json"), config)
 
 
-def _following(own: Record, before: Record, now: Record) -> Record:
+def _with_later_changes(own: Record, before: Record, now: Record) -> Record:
     """`own` with the changes from `before` to `now`, except where it had values of its own."""
     params = dict(own)
     for name, value in now.items():
         if own.get(name) == before.get(name):
             params[name] = value
         elif all(isinstance(each.get(name), dict) for each in (own, before, now)):
-            params[name] = _following(own[name], before[name], value)
+            params[name] = _with_later_changes(own[name], before[name], value)
     return params

@@ -61,7 +61,7 @@ class CheckpointWriter:
     def save(
         self, state: dict[str, Any], best_step: int | None = None, is_last: bool = False, is_recovery: bool = False
     ) -> None:
-        """With `is_last`, nothing will change the state before `wait`, so tensors on the CPU need no copy."""
+        """Starts writing `state`. With `is_last`, nothing changes it before `wait`, so CPU tensors need no copy."""
         self.wait()
         copy = as_plain if is_last else self._copier.copy
         copied = copy({**state, "optimizers": None})
@@ -105,7 +105,7 @@ class CheckpointWriter:
         self._prune(best_step)
 
     def _link_best(self, step: int | None) -> None:
-        best = self._run.checkpoints / "best.pt"
+        best = self._run.best_checkpoint
         if step is None or not self._run.checkpoint(step).exists():
             if best.is_symlink():  # a file of that name is a script's own
                 best.unlink()
@@ -127,7 +127,7 @@ class CheckpointWriter:
                 remove_other_parts(self._run.checkpoint_parts, needed)
 
     def _prune_recovery(self) -> None:
-        """One stays while it is the newest checkpoint, or the only one to fall back on."""
+        """Removes the recovery checkpoints, except one that is the newest or the only one to fall back on."""
         steps, regular = self._run.checkpoint_steps(), self._regular_steps()
         for step in steps[: -1 if regular else -2]:
             if step not in regular:

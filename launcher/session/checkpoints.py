@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def damage_in(path: Path) -> str | None:
-    """torch.load takes a flipped bit without a word; the checksums in the archive notice it."""
+    """What is wrong with a checkpoint, or None. It checks the checksums, since torch.load misses a flipped bit."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -44,7 +44,7 @@ def damage_in(path: Path) -> str | None:
 
 
 def parts_of(path: Path) -> Parts:
-    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    state = _read(path)
     return (
         state.get("parts", {})
         if isinstance(state, dict) and state.get("format") == FORMAT_WITH_PARTS and "loop" in state
@@ -53,12 +53,16 @@ def parts_of(path: Path) -> Parts:
 
 
 def load(path: Path, mapped: bool = False) -> dict[str, Any]:
-    """`mapped` tensors are read only when they are used, so they must not outlive the file."""
-    state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    """Reads a checkpoint. `mapped` tensors are read only when they are used, so they must not outlive the file."""
+    state = _read(path, mapped)
     version = state.get("format") if isinstance(state, dict) and ("loop" in state or "ranks" in state) else None
     if isinstance(version, int) and version > (newest := FORMAT_WITH_PARTS if "parts" in state else FORMAT):
         raise UserError(f"{path} has format {version}; this launcher reads up to {newest}. Upgrade launcher.")
     return from_plain(state)
+
+
+def _read(path: Path, mapped: bool = True) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
 
 
 def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
@@ -67,7 +71,7 @@ def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
     for step in reversed(run.checkpoint_steps()):
         path = run.checkpoint(step)
         if (damage := damage_in(path)) is None:
-            _refuse_a_strangers(path, run)
+            _refuse_if_of_another_run(path, run)
             return path, damaged
         log.warning("%s is damaged: %s.", path, damage)
         damaged[path] = damage
@@ -79,11 +83,11 @@ def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
     return None, {}
 
 
-def _refuse_a_strangers(path: Path, run: Run) -> None:
-    """Checkpoints of the first release name no run, and are taken on trust."""
+def _refuse_if_of_another_run(path: Path, run: Run) -> None:
+    """Raises if another run has saved it. Checkpoints of the first release name no run, and are taken on trust."""
     if run.adoption_mark(path).exists():
         return
-    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    state = _read(path)
     if isinstance(state, dict) and state.get("run") not in (None, run.identity()):
         raise UserError(
             f"{path} was saved by another run. Move it out of {run.checkpoints}. "

@@ -22,12 +22,12 @@ def digest(value: Any) -> str:
 
 
 def digest_of_numbers(value: Any) -> str:
-    """It passes over names, text and other objects."""
+    """A digest of the numbers alone, without names, text and other objects."""
     return _hashed(hashlib.sha256(), value, "numbers")
 
 
 def quick_digest(value: Any) -> str:
-    """A large floating tensor is summed up on its device, and not copied. Of other objects, only the class counts."""
+    """A cheap digest. It samples a large floating tensor on its device, and takes only the class of other objects."""
     return _hashed(hashlib.blake2b(digest_size=8), value, "quick")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.errors import UserError
 from launcher.runs.directory import Run
-from launcher.runs.files import is_disk_full
+from launcher.runs.files import is_disk_full, with_causes
 from launcher.runs.protocol import Failure
 from launcher.slurm.environment import node_name
 from launcher.supervisor.faults import HARDWARE, LOST_PEER
@@ -43,16 +43,15 @@ def describe_failure(error: BaseException, run: Run, rank: int, step: int | None
     while own and not own.tb_frame.f_code.co_filename.startswith(str(run.code())):
         own = own.tb_next
     text = "".join(traceback.format_exception(type(error), error, own or error.__traceback__))
-    is_the_nodes = bool(full or HARDWARE.search(message))
-    return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], is_the_nodes)
+    is_hardware = bool(full or HARDWARE.search(message))
+    return Failure(kind, message[:2000], rank, node_name(), step, text[-16_000:], is_hardware)
 
 
-def _full_disk(error: BaseException | None, run: Run) -> Path:
-    """A path on it. A failed write names none, so then the node's own folders are looked at."""
-    while error is not None:
-        if isinstance(name := getattr(error, "filename", None), str | Path):
+def _full_disk(error: BaseException, run: Run) -> Path:
+    """A path on the disk that is full. A failed write names none, so then the node's own folders are looked at."""
+    for each in with_causes(error):
+        if isinstance(name := getattr(each, "filename", None), str | Path):
             return Path(name).resolve()
-        error = error.__cause__ or error.__context__
     for folder in (run.path, Path(tempfile.tempdir or "/tmp"), Path("/dev/shm")):
         with suppress(OSError):
             if shutil.disk_usage(folder).free < FULL_BYTES:

@@ -1,4 +1,4 @@
-"""A run can be deleted while it is live, and another made under its name. The old ranks must leave that one alone."""
+"""Checks that a run is still the same: it can be deleted while it is live, and another made under its name."""
 
 import os
 

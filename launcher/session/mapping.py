@@ -11,7 +11,7 @@ from launcher.session import checkpoints
 
 
 class MappedCheckpoints:
-    """Restoring copies most tensors, but keeps some as they are, such as an optimizer's state on the CPU."""
+    """Remembers the tensors that it has mapped, since restoring keeps some, such as an optimizer's on the CPU."""
 
     def __init__(self) -> None:
         self._tensors: list[weakref.ref[torch.Tensor]] = []

@@ -29,7 +29,7 @@ def damage_in_parts(folder: Path, parts: Mapping[str, int]) -> str | None:
 
 
 def other_parts(folder: Path, needed: Iterable[str]) -> list[Path]:
-    """`folder` holds the parts: a file or a folder of them for each."""
+    """The entries of `folder` that none of the `needed` parts lies in."""
     kept = {Path(name).parts[1] for name in needed}
     return sorted(entry for entry in folder.iterdir() if entry.name not in kept)
 

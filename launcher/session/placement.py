@@ -21,7 +21,7 @@ class Placement(NamedTuple):
 
 
 def find_placement() -> Placement:
-    """The innermost starter wins: a local run or torchrun may itself be inside a SLURM job."""
+    """This process's place, by its innermost starter: a local run or torchrun may itself be inside a SLURM job."""
     env = os.environ
     if protocol.RANK in env:
         rank = int(env[protocol.RANK])

@@ -17,7 +17,7 @@ _TYPE = "__launcher_type__"  # marks a dict that stands for a type which `weight
 
 
 class StateCopier:
-    """Its copies share buffers from one call to the next, since fresh memory is most of a copy's cost.
+    """Copies state to the CPU, into the same buffers each time, since fresh memory is most of a copy's cost.
 
     From a GPU it copies on a stream of its own, so that a copy in another thread runs beside the training's kernels.
     """
@@ -51,7 +51,7 @@ class StateCopier:
 
 
 def as_plain(value: Any, key: Key = ()) -> Any:
-    """Shares the tensors that are on the CPU already."""
+    """`value` as tensors on the CPU and plain values. It shares the tensors that are on the CPU already."""
     return _plain(value, key, lambda tensor, key: tensor.detach().cpu())
 
 

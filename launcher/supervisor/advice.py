@@ -16,7 +16,7 @@ _CUT_OFF = {
 
 
 def note_on_loss(attempt: Attempt, lost_steps: int) -> str | None:
-    """For an attempt that is over. SLURM's KILL ends the supervisor too, which then records no action."""
+    """A note on what an ended attempt has lost. It has no `action` if SLURM's KILL ended the supervisor too."""
     lost = f"lost {lost_steps:,} step{'' if lost_steps == 1 else 's'}" if lost_steps else None
     if not attempt.job_id or attempt.reason not in _CUT_OFF:
         return lost

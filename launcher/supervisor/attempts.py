@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 
 
 class OpenAttempt:
+    """The attempt that is under way. Making it records `Started`, and `close` records `Ended`."""
+
     def __init__(
         self,
         run: Run,
@@ -83,12 +85,12 @@ class OpenAttempt:
 
     @property
     def is_cancelled(self) -> bool:
-        return self.run.submission_file(self.submission, "cancel").exists()
+        return self.run.cancel_mark(self.submission).exists()
 
     def _stop_when_cancelled(self) -> None:
-        """`launcher cancel` may be on another host, from where it can only leave its mark."""
+        """Sends TERM to this process once the run is cancelled, since no supervisor is there to do it."""
         while not self._is_closed.wait(CANCEL_POLL_SECONDS):
-            if os.path.exists(self.run.submission_file(self.submission, "cancel")):
+            if os.path.exists(self.run.cancel_mark(self.submission)):
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 
@@ -126,8 +128,8 @@ class OpenAttempt:
         decision, failure = self._decide(evidence), evidence.failure
         if failure and failure.kind != "error" and decision.reason in _OUTSIDE_REASONS:
             failure = None
-        is_blind = evidence.progress_is_a_guess and decision == Decision("requeue", "time_limit")
-        if is_blind and self.signs and not self.signs.has_saved():
+        is_unverified = evidence.progress_is_a_guess and decision == Decision("requeue", "time_limit")
+        if is_unverified and self.signs and not self.signs.has_saved():
             decision = decision._replace(note="no new checkpoint was seen, so check that the command resumes")
         self._record_end(decision, failure)  # first, since a requeue ends this very process
         if decision.action == "requeue" and notice:
@@ -140,7 +142,7 @@ class OpenAttempt:
         return decision
 
     def _decide(self, evidence: Evidence) -> Decision:
-        """The scheduler is asked about a node only when it is to be left, since that question is a dear one."""
+        """Decides, and asks the scheduler about a node only if the job is to leave it, since asking is slow."""
         decision = decide(evidence)
         if decision.exclude and self.allocation and not self.allocation.can_spare(decision.exclude):
             kept = f"{decision.exclude} keeps failing, but the job might never start without it"
@@ -161,7 +163,7 @@ class OpenAttempt:
         failure = first_failure(events) or fallback
         warned = self.is_warned or any(TIME_LIMIT_WARNING.name in event.signals for event in events)
         at_time_limit = warned or bool(notice and notice.cause == "time_limit")
-        if self.config.command and self.supervised:  # one rank's end is not the command's
+        if self.config.command and self.supervised:  # a command is done only when all its tasks are
             completed = 0 < sum(isinstance(event, Exited) and event.finished for event in events) == self.tasks
         else:
             completed = any(isinstance(event, Completed) for event in events)
@@ -199,7 +201,7 @@ class OpenAttempt:
         return not self.config.command or failure.hardware  # a broken script should not wait in the queue to fail
 
     def _requeue(self, decision: Decision, notice: Notice) -> Decision:
-        """A busy or restarting scheduler gets more tries, and between them a cancellation still wins."""
+        """Requeues the job, and returns what came of that. It retries a busy scheduler, unless the job is cancelled."""
         assert self.allocation
         for tries_left in reversed(range(REQUEUE_TRIES)):
             if notice.requeued:

@@ -10,12 +10,12 @@ from launcher.runs.protocol import Action, Failure
 from launcher.supervisor.allocation import Notice
 
 FAILURES_BEFORE_LEAVING_A_NODE = 3
-BRIEF_SECONDS = 600  # of training. A run that lasts longer between its faults is getting on
+BRIEF_SECONDS = 600  # of training. A run that lasts longer between its faults is making real progress
 BRIEF_ATTEMPTS_PER_FAILURE = 3  # of recovery.max_failures
 MAX_REPEATS_ON_A_GUESS = 10  # of one fault. A command that never resumes may look as if it made progress each time
 
 _REASONS = {"error": "error", "crashed": "crashed", "killed": "killed", "hung": "hung", "peer": "node_failure"}
-# Preemptions and signals are no fault of the run, so they never use up its budget.
+# Preemptions and signals are no fault of the run, so they never count towards recovery.max_failures.
 _FAULTS = {*_REASONS.values(), "time_limit", "lost", None}
 
 
@@ -30,8 +30,8 @@ class Evidence:
     failure: Failure | None = None
     made_progress: bool = False  # whether it saved a later step than it started from
     progress_is_slight: bool = False  # it was brief, and saved only recovery checkpoints
-    progress_is_a_guess: bool = False  # for a command whose checkpoints we have not been shown
-    node_can_be_spared: bool = False  # the failure's node
+    progress_is_a_guess: bool = False  # a command that reports no steps and has no command.checkpoints
+    node_can_be_spared: bool = False  # whether the job could do without the failure's node
     earlier: tuple[Attempt, ...] = ()  # this submission's attempts before this one
     max_failures: int = 5
 
@@ -44,30 +44,34 @@ class Decision(NamedTuple):
 
 
 def decide(evidence: Evidence) -> Decision:
-    decision = _ignoring_the_budget(evidence)
+    decision = _decide_without_limits(evidence)
     if decision.action in ("restart", "requeue") and decision.reason in _FAULTS and (why := _why_give_up(evidence)):
         return Decision("fail", decision.reason, f"{why} (recovery.max_failures)")
     return decision
 
 
 def is_brief(seconds: Mapping[str, float]) -> bool:
+    """Whether an attempt with these times by phase has trained only briefly."""
     return seconds.get("data", 0.0) + seconds.get("compute", 0.0) < BRIEF_SECONDS
 
 
 def _why_give_up(evidence: Evidence) -> str | None:
-    """Survivors save after each fault, so a run that crawls from one fault to the next needs a limit of its own."""
+    """The reason to stop retrying, or None.
+
+    Survivors save after each fault, so every attempt may gain a step. Quick faults therefore have a limit of their own.
+    """
     fruitless = 1 + fruitless_attempts(evidence.earlier)
     if not evidence.made_progress and fruitless >= evidence.max_failures:
         return f"{fruitless} attempts in a row saved nothing new"
-    crawling = takewhile(_has_crawled, reversed(evidence.earlier))
-    faults = 1 + sum(attempt.reason in _FAULTS for attempt in crawling)
-    is_crawling = evidence.progress_is_slight or not evidence.made_progress
-    if is_crawling and faults >= BRIEF_ATTEMPTS_PER_FAILURE * evidence.max_failures:
+    streak = takewhile(_gained_little, reversed(evidence.earlier))
+    faults = 1 + sum(attempt.reason in _FAULTS for attempt in streak)
+    gained_little = evidence.progress_is_slight or not evidence.made_progress
+    if gained_little and faults >= BRIEF_ATTEMPTS_PER_FAILURE * evidence.max_failures:
         return f"{faults} faults came in quick succession, with no regular checkpoint between them"
     return None
 
 
-def _has_crawled(attempt: Attempt) -> bool:
+def _gained_little(attempt: Attempt) -> bool:
     return not attempt.made_progress or (attempt.only_for_recovery and is_brief(attempt.seconds))
 
 
@@ -80,7 +84,7 @@ def _since_progress(attempts: tuple[Attempt, ...]) -> tuple[Attempt, ...]:
     return tuple(takewhile(lambda attempt: not attempt.made_progress, reversed(attempts)))
 
 
-def _ignoring_the_budget(evidence: Evidence) -> Decision:
+def _decide_without_limits(evidence: Evidence) -> Decision:
     cause = evidence.notice.cause if evidence.notice else None
     if evidence.completed:
         return Decision("finish", "completed")
@@ -97,7 +101,7 @@ def _ignoring_the_budget(evidence: Evidence) -> Decision:
         return _after_failure(evidence, evidence.failure)
     if evidence.notice and evidence.warned:
         return Decision("requeue", "time_limit")
-    # Someone signalled the ranks alone. An allocation that the scheduler leaves us is worth keeping.
+    # Someone signalled the ranks alone. If the job still has its allocation, they start again in it.
     return Decision("restart" if evidence.notice and evidence.supervised else "stop", "signal")
 
 
@@ -126,6 +130,7 @@ def _after_failure(evidence: Evidence, failure: Failure) -> Decision:
 
 
 def _same_crashes(evidence: Evidence, failure: Failure) -> list[Failure]:
+    """The earlier crashes that this one repeats."""
     if failure.kind != "crashed" or (failure.step is None and evidence.made_progress):
         return []
     # An error during start-up has no step, so it is the same only while the run has not moved on.
@@ -136,6 +141,6 @@ def _same_crashes(evidence: Evidence, failure: Failure) -> list[Failure]:
 
 
 def _fingerprint(failure: Failure) -> tuple[int | None, str]:
-    """Addresses, ids and amounts of free memory differ from one time to the next; the type and the words do not."""
-    words = (word for word in failure.message.partition("\n")[0].split() if not any(map(str.isdigit, word)))
+    """What makes two failures the same: the step, and the message without its addresses, ids and amounts."""
+    words = (word for word in failure.first_line.split() if not any(map(str.isdigit, word)))
     return failure.step, " ".join(words)

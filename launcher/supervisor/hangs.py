@@ -6,7 +6,7 @@ MAX_NAMED = 4
 
 
 def describe_hang(summary: str, events: list[RankEvent], ranks: int) -> Failure:
-    """A rank that waits in a collective is a victim. One that is anywhere else, or gives no answer, is the cause."""
+    """Names the ranks that caused a hang: those that are not waiting in a collective, or give no answer."""
     answers = {event.rank: event for event in events if isinstance(event, Stalled)}
     stragglers = [rank for rank in range(ranks) if rank not in answers or not answers[rank].waits_for_others]
     if not answers or not stragglers or len(stragglers) == ranks > 1:

@@ -35,7 +35,7 @@ AWAITED = {*STOP_SIGNALS, DUMP_STACKS, LISTENING, _PARENT_DIED, signal.SIGCHLD}
 
 
 class Keeper:
-    """Its process must have blocked its signals: see `hold_signals`."""
+    """Starts one rank and records how it ends. Call `hold_signals` first, since it waits for blocked signals."""
 
     def __init__(self, program: Program, rank: int, node: str) -> None:
         self.program, self.rank, self.node = program, rank, node
@@ -95,7 +95,7 @@ class Keeper:
         return None
 
     def _handle(self, info: signal.struct_siginfo, child: int) -> bool:
-        """Returns whether there is still a parent to work for."""
+        """Acts on one signal. Returns False if that says that the keeper's parent has died."""
         if info.si_signo == LISTENING:
             self.listeners.add(info.si_pid)
             send(self.received, {info.si_pid})
@@ -128,7 +128,7 @@ class Keeper:
 
     def _record(self, event: RankEvent) -> None:
         expected = os.environ.get(protocol.RUN_ID)
-        if not expected or expected == self.run.identity():  # or another run has taken this one's place
+        if not expected or expected == self.run.identity():  # otherwise another run has replaced this one
             record_event(self.events, event)
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import subprocess
 import threading
 import time
@@ -18,13 +17,14 @@ from launcher.config.secrets import without_secrets
 from launcher.runs.deliveries import logger_folders, read_delivery, write_delivery
 from launcher.runs.directory import Run
 from launcher.runs.protocol import Action
+from launcher.supervisor.processes import kill_group
 from launcher.supervisor.program import python_module
 from launcher.supervisor.states import FINAL_STATES
 
-LAST_SECONDS = 30.0  # that they get to catch up, once the ranks have left
+LAST_SECONDS = 30.0  # for the loggers to catch up, once the ranks have left
 
 # SLURM may signal every process of a job. A logger goes on until it is told that the ranks have saved.
-_DEAF = ("bash", "-c", 'trap "" TERM INT HUP USR1 USR2; exec "$@"', "bash")
+_IGNORING_SIGNALS = ("bash", "-c", 'trap "" TERM INT HUP USR1 USR2; exec "$@"', "bash")
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Loggers:
                 log.warning("The logger %s could not be started: %s", folder.name, error)
 
     def close(self, action: Action | None, seconds: float | None = LAST_SECONDS) -> None:
-        """`action` is that of the last attempt."""
+        """Tells the loggers how the last attempt ended, gives them `seconds` to catch up, and then kills them."""
         for process in self._processes:
             process.tell(FINAL_STATES.get(action, "stopped"))
         deadline = None if seconds is None else time.monotonic() + seconds
@@ -60,7 +60,7 @@ class _LoggerProcess:
         self._folder, self._log = folder, run.logs / f"logger-{folder.name}.log"
         folder.mkdir(parents=True, exist_ok=True)
         self._process = subprocess.Popen(
-            [*_DEAF, *logger_command(entry, run.code()), run.path, folder],
+            [*_IGNORING_SIGNALS, *logger_command(entry, run.code()), run.path, folder],
             env=os.environ | search_path(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -72,8 +72,8 @@ class _LoggerProcess:
 
     def tell(self, state: str) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError), self._process.stdin as orders:
-            orders.write(f"{state}\n".encode())
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(f"{state}\n".encode())
 
     def wait(self, deadline: float | None) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -81,9 +81,7 @@ class _LoggerProcess:
 
     def end(self) -> None:
         code = self._process.poll()
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        kill_group(self._process)
         self._relay.join(1)  # something that it has started may still hold the pipe
         if code != 0 and not (delivery := read_delivery(self._folder)).error:
             why = "it was too slow, and was ended" if code is None else f"it exited with code {code}"

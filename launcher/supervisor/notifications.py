@@ -1,11 +1,9 @@
-"""Tells the user that a run has come to an end. A notice that fails changes nothing else."""
+"""Tells the user that a run has ended, by mail or by a command. A failure to do so changes nothing else."""
 
 import logging
 import os
-import signal
 import subprocess
 import tempfile
-from contextlib import suppress
 
 from launcher.config.schema import Notify
 from launcher.config.secrets import without_secrets
@@ -14,6 +12,7 @@ from launcher.runs.directory import Run
 from launcher.runs.protocol import Failure
 from launcher.supervisor.allocation import Allocation
 from launcher.supervisor.decision import Decision
+from launcher.supervisor.processes import kill_group
 from launcher.supervisor.states import FINAL_STATES
 
 COMMAND_SECONDS = 60
@@ -24,7 +23,7 @@ log = logging.getLogger(__name__)
 def notify(
     run: Run, wanted: Notify, decision: Decision, failure: Failure | None, allocation: Allocation | None
 ) -> None:
-    """Not for a run that will come back by itself, nor for one that someone has stopped."""
+    """Sends what `wanted` asks for, unless the run will come back by itself or someone has stopped it."""
     could_not_requeue = decision.action == "stop" and decision.note is not None
     if decision.action not in ("finish", "fail") and not could_not_requeue:
         return
@@ -32,7 +31,7 @@ def notify(
         allocation.mail_at_end(wanted.mail)
     if wanted.command:
         state = FINAL_STATES[decision.action]
-        why = failure.message.partition("\n")[0] if failure else decision.note
+        why = failure.first_line if failure else decision.note
         text = f"{run.name} has {state}" + (f": {why}" if why else ".")
         variables = {protocol.NOTICE_RUN: str(run.path), protocol.NOTICE_STATE: state}
         variables[protocol.NOTICE_TEXT] = without_secrets(text).replace("\0", "")[:1000]
@@ -56,9 +55,7 @@ def _call(run: Run, line: str, variables: dict[str, str]) -> None:
         try:
             outcome = f"exited with code {process.wait(COMMAND_SECONDS)}"
         except subprocess.TimeoutExpired:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            kill_group(process)
             outcome = f"was ended after {COMMAND_SECONDS} s"
         output.seek(0)
         printed = output.read(2**16).decode(errors="replace")

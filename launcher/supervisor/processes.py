@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import signal
 import socket
+import subprocess
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,7 +19,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Identity(NamedTuple):
-    """Names a process for good: ids are reused, so it has the start time too."""
+    """Tells a process from all others. Ids are reused, so it has the start time too."""
 
     host: str
     pid: int
@@ -47,6 +49,13 @@ def signal_descendants(pid: int, number: int) -> None:
                 process.send_signal(number)
 
 
+def kill_group(leader: subprocess.Popen[bytes]) -> None:
+    """Kills a process that was started in a new session, with all that it has started, and waits for it."""
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
+
+
 def kill_marked(variable: str, value: str) -> None:
     """Ends the processes that were started with this in their environment, whoever their parent is now."""
     for process in psutil.process_iter():
@@ -65,13 +74,13 @@ def dump_stacks(rank_pid: int) -> None:
     One that is stopped stays so, or it would finish steps after the others have saved.
     """
     with suppress(psutil.Error):
-        family = [rank := psutil.Process(rank_pid), *rank.children(recursive=True)]
-        for process in family:
+        tree = [rank := psutil.Process(rank_pid), *rank.children(recursive=True)]
+        for process in tree:
             with suppress(psutil.Error, OSError):
                 name = "the rank" if process is rank else "its worker"
                 os.write(2, f"Stacks of {name} (process {process.pid}):\n".encode())
                 process.send_signal(DUMP_STACKS)
-            time.sleep(DUMP_SECONDS / len(family))
+            time.sleep(DUMP_SECONDS / len(tree))
 
 
 def is_stopped(pid: int) -> bool:

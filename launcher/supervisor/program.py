@@ -25,9 +25,17 @@ class Script(msgspec.Struct, frozen=True):
     values: dict[str, str]  # of the swept placeholders
     python: str | None = None  # a shell command line to put in place of a first word `python`
 
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
 
 class Program(msgspec.Struct, frozen=True):
-    """Without `script`, it speaks the protocol: it says when it listens, reports progress and records its end."""
+    """The command of each rank.
+
+    Without `script`, it is launcher's own and follows runs/protocol.py: it says when it handles signals, reports its
+    progress and records its end.
+    """
 
     command: tuple[str, ...]
     script: Script | None = None
@@ -57,6 +65,6 @@ def through_shell(line: str) -> tuple[str, ...]:
 
 
 def python_module(*words: str, python: str | None = None) -> Program:
-    """`python` is a shell command line, such as a container's. By default it is this Python."""
+    """The program `python -m WORDS`. `python` is a shell command line, such as a container's; by default this one."""
     start = (sys.executable,) if python is None else through_shell(python)
     return Program((*start, "-P", "-u", "-m", *words))  # -P keeps the working directory from hiding modules

@@ -39,8 +39,9 @@ class ScriptKeeper(Keeper):
         self.script, self.place = script, place
         self.events = self.run.keeper_file(self.attempt, place.rank)
         self.notice = signal.Signals[script.notice] if script.notice else None
+        self.first_rank = place.rank * (script.ranks_per_node if script.per_node else 1)
         self.is_stopping = False
-        self.told: set[int] = set()
+        self.told: set[int] = set()  # the processes that have had the notice
 
     def _prepare_rank(self) -> Sequence[str]:
         is_scheduled = protocol.RANK not in os.environ
@@ -60,7 +61,7 @@ class ScriptKeeper(Keeper):
         return words_for(self.program.command, self.script, self.run, self.place)
 
     def _wait_for(self, child: int) -> int | None:
-        """After a notice it also waits for the orphans: a wrapper may die of it while the script below is saving."""
+        """Waits for the command, and after a notice for its orphans too: a wrapper may die while its script saves."""
         code = super()._wait_for(child)
         if code is not None and (late := signal.sigtimedwait(STOP_SIGNALS, LATE_SIGNAL_SECONDS)):
             self._handle(late, child)
@@ -72,7 +73,7 @@ class ScriptKeeper(Keeper):
         return code
 
     def _pass_on(self, number: int, child: int) -> None:
-        """A `Session` gets the signal itself, past whatever has started it."""
+        """Signals a `Session` directly. Any other command gets its notice, or is killed if it takes none."""
         self.listeners = set(filter(psutil.pid_exists, self.listeners))
         if self.listeners:
             self.is_stopping = True
@@ -85,7 +86,7 @@ class ScriptKeeper(Keeper):
             processes.signal_descendants(os.getpid(), signal.SIGKILL)
 
     def _give_notice(self) -> None:
-        """Once to each process that we are the parent of, and past shells. Loader workers must live on for the save."""
+        """Signals our children and the commands of shells, once each. Loader workers are spared for the save."""
         if self.listeners or self.notice is None:
             return
         pids = {pid for child in self._children() for pid in _with_its_commands(child)} - self.told
@@ -96,12 +97,12 @@ class ScriptKeeper(Keeper):
         return [child for child in psutil.Process().children() if child.pid != self.cleaner]
 
     def _dump_stacks(self, pids: set[int]) -> None:
-        """Only a `Session` takes that signal for such a request."""
+        """Asks only a `Session` for its stacks, since that signal means something else to other scripts."""
         super()._dump_stacks(self.listeners)
 
     def _conclude(self, code: int) -> int:
         # What a Session has recorded wins over the exit code, which may be that of torchrun.
-        ranks = {0, self.rank * (self.script.ranks_per_node if self.script.per_node else 1)}
+        ranks = {0, self.first_rank}
         said = {type(event) for rank in ranks for event in read_events(self.run.rank_file(self.attempt, rank))}
         if Stopped in said:
             finished = False
@@ -116,16 +117,14 @@ class ScriptKeeper(Keeper):
 
     def _fail(self, code: int) -> int:
         text = self.output.read(nccl.OUTPUT_BYTES)
-        output, rank = _last_lines(text[-OUTPUT_BYTES:]), self.rank
-        if self.script.per_node:
-            rank *= self.script.ranks_per_node
-            if cause := _TORCHRUN_CAUSE.search(output):
-                rank, code = int(cause["rank"]), int(cause["code"])
+        output, rank = _last_lines(text[-OUTPUT_BYTES:]), self.first_rank
+        if self.script.per_node and (cause := _TORCHRUN_CAUSE.search(output)):
+            rank, code = int(cause["rank"]), int(cause["code"])
         kind, message = describe_exit(code)
         if kind == "crashed":
             error = _last_error(output)
             message = f"The command exited with code {code}" + (f": {error[:500]}" if error else ".")
-            if self.script.nodes * self.script.ranks_per_node > 1 and is_lost_peer(error):
+            if self.script.ranks > 1 and is_lost_peer(error):
                 kind = "peer"
         hardware = kind == "killed" or bool(HARDWARE.search(message))
         if abort := nccl.explain_abort(code, text):
@@ -143,7 +142,7 @@ def _last_error(output: str) -> str:
 
 
 def _with_its_commands(process: psutil.Process) -> set[int]:
-    """A shell passes no signal on. `tee` is spared, since the script may still write to it."""
+    """A process, and for a shell its commands, since it passes no signal on. `tee` is spared for the last output."""
     with suppress(psutil.Error):
         if process.name() == "tee":
             return set()
@@ -153,6 +152,6 @@ def _with_its_commands(process: psutil.Process) -> set[int]:
 
 
 def _last_lines(text: str) -> str:
-    """As a terminal would have left them: without colours, and with only the last state of a progress bar."""
+    """The end of the output as a terminal would show it: without colours, and with only a progress bar's last state."""
     plain = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", text).rstrip()
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in plain.split("\n")[-OUTPUT_LINES:])

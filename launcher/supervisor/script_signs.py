@@ -29,6 +29,7 @@ class ScriptSigns:
 
     @property
     def is_a_guess(self) -> bool:
+        """Whether progress has to be guessed: the command reports no steps, and has not said where it saves."""
         return self.command.checkpoints is None and read_progress(self.run, self.attempt) is None
 
     def has_saved(self) -> bool:

@@ -10,7 +10,7 @@ from launcher.runs.directory import Run
 from launcher.supervisor.program import Script, through_shell
 
 # With --per-node these are for the command's own launcher to set.
-_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", protocol.RANK, protocol.RANKS)
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", protocol.RANK, protocol.RANKS)
 
 
 class Place(NamedTuple):
@@ -28,7 +28,7 @@ def words_for(command: tuple[str, ...], script: Script, run: Run, place: Place) 
         "code": run.code(),
         "nodes": script.nodes,
         "node_rank": place.node_rank,
-        "ranks": script.nodes * script.ranks_per_node,
+        "ranks": script.ranks,
         "ranks_per_node": script.ranks_per_node,
         "master_addr": os.environ["MASTER_ADDR"],
         "master_port": os.environ["MASTER_PORT"],
@@ -52,18 +52,17 @@ def set_variables(script: Script, run: Run, attempt: int, place: Place) -> None:
         "GROUP_WORLD_SIZE": script.nodes,
     }
     if script.per_node:
-        for name in _OF_A_RANK:
+        for name in _RANK_VARIABLES:
             os.environ.pop(name, None)
     else:
-        ranks = script.nodes * script.ranks_per_node
         variables |= {
             "RANK": place.rank,
             "LOCAL_RANK": place.local_rank,
-            "WORLD_SIZE": ranks,
+            "WORLD_SIZE": script.ranks,
             "LOCAL_WORLD_SIZE": script.ranks_per_node,
             "ROLE_NAME": "default",
             "ROLE_RANK": place.rank,
-            "ROLE_WORLD_SIZE": ranks,
+            "ROLE_WORLD_SIZE": script.ranks,
             "TORCHELASTIC_RUN_ID": run.identity(),
             "TORCHELASTIC_RESTART_COUNT": attempt - 1,
             "TORCHELASTIC_MAX_RESTARTS": 0,

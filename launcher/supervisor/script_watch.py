@@ -30,7 +30,7 @@ class ScriptWatch(Watch):
         if not self.is_in_charge():
             return
         self.heartbeat.beat()
-        if time.monotonic() > self.next_search and not self.is_stopping:  # so that it is known if our own node dies
+        if time.monotonic() > self.next_search and not self.is_stopping:  # recorded now, in case this node dies
             self.next_search = time.monotonic() + SEARCH_SECONDS
             self.attempt.note_progress()
 
@@ -40,7 +40,7 @@ class ScriptWatch(Watch):
         self._kill_within(0 if self.has_hung else seconds)
 
     def _seconds_to_save(self) -> float:
-        """A command may take no notice. A scheduler sets its own limit."""
+        """How long a command gets to leave after its notice. Under a scheduler, that sets the limit."""
         if self.attempt.allocation or read_progress(self.run, self.attempt.number):
             return math.inf
         return to_seconds(self.command.save_timeout)
@@ -50,17 +50,17 @@ class ScriptWatch(Watch):
         return have_exited or any(isinstance(event, Stopped) for event in events)
 
     def _stamp(self) -> object:
-        """Read seldom, since it may open a file for every rank."""
+        """The command's latest sign of life. It is read seldom, since that may open a file for every rank."""
         if self.command.watch and time.monotonic() >= self.next_stamp:
             self.next_stamp = time.monotonic() + self.hang_seconds / 20
             self.last_stamp = self.signs.stamp()
         return self.last_stamp
 
-    def _is_silent(self) -> bool:
+    def _shows_no_progress(self) -> bool:
         return self.command.watch is not None and self.watchdog.has_tripped()
 
     def _ask_for_stacks(self) -> None:
-        """That signal means something else to a script."""
+        """Does nothing, since that signal means something else to a script."""
 
     def _describe_hang(self) -> Failure:
         what = "No output" if self.command.watch == "output" else f"No change to {self.command.watch}"

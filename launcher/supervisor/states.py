@@ -24,7 +24,7 @@ FINAL_STATES: dict[str | None, State] = {
 
 
 def last_attempt(history: History) -> Attempt | None:
-    """Of the latest submission."""
+    """The last attempt of the latest submission, if that has had one."""
     attempts = history.attempts
     return attempts[-1] if attempts and attempts[-1].submission == history.submissions[-1].number else None
 
@@ -35,7 +35,7 @@ def awaits_start(history: History) -> bool:
 
 
 def recorded_state(history: History) -> Finding | None:
-    """None if the records leave it open."""
+    """The state that the run's own records give, or None if they leave it open."""
     if not history.submissions:
         return "stopped", "never started"
     attempt = last_attempt(history)
@@ -48,7 +48,7 @@ def recorded_state(history: History) -> Finding | None:
 
 
 def state_as_copy(run: Run, history: History) -> Finding | None:
-    """For a copy of a live run, whose records name the original's job and processes."""
+    """`stopped` for a copy of a live run, whose records name the original's job and processes. Otherwise None."""
     submission = history.submissions[-1]
     # The first release recorded only the log, which is in the slurm/ folder of the run or of its sweep.
     original = submission.path or (submission.log and os.path.dirname(os.path.dirname(submission.log)))
@@ -62,14 +62,14 @@ def state_as_copy(run: Run, history: History) -> Finding | None:
 
 
 def state_by_process(run: Run, history: History) -> Finding:
-    """For a submission that no scheduler holds."""
+    """The state of a submission that has no job, by whether its process lives."""
     if process_is_alive(run, history.submissions[-1]):
         return "pending" if awaits_start(history) else "running", None
     return state_when_gone(history)
 
 
 def state_when_gone(history: History) -> Finding:
-    """For a submission whose processes have ended without recording it."""
+    """The state of a submission whose processes have ended without recording it."""
     attempt = last_attempt(history)
     if history.submissions[-1].cancelled or (attempt and attempt.reason == "cancelled"):
         return "cancelled", None

@@ -31,7 +31,7 @@ class Status:
 
     @property
     def state_for_people(self) -> str:
-        """Programs see `running` for a suspended run, since they take any state that is new to them for an end."""
+        """The state, or `suspended`. Programs get `running` for that, since they take an unknown state for an end."""
         return "suspended" if self.is_suspended else self.state
 
     @property
@@ -47,7 +47,7 @@ class Status:
 
     @property
     def has_steps(self) -> bool:
-        """A command need not report any."""
+        """Whether the run counts steps, which a command need not do."""
         if self.history.attempts:
             return self.time.has_steps
         with suppress(UserError):  # one run of a newer format must not spoil the list of all
@@ -93,7 +93,7 @@ class Status:
 
     @property
     def failure(self) -> Failure | None:
-        """The most recent one, even if the run has recovered from it."""
+        """The most recent failure, even if the run has recovered from it."""
         return next((attempt.failure for attempt in reversed(self.history.attempts) if attempt.failure), None)
 
     @cached_property
@@ -126,7 +126,7 @@ class Status:
         return lost[::-1]
 
     def reason_for(self, attempt: Attempt) -> str | None:
-        """None for the attempt that is running."""
+        """Why an attempt ended, or None for the one that is running."""
         if attempt.reason or self._is_running(attempt):
             return attempt.reason
         if attempt.failure and attempt.failure.kind != "peer":

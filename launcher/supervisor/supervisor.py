@@ -92,14 +92,15 @@ class Supervisor:
         return attempt.close(bool(self.signals), failure)
 
     def has_its_run(self) -> bool:
+        """Whether the directory still holds the run that this supervisor was started for."""
         return self.run.identity() == self.identity and (self.run.path / "config.json").exists()
 
     def _is_in_charge(self) -> bool:
-        """On a node that the scheduler has lost, we may live on while the job starts again elsewhere."""
+        """Whether no other supervisor has taken over, as one does when the scheduler has lost this node."""
         return self.has_its_run() and not self.run.attempt_file(self.attempt_number + 1).exists()
 
     def _pass_warning_on(self) -> None:
-        """A scheduler may have been told to warn the batch script alone."""
+        """Sends the time limit's warning to the ranks, since a site may warn the batch script alone."""
         self.is_warned = True
         for process in self.processes:
             process.send_signal(TIME_LIMIT_WARNING)
@@ -125,12 +126,12 @@ class Supervisor:
 
 
 def _free_port() -> int:
-    """A new one for each attempt, since the last one's may still be taken."""
+    """A port for MASTER_PORT. Each attempt gets a new one, since the last one may still be taken."""
     with socket.socket() as probe:
         probe.bind(("", 0))
         return probe.getsockname()[1]
 
 
 def with_threads(environment: dict[str, str], threads: int) -> dict[str, str]:
-    """The ranks' whole environment. Left to itself, every rank would start a thread per core of the node."""
+    """The ranks' whole environment, with OMP_NUM_THREADS. Without it, each rank would start a thread per core."""
     return {"OMP_NUM_THREADS": str(max(1, threads)), **os.environ, **environment}

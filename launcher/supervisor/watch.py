@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 class Watch:
-    """For ranks that speak the protocol. `signals` grows as the supervisor receives them."""
+    """Watches a Job's ranks. `signals` grows as the supervisor receives them."""
 
     def __init__(self, attempt: OpenAttempt, signals: list[int], is_in_charge: Callable[[], bool]) -> None:
         self.attempt, self.run, self.signals, self.is_in_charge = attempt, attempt.run, signals, is_in_charge
@@ -52,7 +52,7 @@ class Watch:
         self.fault_time: float | None = None
 
     def wait(self, processes: list[Process]) -> Failure | None:
-        """Returns a failure that the ranks could not record."""
+        """Waits for the ranks to end, or for the time to kill them. Returns a failure that they could not record."""
         self.processes, next_look = processes, 0.0
         while any(process.poll() is None for process in processes) and time.monotonic() < self.deadline:
             time.sleep(POLL_SECONDS)
@@ -92,13 +92,13 @@ class Watch:
             self._end_after_fault(events)
         elif self._work_is_saved(events):
             self._kill_within(EXIT_SECONDS)
-        elif self._is_silent() and not self._is_in_the_debugger():
+        elif self._shows_no_progress() and not self._is_in_the_debugger():
             self.has_hung = True
             self._ask_for_stacks()
             self._end_after_fault(events)
 
     def _end_after_fault(self, events: list[RankEvent]) -> None:
-        """The survivors get to save first."""
+        """Records `Aborting`, which tells the survivors to save, and has them killed once they have done so."""
         if self.fault_time is None:
             self.fault_time = time.monotonic()
             record_event(self.run.attempt_file(self.attempt.number), Aborting())
@@ -109,6 +109,7 @@ class Watch:
         self._kill_within(0 if is_explained else REPORT_SECONDS)
 
     def _seconds_to_rescue(self, events: list[RankEvent]) -> float:
+        """How long after the fault the survivors may still take, by how far they have got."""
         rescues = [event for event in events if isinstance(event, Rescued) and event.is_final]
         if any(each.why_not is None for each in rescues):
             return 0
@@ -127,7 +128,7 @@ class Watch:
     def _stamp(self) -> object:
         return last_beat(self.run)
 
-    def _is_silent(self) -> bool:
+    def _shows_no_progress(self) -> bool:
         return self.watchdog.has_tripped(starting=not self.run.progress_file(self.attempt.number).exists())
 
     def _is_in_the_debugger(self) -> bool:

@@ -39,7 +39,7 @@ class Best:
         return {"goal": list(self.goal), "step": self.step, "value": self._value}
 
     def restore(self, saved: Mapping[str, Any], run: Run) -> None:
-        """After a change of checkpoint.best, or without the file, it chooses among the checkpoints that are left."""
+        """Takes the saved best step. If checkpoint.best has changed or that file is gone, it chooses anew."""
         best, steps = saved.get("best", {}), run.checkpoint_steps()
         if best.get("goal") == list(self.goal) and best["step"] in (None, *steps):
             self.step, self._value = best["step"], best["value"]

@@ -1,4 +1,4 @@
-"""One pass over a loader, which a later attempt can take up at any batch."""
+"""One pass over a loader, which a later attempt can resume at any batch."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,12 +10,12 @@ from launcher.session.script.random_state import generators_of, get_random_state
 
 
 class Epoch:
-    """A loader with `state_dict()` keeps its own place. Any other is started as it was, and read up to that place."""
+    """Keeps the place in a loader: by its `state_dict()`, or else by starting it as before and reading up to there."""
 
     def __init__(self, number: int, generators: Mapping[str, Any]) -> None:
         self.number, self.batches_done = number, 0
         self.loader: Any = None
-        self.gave_other_batches = False  # than the attempt that it goes on from
+        self.gave_other_batches = False  # whether the first batch differs from the one in the checkpoint
         self.generators = dict(generators)  # the script's, and once it has started the loader's
         self._random_at_top = get_random_state(generators)  # for the script's lines above its inner loop
         self._random_at_start: dict[str, Any] = {}
@@ -27,7 +27,7 @@ class Epoch:
         self._random_at_start = get_random_state(self.generators)
         return iter(loader)
 
-    def take_up(self, loader: Any, saved: Mapping[str, Any], on_batch: Callable[[], None]) -> Iterator[Any]:
+    def resume(self, loader: Any, saved: Mapping[str, Any], on_batch: Callable[[], None]) -> Iterator[Any]:
         """As `start`, but past the batches that were done. It leaves the random state to the caller."""
         if is_stateful(loader) and saved["loader"] is not None:
             loader.load_state_dict(saved["loader"])

@@ -75,7 +75,7 @@ class StepLoop(_Loop):
 
 
 class EpochLoop(_Loop):
-    """It saves only inside an epoch's batches and at its very end, so there is one way to resume."""
+    """Runs `session.epochs()`. It saves only among an epoch's batches and at the loop's end, so resuming is simple."""
 
     def __init__(self, state: SessionState, total: int | None) -> None:
         super().__init__(state, "epochs")
@@ -135,7 +135,7 @@ class EpochLoop(_Loop):
         if not self._was_saved_at_its_end:
             state.restore_again()  # the lines above the inner loop have just run a second time
         if state.saved_epoch:
-            batches = epoch.take_up(loader, state.saved_epoch, rank.progress.tick)
+            batches = epoch.resume(loader, state.saved_epoch, rank.progress.tick)
             self._restore_random_state(epoch.generators)
         else:
             batches = epoch.start(loader)

@@ -55,7 +55,7 @@ def means_of(ranks: Iterable[dict[int, Sums]]) -> dict[int, dict[str, float]]:
 
 
 def _number(name: str, value: Any) -> Any:
-    """A tensor on a GPU stays there, since reading it would make the host wait."""
+    """Checks that a value is one number. A GPU's tensor stays there, since reading it would make the host wait."""
     if name == "step" or not isinstance(name, str):
         raise UserError(f"{name!r} cannot name a logged value. Use any text but 'step', which every line has already.")
     if isinstance(value, torch.Tensor):

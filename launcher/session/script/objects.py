@@ -110,7 +110,7 @@ def with_differences(first: States, differences: States) -> States:
 
 
 def unwrapped(each: Any) -> Any:
-    """Without DDP and torch.compile, so that the keys are the model's own and a later attempt may do without them."""
+    """A model without DDP and torch.compile, so that the keys are its own and a later attempt may do without them."""
     while isinstance(each, nn.Module):
         if isinstance(each, DistributedDataParallel | nn.DataParallel):
             each = each.module

@@ -94,7 +94,7 @@ class Peers(World):
         return values
 
     def gather_tensors_on_first(self, state: Any) -> list[Any]:
-        """Plain pickling fails on tensors of the rarer types, such as NumPy's random state."""
+        """As `gather_on_first`, through torch.save: plain pickling fails on tensors of the rarer types."""
         if self.is_first:
             others = self.gather_on_first(b"")[1:]
             return [state, *(torch.load(io.BytesIO(data), weights_only=True) for data in others)]
@@ -109,7 +109,7 @@ class Peers(World):
         self.gather(None)
 
     def leave(self) -> None:
-        """Rank 0 may be serving the store, so it waits until the others have no more use for it."""
+        """Ends this rank's use of the store. Rank 0 may be serving it, so that waits for the others."""
         if self._store is None:
             return
         if self.is_first:

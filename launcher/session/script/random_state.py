@@ -11,7 +11,7 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 
 
 def get_random_state(generators: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Of Python, NumPy, torch and the GPUs that this process has used, and of the script's own `generators`."""
+    """The states of Python, NumPy, torch, the GPUs that this process has used, and the script's `generators`."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     return {
         "python": random.getstate(),

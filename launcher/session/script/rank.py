@@ -113,7 +113,7 @@ class ScriptRank:
             )
         self._session.begin(self.step, total_steps, self.step + 1 if self.step else 0)
         if self._unlogged is not None:
-            self._means.sums = self._unlogged  # they include what the script has logged again before its loop
+            self._means.sums = self._unlogged  # which drops what the script has logged again above its loop
         self._state, self._schedule = state, Schedule(self.config, self.step)
         self._lines = LineWriter(self._means, self._session, self.step)
         self.has_begun = True

@@ -10,7 +10,7 @@ MAX_STEPS_PER_VOTE = 32  # in case the steps suddenly become slow
 
 
 class Schedule:
-    """Steps may come in strides, so a thing is due at the first step that has reached its multiple."""
+    """The next steps at which something is due. A loop may skip steps, so it is due at the first at or past them."""
 
     def __init__(self, config: Config, step: int) -> None:
         log = config.log
@@ -20,7 +20,7 @@ class Schedule:
         self.plan(step, 1)
 
     def plan(self, step: int, stride: int) -> None:
-        """After the vote at `step`, at which the ranks have agreed on the steps until the next."""
+        """Sets those steps after the vote at `step`. `stride` is the agreed number of steps until the next vote."""
         self._step, self._time, self._stride = step, time.perf_counter(), stride
         self.next_line = _next_multiple(step, self._log_every)
         self.next_save = _next_multiple(step, self._save_every)

@@ -13,12 +13,12 @@ from launcher.session.script.rank import ScriptRank, State
 
 
 class SessionState:
-    """Making it restores the objects."""
+    """Collects a Session's state for a checkpoint. Making it restores the objects from the newest one."""
 
     def __init__(self, rank: ScriptRank, objects: Objects) -> None:
         self.rank, self.objects, self.buckets = rank, objects, DdpBuckets(objects.given)
         self.saved_loop: dict[str, Any] | None = None  # None for a run that has never saved
-        self.saved_random: dict[str, Any] | None = None  # these two also on another number of ranks
+        self.saved_random: dict[str, Any] | None = None  # these two are None on another number of ranks too
         self.saved_epoch: dict[str, Any] | None = None
         if saved := rank.load():
             if own := rank.own_part(saved):
@@ -30,7 +30,7 @@ class SessionState:
             self.buckets.rehearse(saved["buckets"])
 
     def restore_again(self) -> None:
-        """Undoes what the script has done to the objects since, for it had done that before the save too."""
+        """Restores the objects once more, to undo what the script has repeated on them above its loop."""
         if self.saved_loop:
             self._restore(saved := self.rank.load_again())
             self.objects.restore_modes(saved["modes"])
@@ -52,7 +52,7 @@ class SessionState:
         self.objects.restore(with_differences(saved["objects"], own["objects"] if own else {}), self.rank.checkpoint)
 
     def _check_other_ranks(self, saved: Mapping[str, Any]) -> None:
-        """All ranks get rank 0's objects. That will not do for a place in the data, or for an optimizer's shard."""
+        """Checks a resume on another number of ranks. All get rank 0's objects, which a loader or shard cannot use."""
         before, now, objects = len(saved["ranks"]), self.rank.peers.size, self.objects
         differing = {name for part in saved["ranks"] for name in part["objects"]}
         if bound := sorted({*objects.loaders, *(differing & objects.optimizers.keys())}):

@@ -19,7 +19,7 @@ _RATES_OF_SCHEDULERS = ("base_lrs", "max_lrs", "_last_lr", "eta_min")
 
 class SteeredOptimizer:
     def __init__(self, name: str, optimizer: Optimizer, candidates: Iterable[Any]) -> None:
-        """Its schedulers are among the `candidates`."""
+        """The optimizer's schedulers are looked for among the `candidates`."""
         self.name, self._optimizer = name, _unwrapped(optimizer, "optimizer")
         schedulers = (part for each in candidates for part in _parts_of(_unwrapped(each, "scheduler")))
         self._schedulers = [
@@ -27,7 +27,7 @@ class SteeredOptimizer:
         ]
 
     def settings(self) -> list[str]:
-        """Those that can change."""
+        """The names of the settings that `resume` can change."""
         first = self._optimizer.param_groups[0]
         names = {name for name in STEERABLE if name in first}
         if "initial_lr" in first and not self._schedulers:  # a scheduler that is out of reach would set it back
@@ -39,7 +39,7 @@ class SteeredOptimizer:
         return sorted(names)
 
     def apply(self, settings: Mapping[str, Any], remark: Callable[[str], None]) -> None:
-        """Only what the checkpoint does not have yet, since the script may have moved on from an earlier change."""
+        """Applies the settings that are new since the checkpoint. The script may have moved on from earlier ones."""
         groups = self._optimizer.param_groups
         applied = groups[0].get(_APPLIED, {})
         new = {name: value for name, value in settings.items() if value != applied.get(name)}
@@ -55,7 +55,7 @@ class SteeredOptimizer:
         self._watch([name for name in settings if name != "lr" or not self._schedulers], new, remark)
 
     def _set_rate(self, rate: float) -> None:
-        """The first group's, or its schedule's peak. All the other rates keep their ratio to that."""
+        """Sets the first group's rate, or its schedule's peak. All the other rates keep their ratio to that."""
         groups = self._optimizer.param_groups
         peak = groups[0].get("max_lr", groups[0].get("initial_lr", groups[0]["lr"]))
         peak = next((each.max_lrs[0] for each in self._schedulers if isinstance(each, CyclicLR)), peak)
@@ -71,7 +71,7 @@ class SteeredOptimizer:
             state.update({name: scaled(state[name]) for name in _RATES_OF_SCHEDULERS if name in state})
 
     def _decaying_groups(self) -> list[dict[str, Any]]:
-        """Scripts keep biases and norms in a group without decay, and there they stay."""
+        """The groups that take a new weight decay: not those in which the script keeps biases and norms without one."""
         groups = self._optimizer.param_groups
         has_any = any(group["weight_decay"] for group in groups)
         for group in groups:
@@ -79,7 +79,7 @@ class SteeredOptimizer:
         return [group for group in groups if not group[_WITHOUT_DECAY]]
 
     def _watch(self, names: list[str], new: Collection[str], remark: Callable[[str], None]) -> None:
-        """A script that sets a value itself, at each step or epoch, would undo the change without a word."""
+        """Reports at the next updates if the script sets one of these values itself, which would undo the change."""
         expected = {name: self._optimizer.param_groups[0][name] for name in names}
         untried = set(new)
 
@@ -102,7 +102,7 @@ class SteeredOptimizer:
 
 
 def _unwrapped(each: Any, attribute: str) -> Any:
-    """Accelerate and Fabric wrap what they are given."""
+    """The optimizer or scheduler inside the wrappers of Accelerate and Fabric."""
     while hasattr(each, attribute):
         each = getattr(each, attribute)
     return each
