@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.errors import UserError
-from launcher.runs.directory import RUNS, Run, runs_under
+from launcher.runs.directory import Run, runs_under
+from launcher.runs.finding import RUNS
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.states import recorded_state
 from launcher.supervisor.status import Status

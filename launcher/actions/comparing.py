@@ -13,8 +13,9 @@ from pathlib import Path
 from launcher.actions.run_settings import differing, is_seed, settings_of, shapes_results
 from launcher.errors import UserError, suggestion
 from launcher.runs.changes import Change, read_changes
-from launcher.runs.directory import SWEEP_FILE, Run, gather_runs, locate, read_versioned
+from launcher.runs.directory import SWEEP_FILE, Run, read_versioned
 from launcher.runs.files import Record
+from launcher.runs.finding import gather_runs, locate
 from launcher.runs.results import Goal, Mode, Result, best_and_last, usual_mode, written_names
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.status import Status

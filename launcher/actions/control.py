@@ -5,8 +5,9 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.directory import SWEEP_FILE, find_runs, locate
+from launcher.runs.directory import SWEEP_FILE
 from launcher.runs.disk import disk_use
+from launcher.runs.finding import find_runs, locate
 from launcher.slurm import commands
 from launcher.slurm.status import statuses
 from launcher.supervisor.processes import is_alive
@@ -43,7 +44,7 @@ def cancel_live(found: list[Status]) -> list[Status]:
     for each in live:
         submission = each.history.submissions[-1]
         # The supervisor looks for this file, or rank 0 where there is none. It also settles a race with a requeue.
-        markers.append(each.run.submission_file(submission.number, "cancel"))
+        markers.append(each.run.cancel_mark(submission.number))
         markers[-1].touch()
         here = submission.backend == "external" and submission.host == os.uname().nodename and each.state == "running"
         if here and submission.pid:

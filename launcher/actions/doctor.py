@@ -15,7 +15,8 @@ from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
 from launcher.config.tree import Tree
 from launcher.errors import UserError
-from launcher.runs.directory import RUNS, Run
+from launcher.runs.directory import Run
+from launcher.runs.finding import RUNS
 from launcher.slurm import commands
 from launcher.slurm.site import Finding, describe_site
 from launcher.slurm.status import PatientAsker, statuses

@@ -10,7 +10,7 @@ from launcher.config.overrides import Override
 from launcher.config.schema import Config
 from launcher.config.tree import Origin, Tree
 from launcher.runs import protocol
-from launcher.runs.directory import RUNS
+from launcher.runs.finding import RUNS
 
 
 class Draft(NamedTuple):

@@ -68,7 +68,7 @@ def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | 
     try:
         for planned in plan.runs:
             run = planned.run
-            if run.identity() != identities[run] or run.submission_file(numbers[run], "cancel").exists():
+            if run.identity() != identities[run] or run.cancel_mark(numbers[run]).exists():
                 continue
             if not wait_here(run, numbers[run]):
                 continue
@@ -127,7 +127,7 @@ def _claim_all(plan: Plan, backend: str, undo: ExitStack) -> dict[Run, int]:
         write_config(changes := run.submission_file(number, "config.json"), planned.config)
         undo.callback(changes.unlink)
         if plan.code is not None:
-            undo.callback(shutil.rmtree, target := run.path / f"code-{number:04}", ignore_errors=True)
+            undo.callback(shutil.rmtree, target := run.code_of(number), ignore_errors=True)
             snapshot = _copy_code(plan.code, snapshot, target)
     return numbers
 

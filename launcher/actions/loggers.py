@@ -12,7 +12,7 @@ from launcher.config.overrides import Overrides, parse_overrides
 from launcher.config.secrets import keys_with_secrets, without_secrets
 from launcher.errors import UserError
 from launcher.runs.deliveries import logger_folders, read_delivery
-from launcher.runs.directory import find_runs
+from launcher.runs.finding import find_runs
 from launcher.slurm.status import statuses
 from launcher.supervisor.claims import refuse_if_live
 from launcher.supervisor.loggers import Loggers, logger_command

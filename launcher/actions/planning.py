@@ -23,7 +23,8 @@ from launcher.config.secrets import keys_with_secrets
 from launcher.config.section import dotted
 from launcher.config.validation import absolute
 from launcher.errors import UserError
-from launcher.runs.directory import RUNS, Run, find_runs, is_run, locate
+from launcher.runs.directory import Run, is_run
+from launcher.runs.finding import RUNS, find_runs, locate
 from launcher.runs.results import usual_mode
 from launcher.runs.sources import Sources, job_sources
 from launcher.runs.waits import Wait

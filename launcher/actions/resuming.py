@@ -21,7 +21,8 @@ from launcher.config.schema import Config, Notify
 from launcher.config.section import dotted, leaves
 from launcher.config.stored import read_stored
 from launcher.errors import UserError, suggestion
-from launcher.runs.directory import RUNS, SWEEP_FILE, Run, find_runs, is_run, locate
+from launcher.runs.directory import SWEEP_FILE, Run, is_run
+from launcher.runs.finding import RUNS, find_run, find_runs, locate
 from launcher.runs.waits import LateEvaluation, Wait, read_wait
 from launcher.slurm.status import statuses
 from launcher.supervisor.claims import refuse_if_live
@@ -61,7 +62,7 @@ def plan_branch(
     name: str | Path, step: int, overrides: Overrides, flags: Flags, run_dir: str | Path | None, new_code: bool
 ) -> Plan:
     """Resumes from a chosen step into a new run, and leaves the old one as it is."""
-    parent = Run.find(name)
+    parent = find_run(name)
     if step not in (steps := parent.checkpoint_steps()):
         raise UserError(
             f"--from-step: {parent.path} has no checkpoint of step {step}. {suggestion('', map(str, steps))}"

@@ -15,7 +15,8 @@ from launcher.config.schema import Config
 from launcher.config.tree import Origin, Tree
 from launcher.config.words import module_of, script_index
 from launcher.errors import UserError
-from launcher.runs.directory import RUNS, Run
+from launcher.runs.directory import Run
+from launcher.runs.finding import RUNS
 
 JOB_SECTIONS = ("job", "params", "train", "optimizers", "validation", "callbacks", "scaling")
 _OWN_SECTIONS = ("resources", "slurm", "recovery")  # a swept key of these is ours, even if the command names it too

@@ -18,8 +18,9 @@ def status(
 ) -> None:
     """Show the state of runs."""
     from launcher.cli import views
-    from launcher.runs.directory import RUNS, Run, find_runs, locate, runs_under
+    from launcher.runs.directory import Run, runs_under
     from launcher.runs.disk import DiskUse, disk_use
+    from launcher.runs.finding import RUNS, find_runs, locate
     from launcher.slurm.status import PatientAsker, statuses
 
     ask = PatientAsker()
@@ -58,16 +59,16 @@ def logs(
 ) -> None:
     """Show a rank's output."""
     from launcher.cli import live
-    from launcher.runs.directory import Run
+    from launcher.runs.finding import find_run
 
-    live.print_log(Run.find(run), rank, follow)
+    live.print_log(find_run(run), rank, follow)
 
 
 def cancel(run: RunName) -> None:
     """Save and stop a run or a sweep. `resume` continues it."""
     from launcher.actions.control import cancel_live, is_left_to_save
     from launcher.cli import text
-    from launcher.runs.directory import find_runs, locate
+    from launcher.runs.finding import find_runs, locate
     from launcher.slurm.status import statuses
 
     found = statuses(find_runs(run))

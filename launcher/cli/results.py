@@ -31,7 +31,7 @@ def compare(
     """Show runs best first, with the settings that differ, their best result and their cost."""
     from launcher.actions import comparing
     from launcher.cli import comparison
-    from launcher.runs.directory import gather_runs
+    from launcher.runs.finding import gather_runs
 
     if as_json and as_csv:
         raise UserError("--json and --csv each replace the table. Give one of them.")
@@ -56,7 +56,7 @@ def report(
     """Write one HTML page: a run's curves, previews, attempts and time, or the curves of several together."""
     from launcher.actions import comparing
     from launcher.report.page import default_file, write_report
-    from launcher.runs.directory import gather_runs
+    from launcher.runs.finding import gather_runs
 
     found = comparing.compare(gather_runs(runs), by, _mode(highest, lowest))
     write_report(found, out := out or default_file(runs))
@@ -90,8 +90,8 @@ def clean(
 ) -> None:
     """Remove the old checkpoints of finished runs. The best and the last stay. It shows them first, and asks."""
     from launcher.actions import cleaning
-    from launcher.runs.directory import gather_runs
     from launcher.runs.disk import bytes_freed_by, bytes_in, size
+    from launcher.runs.finding import gather_runs
 
     plans = cleaning.plan_cleaning(gather_runs(runs))
     for plan in plans:

@@ -15,9 +15,9 @@ import jinja2
 from launcher.actions.comparing import Comparison, Row
 from launcher.errors import UserError
 from launcher.report.curves import read_curves
-from launcher.runs.directory import locate
 from launcher.runs.disk import disk_use
 from launcher.runs.files import Record, publishing
+from launcher.runs.finding import locate
 from launcher.runs.goodput import duration
 
 MOST_RUNS_DRAWN = 200

@@ -6,19 +6,17 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.errors import UserError, suggestion
+from launcher.errors import UserError
 from launcher.runs.files import RESERVE, RESERVE_BYTES, Record, publishing, write_json
 
 if TYPE_CHECKING:
     from launcher.config.schema import Config
 
 FORMAT = 2  # the newest that can be read. Only a command's run needs it, so older launchers can open all others
-RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
 COMPILE_CACHE = ".compile-cache"
 
@@ -37,14 +35,6 @@ class Run:
             file.write(f"{uuid.uuid4().hex}\n".encode())
         write_config(path / "config.json", config)
         return run
-
-    @classmethod
-    def find(cls, name: str | Path) -> Run:
-        """The run in a directory, or of that name under runs/."""
-        path = locate(name)
-        if (path / SWEEP_FILE).exists():
-            raise UserError(f"{name} is a sweep. Name one of its runs, such as {find_runs(path)[0].path}.")
-        return find_runs(path)[0]
 
     def make_folders(self) -> None:
         for folder in (self.events, self.checkpoints, self.logs):
@@ -213,39 +203,6 @@ def read_versioned(path: Path) -> Record:
     if version > FORMAT:
         raise UserError(f"{path} has format {version}; this launcher reads up to {FORMAT}. Upgrade launcher.")
     return values
-
-
-def locate(name: str | Path) -> Path:
-    """The folder of a run or a sweep."""
-    for path in (Path(os.path.expanduser(name)), RUNS / name):
-        if (path / "config.json").is_file() or (path / SWEEP_FILE).is_file():
-            return path.resolve()
-    known = [path.name for path in RUNS.glob("*")]
-    hint = suggestion(Path(name).name, known) if known else "Give the path of a run directory."
-    raise UserError(f"There is no run {str(name)!r} here or under {RUNS}/. {hint}")
-
-
-def find_runs(name: str | Path) -> list[Run]:
-    """The named run, or all the runs of the named sweep."""
-    path = locate(name)
-    if (path / SWEEP_FILE).exists():
-        return [Run(path / member) for member in read_versioned(path / SWEEP_FILE)["runs"]]
-    read_versioned(path / "config.json")
-    return [Run(path)]
-
-
-def gather_runs(names: Sequence[str | Path]) -> list[Run]:
-    """Of runs, sweeps and folders of them, each once. What a shell's `SWEEP/*` gives beside the runs is passed over."""
-    runs: list[Run] = []
-    for name in names:
-        path = Path(os.path.expanduser(name)).resolve()
-        if not is_run(path) and (within := runs_under(path)):
-            runs += within
-        elif is_run(path) or not (path.exists() and (path.parent / SWEEP_FILE).exists()):
-            runs += [run for run in find_runs(name) if run.path.exists()]
-    if not runs:
-        raise UserError(f"There are no runs in {', '.join(map(str, names))}. Name a run or a sweep.")
-    return list(dict.fromkeys(runs))
 
 
 def is_run(path: Path | str) -> bool:

@@ -51,7 +51,7 @@ def look(wait: Wait, since: float, ask: Callable[[Sequence[History]], Queue] = a
     unfinished = [status for status in statuses(wait.runs, ask) if status.state != "completed"]
     for status in unfinished:
         if status.state == "failed":
-            why = status.failure.message.partition("\n")[0] if status.failure else status.detail
+            why = status.failure.first_line if status.failure else status.detail
             raise UserError(f"--after: {status.run.path} has failed ({why}). Resume it first, and then this run.")
     stops = [attempt.end_time for status in unfinished if not status.is_live for attempt in status.history.attempts]
     seconds = time.time() - max([since, *stops])
@@ -71,7 +71,7 @@ def wait_here(run: Run, submission: int) -> bool:
     heartbeat = Heartbeat(run, to_seconds(run.config().recovery.hang_timeout))  # for `status` on another host
     try:
         while look(wait, since, ask).unfinished:
-            if run.submission_file(submission, "cancel").exists() or not run.wait_file.exists():
+            if run.cancel_mark(submission).exists() or not run.wait_file.exists():
                 return False
             heartbeat.beat()
             time.sleep(POLL_SECONDS)

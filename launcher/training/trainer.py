@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from launcher.config.durations import to_seconds
 from launcher.errors import UserError
 from launcher.runs.directory import Run
+from launcher.runs.finding import find_run
 from launcher.runs.logs import log_plainly
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE
 from launcher.session.attempt import RankAttempt
@@ -33,7 +34,7 @@ class Trainer:
     """
 
     def __init__(self, run_dir: str | Path) -> None:
-        self.run_dir = Run.find(run_dir).path
+        self.run_dir = find_run(run_dir).path
 
     def __call__(self) -> dict[str, float]:
         run, signals = Run(self.run_dir), StopSignals()

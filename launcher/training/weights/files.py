@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file
 
 from launcher.errors import UserError
-from launcher.runs.directory import Run
+from launcher.runs.finding import find_run
 from launcher.session import checkpoints
 from launcher.training.names import listed
 from launcher.training.weights.parts import WEIGHTS, join_parts
@@ -134,7 +134,7 @@ def _open(name: str | Path) -> tuple[Path, Any]:
             return found, _read(found)
     if path.suffix in _SUFFIXES:
         raise UserError(f"There is no file {path}. Correct the path.")
-    newest, _ = checkpoints.newest_whole(Run.find(name))
+    newest, _ = checkpoints.newest_whole(find_run(name))
     if newest is None:
         raise UserError(f"{name} has no checkpoint yet. Wait for its first one.")
     return newest.resolve(), checkpoints.load(newest, mapped=True)  # finding it has verified it
