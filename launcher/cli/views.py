@@ -114,7 +114,7 @@ def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) ->
         losses = [f"{key} {number(value)}" for key, value in status.metrics.items() if f"/{key}".endswith("/loss")]
         why = status.detail
         if status.state == "failed" and status.failure:
-            why = status.failure.first_line
+            why = status.failure.message.partition("\n")[0]
         goodput = status.time.goodput
         rows.append(
             (
@@ -204,7 +204,7 @@ def failure(status: Status) -> str | None:
     when = "" if found.step is None else f" after step {found.step}"
     title = "Failed" if status.state == "failed" else "The last failure was"
     body = (found.traceback or found.message).rstrip()
-    if found.traceback and found.first_line not in body:
+    if found.traceback and found.message.partition("\n")[0] not in body:
         body += f"\n{found.message}"
     return f"{title}{place}{when}:\n{textwrap.indent(body, '  ')}"
 
