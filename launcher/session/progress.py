@@ -120,6 +120,6 @@ class BeatOnLog(logging.Handler):
         self.has_begun = self.is_in_step = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_news = record.levelno < logging.WARNING and threading.get_ident() == self._thread and not self.is_in_step
-        if is_news or not self.has_begun:
+        is_progress = record.levelno < logging.WARNING and threading.get_ident() == self._thread and not self.is_in_step
+        if is_progress or not self.has_begun:
             self._heartbeat.beat()

@@ -24,7 +24,7 @@ _COLLECTIVES = (
     "/launcher/session/world.py",
     "/launcher/session/rendezvous.py",
     "/launcher/training/step/",
-    "/launcher/training/rescue/deputies.py",
+    "/launcher/training/rescue/savers.py",
 )
 _COMPILERS = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 
@@ -47,7 +47,7 @@ class Sentry(threading.Thread):
             if signal.sigtimedwait({ASK_POSITION}, LOOK_SECONDS):
                 with suppress(OSError):
                     self._answer()
-            self._vouch_for_compiler()
+            self._beat_while_compiling()
 
     def _answer(self) -> None:
         attempt, places = self._attempt, _places_in(threading.main_thread().ident)
@@ -58,7 +58,7 @@ class Sentry(threading.Thread):
         answer.nodes = attempt.nodes
         attempt.record(answer)
 
-    def _vouch_for_compiler(self) -> None:
+    def _beat_while_compiling(self) -> None:
         """Any thread may be the one: on a GPU, autograd's own compiles the backward pass."""
         files = {file for thread in sys._current_frames() for file, _ in _places_in(thread)}
         if not any(file.endswith(_COMPILERS) for file in files):

@@ -104,12 +104,12 @@ class StopSignals:
         if loader_signals := sys.modules.get("torch.utils.data._utils.signal_handling"):
             set_up = loader_signals._set_worker_signal_handlers  # a DataLoader's worker calls this first
 
-            def set_up_deaf() -> None:
+            def set_up_to_outlive_signals() -> None:
                 set_up()
                 for number in _PLAIN_HANDLERS:
                     signal.signal(number, self._note_in_worker)
 
-            vars(loader_signals)["_set_worker_signal_handlers"] = set_up_deaf
+            vars(loader_signals)["_set_worker_signal_handlers"] = set_up_to_outlive_signals
 
     def _note_in_worker(self, number: int, frame: FrameType | None) -> None:
         """SLURM and torchrun send TERM to a script's loader workers too, and their death would break the step."""
@@ -162,7 +162,7 @@ def keeper_has_sent_term() -> bool:
 
 
 @contextmanager
-def starting_deaf_workers() -> Iterator[None]:
+def holding_back_stop_signals() -> Iterator[None]:
     """Holds the stop signals back from the workers forked in here, until they call `ignore_stop_signals`."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from launcher.errors import UserError
-from launcher.session.signals import ignore_stop_signals, starting_deaf_workers
+from launcher.session.signals import holding_back_stop_signals, ignore_stop_signals
 from launcher.training.data.transfer import on_device, pinned
 from launcher.training.torch_internals import kill_workers
 
@@ -44,7 +44,7 @@ def loading(
         generator=torch.Generator(),  # or starting it would draw from the global one
     )
     others = set(multiprocessing.active_children())
-    with starting_deaf_workers():
+    with holding_back_stop_signals():
         iterator = iter(loader)
     own = set(multiprocessing.active_children()) - others
     try:

@@ -25,21 +25,21 @@ class DatasetSettings:
         self._datasets = datasets
         self._watch = Watch(self._holders())
         self._set: dict[str, dict[Any, Any]] = {}  # by holder and name
-        self._is_news = False
+        self._has_changed = False
 
     @contextmanager
     def around_hooks(self) -> Iterator[None]:
-        self._is_news |= bool(self._watch.changes())
+        self._has_changed |= bool(self._watch.changes())
         yield
         if changes := self._watch.changes():
             for (path, name), value in changes.items():
                 self._set.setdefault(path, {})[name] = value
-            self._watch, self._is_news = Watch(self._holders()), True
+            self._watch, self._has_changed = Watch(self._holders()), True
 
     def have_changed(self) -> bool:
         """Since the last call."""
-        is_news, self._is_news = self._is_news | bool(self._watch.changes()), False
-        return is_news
+        has_changed, self._has_changed = self._has_changed | bool(self._watch.changes()), False
+        return has_changed
 
     def generators(self) -> dict[str, Generator]:
         return generators_in(self._holders())

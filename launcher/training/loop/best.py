@@ -7,14 +7,14 @@ from typing import Any
 from launcher.config.schema import Checkpoint
 from launcher.runs.directory import Run
 from launcher.runs.metrics import read_metrics
+from launcher.runs.results import Goal
 from launcher.training.loop.state import LoopState
 
 
 def note_results(state: LoopState, step: int, results: Mapping[str, Any], settings: Checkpoint) -> None:
-    value, sign = results.get(settings.best or ""), 1 if settings.best_mode == "min" else -1
-    if value is None or not math.isfinite(value):
-        return
-    if state.best_value is None or sign * value < sign * state.best_value:
+    goal = Goal(settings.best or "", settings.best_mode)
+    value = results.get(goal.name)
+    if value is not None and math.isfinite(value) and goal.badness(value) < goal.badness(state.best_value):
         state.best_step, state.best_value = step, value
 
 

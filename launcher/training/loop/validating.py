@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from launcher.config.schema import Config
+from launcher.runs.protocol import STOP_SIGNALS, TIME_LIMIT_WARNING
 from launcher.session.rank import RankSession
 from launcher.training.callbacks import Callback, EarlyStopping, result_named
 from launcher.training.model.model import Model
 from launcher.training.validation.bookmark import Bookmark
 from launcher.training.validation.validator import Results, Validator
 
-STOP_REQUESTS = frozenset({"SIGTERM", "SIGINT"})
-ALL_SIGNALS = STOP_REQUESTS | {"SIGUSR2"}  # with the time limit's warning
+ALL_SIGNALS = frozenset(each.name for each in STOP_SIGNALS)
+STOP_REQUESTS = ALL_SIGNALS - {TIME_LIMIT_WARNING.name}
 
 
 def validate(

@@ -10,14 +10,14 @@ from launcher.session.plain_state import as_plain, converted
 from launcher.training.job import Progress
 from launcher.training.loop.state import LoopState
 from launcher.training.model.rank_state import differences_among
-from launcher.training.rescue.deputies import Note
 from launcher.training.rescue.packing import LARGE_BYTES, Fingerprint, Torn, fingerprint, unpack
+from launcher.training.rescue.savers import Note
 from launcher.training.rescue.volatile import VolatileState
 from launcher.training.tally import Tally, combine, means
 
 
 class Boundary(NamedTuple):
-    """What a deputy keeps of it, beside the notes of the other ranks."""
+    """What a saver keeps of it, beside the notes of the other ranks."""
 
     note: Note
     values: Tally  # the note's sums, which may still be on the device

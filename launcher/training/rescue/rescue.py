@@ -17,9 +17,9 @@ from launcher.session.signals import keepers_signals
 from launcher.training.loop.log import TrainingLog
 from launcher.training.loop.training import Training
 from launcher.training.rescue.boundary import Boundary, checkpoint_at
-from launcher.training.rescue.deputies import Deputies, Note
 from launcher.training.rescue.marker import Marker
 from launcher.training.rescue.packing import Torn
+from launcher.training.rescue.savers import Note, Savers
 
 LOOK_SECONDS = 0.5
 NOTE_SECONDS = 2.0  # for the notes of ranks that are slower
@@ -50,9 +50,9 @@ class Rescue:
         has_modes = any(group.has_modes for group in training.optimizers.groups.values())
         if not session.config.recovery.survivors_save or training.model.mesh or has_modes:
             return
-        self._deputies = Deputies(session)
-        self._marker = Marker(session, training, lines, self._deputies)
-        if self._deputies.includes_this_rank:
+        self._savers = Savers(session)
+        self._marker = Marker(session, training, lines, self._savers)
+        if self._savers.includes_this_rank:
             session.on_update = self.end_boundary
             self._record(OnDuty(rank=session.world.rank))
             self._watcher = threading.Thread(target=self._watch, name="rescue", daemon=True)
@@ -66,7 +66,7 @@ class Rescue:
             return
         try:
             note, self._boundary = self._marker.mark(is_time_to_log, is_regular, ends_a_step)
-            self._deputies.send(note)
+            self._savers.send(note)
         except Exception as error:  # whatever is wrong with the job's state, a save will name it
             self._marker, self._boundary, self._why_not = None, None, _reason(error)
             self._session.progress.remark(f"Survivors will not save after a fault: {self._why_not}.")
@@ -86,7 +86,7 @@ class Rescue:
         self._closed.set()
         if self._watcher:
             self._watcher.join()
-            self._deputies.close()
+            self._savers.close()
         self._session.on_update = lambda: None
 
     def _watch(self) -> None:
@@ -152,7 +152,7 @@ class Rescue:
 
         def have_all() -> bool:
             for rank in set(range(world.size)) - notes.keys():
-                if note := self._deputies.received(rank, own.serial):
+                if note := self._savers.received(rank, own.serial):
                     notes[rank] = note
             return len(notes) == world.size
 
@@ -161,7 +161,7 @@ class Rescue:
 
     def _stand_in(self, rank: int, boundary: Boundary, own: Note) -> Note:
         """For a rank that has died in its update. If it had no state of its own, only its last logged values go."""
-        last = self._deputies.received(rank, own.serial - 1)
+        last = self._savers.received(rank, own.serial - 1)
         if not (last and last.is_dispensable and boundary.ends_a_step):
             raise Torn(f"rank {rank} has state of its own, and had not passed it on")
         return own._replace(sums=last.sums if last.gathers == own.gathers else {})

@@ -1,4 +1,4 @@
-"""Takes each rank's note on a step to the two ranks that would save it: the first and the last.
+"""Takes each rank's note on a step to the savers, the two ranks that would save it: the first and the last.
 
 Each of them runs a TCPStore, which takes notes in without Python. Sending waits for no answer, and so for no rank.
 """
@@ -37,7 +37,7 @@ class Note(NamedTuple):
     gathers: int  # how often those had been taken to rank 0
 
 
-class Deputies:
+class Savers:
     def __init__(self, session: RankSession) -> None:
         """All ranks call it."""
         world = self._world = session.world
@@ -68,8 +68,8 @@ class Deputies:
         sealed = self._seal(data) + data
         for store in self._others:
             try:
-                store.set(f"{self._world.rank}/{note.serial % 2}", sealed)  # a rank may be one ahead of a deputy
-            except RuntimeError:  # that deputy is gone, which the next collective will show
+                store.set(f"{self._world.rank}/{note.serial % 2}", sealed)  # a rank may be one ahead of a saver
+            except RuntimeError:  # that saver is gone, which the next collective will show
                 self._others = [other for other in self._others if other is not store]
 
     def received(self, rank: int, serial: int) -> Note | None:
