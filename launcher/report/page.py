@@ -15,9 +15,9 @@ import jinja2
 from launcher.actions.comparing import Comparison, Row
 from launcher.errors import UserError
 from launcher.report.curves import read_curves
-from launcher.runs.directory import locate
 from launcher.runs.disk import disk_use
 from launcher.runs.files import Record, publishing
+from launcher.runs.finding import locate
 from launcher.runs.goodput import duration
 
 MOST_RUNS_DRAWN = 200
@@ -29,7 +29,7 @@ _SECTIONS = {"train": 0, "val": 1, "speed": 3}  # the others come in between
 
 
 def default_file(names: Sequence[str]) -> Path:
-    """In the folder of the one run or sweep, or else here."""
+    """Where the page goes without --out: into the folder of the one run or sweep, or else here."""
     if len(names) == 1:
         with suppress(UserError):  # a folder of runs
             return locate(names[0]) / "report.html"

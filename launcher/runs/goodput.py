@@ -1,10 +1,12 @@
-"""Where a run's allocated time went."""
+"""Where a run's allocated time went, and how fast its steps go."""
 
 from dataclasses import dataclass
 
 from launcher.runs.history import History
 
 USES = ("useful steps", "waiting for data", "repeated work", "validation", "saving", "start-up", "other")
+# A shorter time says little: the first step is slow, and the record's clock may be a second behind its step.
+MIN_PACE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class TimeSpent:
 
 
 def time_spent(history: History, kept_step: int) -> TimeSpent:
-    """`kept_step` is the step that the run would go on from."""
+    """Splits the attempts' time up by use. `kept_step` is the step that the run would go on from."""
     seconds = dict.fromkeys(USES, 0.0)
     has_steps = any(attempt.end_step is not None or not attempt.is_command for attempt in history.attempts)
     for attempt in reversed(history.attempts):
@@ -44,6 +46,18 @@ def time_spent(history: History, kept_step: int) -> TimeSpent:
         seconds["other"] += max(0.0, total - sum(phases.values()))
         kept_step = min(kept_step, attempt.start_step)
     return TimeSpent(seconds, _queued(history), has_steps)
+
+
+def seconds_per_step(history: History) -> float | None:
+    """The pace of the latest attempt, or of as many of the latest as it takes to cover `MIN_PACE_SECONDS`."""
+    steps, seconds = 0, 0.0
+    for attempt in reversed(history.attempts):
+        if done := (attempt.end_step or 0) - (attempt.start_step or 0):
+            steps += done
+            seconds += sum(spent for phase, spent in attempt.seconds.items() if phase != "start-up")
+            if seconds >= MIN_PACE_SECONDS:
+                return seconds / steps
+    return None
 
 
 def duration(seconds: float) -> str:

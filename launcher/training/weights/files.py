@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file
 
 from launcher.errors import UserError
-from launcher.runs.directory import Run
+from launcher.runs.finding import find_run
 from launcher.session import checkpoints
 from launcher.training.names import listed
 from launcher.training.weights.choosing import (
@@ -138,7 +138,7 @@ def _open(name: str | Path) -> tuple[Path, Any]:
             return found, _read(found)
     if path.suffix in _SUFFIXES:
         raise UserError(f"There is no file {path}. Correct the path.")
-    newest, _ = checkpoints.newest_whole(run := Run.find(name))
+    newest, _ = checkpoints.newest_whole(run := find_run(name))
     if newest is None and run.config_values().get("command"):
         raise UserError(
             f"{name} has no checkpoint of a Session or a callback. If its script has one of those, wait for the "
