@@ -28,7 +28,7 @@ from launcher.runs.finding import RUNS, find_runs, locate
 from launcher.runs.results import usual_mode
 from launcher.runs.sources import Sources, job_sources
 from launcher.runs.waits import Wait
-from launcher.slurm.batch import doubts_about_request
+from launcher.slurm.batch import warnings_about_request
 from launcher.slurm.status import status_of
 from launcher.slurm.waiting import look
 from launcher.supervisor.claims import refuse_if_live
@@ -83,7 +83,7 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         found = [*self.doubts, *(f"{remark}." for remark in (self.code.remarks if self.code else []))]
-        found += [] if self.is_local else doubts_about_request(self.runs[0].config)
+        found += [] if self.is_local else warnings_about_request(self.runs[0].config)
         for key in keys_with_secrets(self.runs[0].config):
             found.append(f"{dotted(key)} seems to hold a key or token, which the run directory will store.")
         checkpoint = self.runs[0].config.checkpoint

@@ -2,18 +2,17 @@
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from launcher.config.interpreter import search_path
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.errors import UserError
 from launcher.runs.snapshot import SameSnapshots
+from launcher.supervisor.processes import kill_group
 
 # Short-lived and nearly all imports, which are a third quicker without the garbage collector.
 _PROGRAM = "import gc; gc.disable(); from launcher.training.preflight import main; main()"
@@ -35,16 +34,15 @@ def _run(requests: Sequence[PreflightRequest]) -> tuple[int, bytes]:
     """Importing a job may start processes, such as a Manager. They would hold a pipe open, and must end with it."""
     command = [sys.executable, "-B", "-P", "-c", _PROGRAM]
     snapshots = SameSnapshots()  # or a sweep's code would be imported once for each run
-    with tempfile.TemporaryFile() as questions, tempfile.TemporaryFile() as reply:
+    with tempfile.TemporaryFile() as pickles, tempfile.TemporaryFile() as reply:
         for request in requests:  # one by one, so that the process never holds a whole sweep
-            pickle.dump(replace(request, code=request.code and snapshots.first_like(request.code)), questions)
-        questions.seek(0)
+            pickle.dump(replace(request, code=request.code and snapshots.first_like(request.code)), pickles)
+        pickles.seek(0)
         environment = os.environ | search_path()
-        process = subprocess.Popen(command, stdin=questions, stdout=reply, env=environment, start_new_session=True)
+        process = subprocess.Popen(command, stdin=pickles, stdout=reply, env=environment, start_new_session=True)
         try:
             process.wait()
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process)
         reply.seek(0)
-        return process.wait(), reply.read()
+        return process.returncode, reply.read()

@@ -12,7 +12,7 @@ from launcher.actions.loggers import check_loggers
 from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, wait_of, with_reply
 from launcher.actions.preflight import run_preflight
 from launcher.actions.running import refuse_job_keys, with_watch_implied
-from launcher.actions.steering import check_steering, doubts_about_decay, doubts_about_repeats, for_a_script
+from launcher.actions.steering import check_steering, for_a_script, warnings_about_decay, warnings_about_repeats
 from launcher.config.changes import changed_keys, refuse_harmful_changes
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, Overrides, parse_overrides
@@ -46,7 +46,8 @@ def plan_resume(name: str | Path, overrides: Overrides, flags: Flags, new_code: 
             plan.notes.append(f"{status.run.name} is done: it completed{at_step}.{unchanged}")
             continue
         requests.append(request)
-        plan.doubts += [each for each in doubts_about_repeats(changes, old, request.config) if each not in plan.doubts]
+        repeats = warnings_about_repeats(changes, old, request.config)
+        plan.doubts += [each for each in repeats if each not in plan.doubts]
         plan.runs.append(PlannedRun(status.run, old, status=status))
     _apply_changes(plan, requests, new_code)
     plan.wait_for(next(filter(None, (read_wait(planned.run) for planned in plan.runs)), None))
@@ -192,7 +193,7 @@ def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool)
         plan.code = code_of(requests, replies)
     for index, (planned, request) in enumerate(zip(plan.runs, requests, strict=True)):
         planned.samples = replies[index].samples if replies else None
-        plan.doubts += doubts_about_decay(planned, request.config)
+        plan.doubts += warnings_about_decay(planned, request.config)
         _change(planned, request.config, replies[index] if replies else None)
 
 

@@ -45,7 +45,7 @@ def check_steering(run: Run, old: Config, new: Config) -> None:
                 )
 
 
-def doubts_about_repeats(overrides: list[Override], old: Config, new: Config) -> Iterator[str]:
+def warnings_about_repeats(overrides: list[Override], old: Config, new: Config) -> Iterator[str]:
     is_typed = any(each.key.startswith("optimizers.") for each in overrides)
     if is_typed and old.command and new.command and old.command.optimizers == new.command.optimizers:
         yield (
@@ -54,7 +54,7 @@ def doubts_about_repeats(overrides: list[Override], old: Config, new: Config) ->
         )
 
 
-def doubts_about_decay(planned: PlannedRun, new: Config) -> Iterator[str]:
+def warnings_about_decay(planned: PlannedRun, new: Config) -> Iterator[str]:
     """`planned` still has its old config."""
     old, status = planned.config, planned.status or (planned.parent and status_of(planned.parent))
     has_new_length = (old.train.steps, old.train.epochs) != (new.train.steps, new.train.epochs)

@@ -116,7 +116,7 @@ def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) ->
         latest = [f"{key} {number(status.metrics[key])}" for key in _headlines(list(status.metrics))]
         why = status.detail
         if status.state == "failed" and status.failure:
-            why = status.failure.message.partition("\n")[0]
+            why = status.failure.first_line
         goodput = status.time.goodput
         rows.append(
             (
@@ -215,7 +215,7 @@ def failure(status: Status) -> str | None:
     lines = [line for line in body.splitlines() if line.strip()]
     if found.traceback and found.kind == "killed" and status.state != "failed" and len(lines) > _LINES_BEFORE_A_KILL:
         body = "\n".join(["...", *lines[-_LINES_BEFORE_A_KILL:]])  # the output only shows how far it had come
-    if found.traceback and found.message.partition("\n")[0] not in body:
+    if found.traceback and found.first_line not in body:
         body += f"\n{found.message}"
     return f"{title}{place}{when}:\n{textwrap.indent(body, '  ')}"
 

@@ -35,7 +35,7 @@ def executor_for(config: Config, folder: Path, name: str) -> Executor:
     )
 
 
-def doubts_about_request(config: Config) -> Iterator[str]:
+def warnings_about_request(config: Config) -> Iterator[str]:
     """What SLURM will take, though it may not do what the user expects."""
     warning = config.slurm.sbatch.get("signal")
     if warning and not re.fullmatch(r"([RB]+:)?((SIG)?USR2|12)(@\d+)?", str(warning), re.IGNORECASE):

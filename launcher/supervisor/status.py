@@ -102,7 +102,8 @@ class Status:
 
     @property
     def advice(self) -> str | None:
-        return what_would_help(self.history, self.time)
+        """None for a failed run, whose failure matters more."""
+        return None if self.state == "failed" else what_would_help(self.history, self.time)
 
     @property
     def changes(self) -> list[Change]:

@@ -11,7 +11,7 @@ from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
 from launcher.config.scaling import scaled
 from launcher.runs.directory import Run
-from launcher.slurm.batch import doubts_about_request, executor_for
+from launcher.slurm.batch import executor_for, warnings_about_request
 from tests.support.runs import TOY
 
 
@@ -82,4 +82,4 @@ def test_a_gpu_gets_cpus_for_the_threads_that_feed_it(overrides, gpus, cpus, thr
 
 @pytest.mark.parametrize(("option", "doubts"), [("B:USR2@180", 0), ("SIGUSR2", 0), ("null", 0), ("B:USR1@90", 1)])
 def test_a_warning_signal_that_the_run_would_not_take_for_one_is_named(option, doubts):
-    assert len(list(doubts_about_request(config_of(f"slurm.sbatch.signal={option}")))) == doubts
+    assert len(list(warnings_about_request(config_of(f"slurm.sbatch.signal={option}")))) == doubts

@@ -64,6 +64,7 @@ def test_the_advice_names_the_largest_loss_that_a_setting_can_reduce(seconds, qu
 def test_the_advice_after_a_hang():
     hung = attempt(0, 5, 5, "hung", "restart", seconds={"start-up": 10, "compute": 390}, end_time=1000)
     assert status_of("running", hung).advice == "hangs took 60% of the time: lower recovery.hang_timeout"
+    assert status_of("failed", hung).advice is None
 
 
 def test_watching_asks_slurm_ever_more_seldom_until_the_records_change(monkeypatch):
