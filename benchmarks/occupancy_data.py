@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from benchmarks.measure import cpu_seconds, matmul_seconds, print_table
+from benchmarks.measure import ROUNDS, in_turns, matmul, print_table, ratio
 from jobs.occupancy_flow import Waypoints, score, task_config
 from jobs.occupancy_flow.batch import expand, expand_truth
 from jobs.occupancy_flow.data import dataset
@@ -24,7 +25,7 @@ from jobs.occupancy_flow.raster.sample import INPUTS
 from jobs.occupancy_flow.simulate import simulate_scene, write_scenes
 from jobs.occupancy_flow.task import TaskConfig
 
-REPEATS = 21
+TURN_SECONDS = 0.2
 SAMPLES = Path(__file__).parents[1] / os.environ.get("WOMD_SAMPLES", "../shared/womd")
 # Another start time is left out: it mostly cuts the future short, which would make the sample cheaper.
 AUGMENT = AugmentParams(flip=1.0, other_ego=1.0, turn_degrees=30.0, shift_meters=5.0)
@@ -62,7 +63,7 @@ def richer_samples(record: Path, config: TaskConfig) -> Iterator[tuple[str, Call
 
 def measure(folder: Path) -> None:
     dataset.SMALL_DATASET = 0  # As in a whole split, each sample is parsed from its record.
-    matmul, config = matmul_seconds(), task_config()
+    unit, config = matmul(), task_config()
     record, kind = one_record(folder)
     prepare(open_source(record), folder / "prepared", config, workers=1)
     raw, prepared = SceneDataset(record, config), SceneDataset(folder / "prepared", config)
@@ -74,23 +75,26 @@ def measure(folder: Path) -> None:
     truth = Waypoints(*(grid[0] for grid in expand_truth(compact)))
     prediction = Waypoints(*(0.6 * grid + 0.4 * torch.rand(grid.shape) ** 4 for grid in truth[:3]))
 
-    rows = []
-    for name, work, target in (
+    cases = [
         ("Raw record to a training sample", lambda: raw[0], "1.5"),
         *richer_samples(record, config),
         ("Prepared sample: load", lambda: prepared[0], "0.06"),
         ("Expanding a sample (the device's work)", expanded, ""),
         ("Seven metrics, one scene", lambda: score(truth, prediction), "0.3"),
-    ):
-        seconds = cpu_seconds(work, REPEATS)
-        rows.append([name, f"{seconds * 1000:.1f} ms", f"{seconds / matmul:.3f}", target])
+    ]
+    times = in_turns({"matmul": unit} | {name: work for name, work, _ in cases}, TURN_SECONDS)
+    means = {name: f"{1000 * statistics.geometric_mean(seconds):.1f} ms" for name, seconds in times.items()}
+    rows = [[name, means[name], ratio(times[name], times["matmul"], digits=3), target] for name, _, target in cases]
     stored = sum(shard.stat().st_size for shard in (folder / "prepared").glob("shard-*"))
     rows += [
         ["Prepared sample: size", f"{stored / 1000:.0f} kB", "", "120 kB"],
         ["Sample as copied to the device", megabytes(list(compact.values())), "", ""],
         ["Sample once expanded", megabytes(expanded()), "", ""],
     ]
-    title = f"Occupancy-flow data, for {kind}. CPU time on one thread, median of {REPEATS}; a matmul is {matmul:.3f} s."
+    title = (
+        f"Occupancy-flow data, for {kind}. CPU time on one thread: geometric means of {ROUNDS} rounds, "
+        f"with 95% confidence intervals. A matmul is {means['matmul']}."
+    )
     print_table(title, ["Work", "Cost", "Matmuls", "Target"], rows)
 
 

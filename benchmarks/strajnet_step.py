@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.measure import cpu_seconds, matmul_seconds, print_table
+from benchmarks.measure import ROUNDS, Work, in_turns, matmul, print_table, ratio
 from jobs.occupancy_flow import OccupancyFlow
 from jobs.occupancy_flow.raster.sample import make_sample
 from jobs.occupancy_flow.simulate import simulate_scene, simulated_records
 from launcher.config.files import load_config
 
+TURN_SECONDS = 0.6  # one step of STrajNet, or a few matmuls
 PATHS = {
     "eager fp32": ["train.precision=fp32", "train.tf32=false", "train.compile=false"],
     "tuned: bf16, TF32, compiled": ["train.precision=bf16", "train.tf32=true", "train.compile=true"],
@@ -34,39 +35,66 @@ class OperationCounter(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def training_step(config: str) -> Callable[[], None]:
-    """Expanding the batch, forward, loss, backward and AdamW: batch 1, float32."""
+def training_step(config: str, compiled: bool = False, bf16: bool = False) -> Work:
+    """Expanding the batch, forward, loss, backward and AdamW, for a batch of 1. It has run once, and compiled."""
     job = OccupancyFlow(OccupancyFlow.Params.model_validate(load_config(config).values.get("params", {})))
     batch = job.collate([make_sample(simulate_scene(0), job.config, job.inputs)])
     optimizer = torch.optim.AdamW(job.parameters(), 1e-4, fused=True)
+    if compiled:
+        job.compile()
 
     def step() -> None:
-        sum(job(batch).losses.values()).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            loss = sum(job(batch).losses.values())
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
+    step()
     return step
 
 
-def step_cost() -> None:
-    before, step = matmul_seconds(), training_step("occupancy_flow/strajnet")
-    seconds = cpu_seconds(step, repeats=5)
-    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    matmul = (before + matmul_seconds()) / 2
-    with OperationCounter() as operations:
-        step()
-    rollout = cpu_seconds(training_step("occupancy_flow/rollout"), repeats=5)
-    print_table(
-        f"Full-size STrajNet step: {seconds:.1f} CPU seconds, where a matmul takes {matmul:.3f}",
-        ["Cost", "Measured", "Target"],
+def time_steps(steps: dict[str, Work]) -> list[list[str]]:
+    """A row for each step and for the matmul, which take turns. The first step is the others' reference."""
+    times = in_turns({**steps, "The matmul": matmul()}, TURN_SECONDS)
+    first, *others = steps
+    return [
         [
-            ["Matmuls", f"{seconds / matmul:.1f}", 40],
-            ["aten operations", f"{operations.count:,}", "8,000"],
-            ["Peak memory of the process, GB", f"{gigabytes:.2f}", 2.2],
-            ["Rollout's full-size step, matmuls", f"{rollout / matmul:.1f}", ""],
-            ["Rollout's step over STrajNet's", f"{rollout / seconds:.2f}", "under 1"],
-        ],
+            name,
+            f"{statistics.geometric_mean(seconds):.3f}",
+            ratio(seconds, times["The matmul"], digits=1) if name in steps else "",
+            ratio(seconds, times[first], digits=2) if name in others else "",
+        ]
+        for name, seconds in times.items()
+    ]
+
+
+def step_cost(compiled: bool, bf16: bool) -> None:
+    torch.set_num_threads(1)
+    config = "occupancy_flow/strajnet"
+    steps = {"STrajNet, eager float32": (eager := training_step(config))}
+    if compiled:
+        steps["STrajNet, compiled float32"] = training_step(config, compiled=True)
+    if bf16:
+        steps["STrajNet, eager bf16"] = training_step(config, bf16=True)
+    rows = time_steps(steps)
+    alone, gigabytes = len(steps) == 1, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    if alone:
+        rows += time_steps({"Rollout, eager float32": training_step("occupancy_flow/rollout")})
+    print_table(
+        f"A full-size step on one thread: geometric means of {ROUNDS} rounds, with 95% confidence intervals. "
+        "The target for STrajNet in eager float32 is 25 matmuls.",
+        ["Work", "CPU seconds", "Matmuls", "Over eager float32"],
+        rows,
     )
+    if alone:  # The peak is the whole process's.
+        with OperationCounter() as operations:
+            eager()
+        print_table(
+            "STrajNet's step",
+            ["Cost", "Measured", "Target"],
+            [["aten operations", f"{operations.count:,}", "8,000"], ["Peak memory, GB", f"{gigabytes:.2f}", 2.2]],
+        )
 
 
 def run_module(*arguments: object) -> None:
@@ -101,6 +129,8 @@ def speed(options: argparse.Namespace, data: Path, settings: list[str]) -> list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--compile", action="store_true", help="time a compiled step too, which takes minutes")
+    parser.add_argument("--bf16", action="store_true", help="time a step under bf16 autocast too")
     parser.add_argument("--speed", action="store_true", help="measure the trainer's speed, on the CPU too")
     parser.add_argument("--config", default="occupancy_flow/strajnet", help="for the trainer's speed")
     parser.add_argument("--steps", type=int, default=40, help="for the trainer's speed")
@@ -108,7 +138,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as train.workers=12")
     options = parser.parse_args()
     if options.device == "cpu" and not options.speed:
-        step_cost()
+        step_cost(options.compile, options.bf16)
         return
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch can use no GPU here. Try --speed --config occupancy_flow/demo on the CPU.")

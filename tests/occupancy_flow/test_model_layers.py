@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from jobs.occupancy_flow.models.strajnet.decoder import Skip, Up
+from jobs.occupancy_flow.models.strajnet.decoder import Readout, Skip, Up
 from jobs.occupancy_flow.models.strajnet.flow_attention import FlowGuidedAttention, relative_bias, sample
 from jobs.occupancy_flow.models.strajnet.swin import Block, WindowAttention, centre
 
@@ -20,10 +20,36 @@ def grid_sample(maps, row, column):
     return F.grid_sample(maps, 2 * grid - 1, align_corners=True)
 
 
-def test_up_is_nearest_upsampling_and_a_convolution():
-    up, x = Up(5, 3), torch.randn(2, 5, 4, 6)
+def with_gradients(result, x, layer):
+    """The result, and the gradients of the input and the parameters for a fixed, uneven gradient of the result."""
+    gradient = torch.arange(result.numel()).view(result.shape).sin().to(result.dtype)
+    return result, *torch.autograd.grad(result, (x, *layer.parameters()), gradient)
+
+
+def plain_up(up, x):
+    return F.elu(up.conv(F.interpolate(x, scale_factor=2)))
+
+
+@pytest.mark.parametrize("size", [(4, 6), (1, 3)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_up_is_nearest_upsampling_and_a_convolution(size, layout):
+    up, x = Up(5, 3), torch.randn(2, 5, *size).contiguous(memory_format=layout).requires_grad_()
     (result,) = up([x])
-    torch.testing.assert_close(result, F.elu(up.conv(F.interpolate(x, scale_factor=2))))
+    torch.testing.assert_close(with_gradients(result, x, up), with_gradients(plain_up(up, x), x, up))
+
+
+def test_up_follows_autocast_in_both_passes():
+    up, x = Up(5, 3), torch.randn(2, 5, 4, 6, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        (result,) = up([x])
+    expected, *gradients = with_gradients(plain_up(up, x), x, up)
+    torch.testing.assert_close(with_gradients(result, x, up), (expected.bfloat16(), *gradients), atol=0.05, rtol=0.02)
+
+
+def test_readout_is_a_convolution():
+    readout, x = Readout(5), torch.randn(2, 5, 4, 6, requires_grad=True)
+    plain = F.conv2d(x, readout.weight, readout.bias, padding=1)
+    torch.testing.assert_close(with_gradients(readout(x), x, readout), with_gradients(plain, x, readout))
 
 
 @pytest.mark.parametrize("waypoints", [1, 5, 8])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from jobs.occupancy_flow.models.strajnet.settings import ModelParams
 from jobs.occupancy_flow.models.strajnet.swin import Pyramid
+from jobs.occupancy_flow.models.strajnet.upsampling import UpsampledConvolution, upsampling_taps
 
 # Few cells are occupied. Starting from a low probability spares the first steps the work of finding that out.
 OCCUPANCY_PRIOR = 0.01
@@ -21,19 +22,16 @@ Maps = Iterable[Tensor]
 
 
 class Up(nn.Module):
-    """Nearest upsampling by two, a 3 x 3 convolution and ELU, as one 4 x 4 transposed convolution at 4/9 the cost."""
+    """Nearest upsampling by two, a 3 x 3 convolution and ELU."""
 
     def __init__(self, channels: int, out_channels: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels, out_channels, 3, padding=1)
 
     def forward(self, maps: Maps) -> Maps:
-        # Along each axis the taps (a, b, c) become (c, b + c, a + b, a).
-        taps = F.pad(self.conv.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
-        taps = taps[:, :, 1:] + taps[:, :, :-1]
-        taps = (taps[..., 1:] + taps[..., :-1]).contiguous(memory_format=torch.channels_last)
+        taps = upsampling_taps(self.conv.weight)
         # Lazy, so that a waypoint goes through a whole head in turn and backward holds the large gradients of one only.
-        return (F.elu_(F.conv_transpose2d(x, taps, self.conv.bias, stride=2, padding=1)) for x in maps)
+        return (F.elu_(UpsampledConvolution.apply(x, taps, self.conv.bias)) for x in maps)
 
 
 class Skip(nn.Module):
@@ -59,13 +57,23 @@ class Skip(nn.Module):
         return [x + skip.permute(0, 3, 1, 2) for x, skip in zip(maps, skips, strict=True)]
 
 
+class Readout(nn.Conv2d):
+    """A 3 x 3 convolution to two channels. As a transposed one, its weight's gradient costs a CPU a third as much."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, 2, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv_transpose2d(x, self.weight.flip(2, 3).transpose(0, 1), self.bias, padding=1)
+
+
 class Head(nn.Module):
     """From a quarter of the resolution to two numbers for each cell."""
 
     def __init__(self, quarter: int, half: int, full: int, bias: float) -> None:
         super().__init__()
         self.up_half, self.up_full = Up(quarter, half), Up(half, full)
-        self.out = nn.Conv2d(full, 2, 3, padding=1)
+        self.out = Readout(full)
         self.out.bias = nn.Parameter(torch.full((2,), bias))
 
     def forward(self, maps: Maps) -> Tensor:
