@@ -16,6 +16,7 @@ from jobs.occupancy_flow.batch import expand_argument, expand_truth
 from jobs.occupancy_flow.data.augment import AugmentParams
 from jobs.occupancy_flow.data.dataset import SceneDataset, check_dataset
 from jobs.occupancy_flow.evaluator import Evaluator
+from jobs.occupancy_flow.heap import keep_freed_memory
 from jobs.occupancy_flow.loss import LossParams, scene_losses
 from jobs.occupancy_flow.models.base import forward_arguments, sample_inputs
 from jobs.occupancy_flow.models.choice import ModelSettings, build_model, check_file_name, check_grid, model_class
@@ -74,6 +75,7 @@ class OccupancyFlow(Job):
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
+        keep_freed_memory()
         self.config = task_config(params.task)
         self.model = build_model(params.model, self.config)
         self.arguments, self.inputs = forward_arguments(type(self.model)), sample_inputs(type(self.model))
