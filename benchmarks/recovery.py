@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from benchmarks.measure import print_table
+from benchmarks.measure import ROUNDS, print_table, ratio
 from benchmarks.runs import CONSTANT, make_run
 from launcher import Job, Output
 from launcher.config.schema import Train
@@ -21,7 +21,6 @@ from launcher.runs.directory import Run
 from launcher.session.checkpoint_writer import CheckpointWriter
 from launcher.training.data.sampler import StepSampler
 
-ROUNDS = 5
 SCENES = 487_000
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -106,7 +105,7 @@ def checkpoint_pause(folder):
         pauses.append(pause + timed(writer.before_update))
         writer.wait()
         saves.append(timed(plain))
-    return pauses[0], statistics.median(pauses[1:]), statistics.median(saves)
+    return pauses, saves
 
 
 class Running:
@@ -148,10 +147,10 @@ def new_run(path, ranks, **params):
 
 
 def signal_to_checkpoint(folder):
-    """Returns the delay and a step's length. The signal comes at the start of a step, which is the worst case."""
+    """Returns the delays and the steps' lengths. The signal comes at the start of a step, which is the worst case."""
     run = new_run(folder / "signal", 1, layers=150, width=298, pause=1.0)
     delays, steps = [], []
-    for _ in range(3):
+    for _ in range(ROUNDS):
         running = Running(run, "resume", run)
         ends = running.step_ends(at_least=3)
         before, sent = set(Run(run).checkpoint_steps()), time.time()
@@ -161,7 +160,7 @@ def signal_to_checkpoint(folder):
         delays.append(time.time() - sent)
         steps.append(ends[-1] - ends[-2])
         running.process.wait()
-    return statistics.median(delays), statistics.median(steps)
+    return delays, steps
 
 
 def bare_start(folder):
@@ -183,16 +182,16 @@ def restart(folder, depth):
     newest = Run(run).checkpoint(Run(run).checkpoint_steps()[-1])
     state = torch.load(newest, weights_only=True)
     state["step"] = state["loop"]["step"] = depth
-    ratios = []
+    ours, bare = [], []
     for _ in range(ROUNDS):
         for path in Run(run).checkpoints.iterdir():
             path.unlink()
         torch.save(state, Run(run).checkpoint(depth))
         running = Running(run, "resume", run)
-        seconds = running.step_ends(at_least=1)[0] - running.started
+        ours.append(running.step_ends(at_least=1)[0] - running.started)
         running.stop()
-        ratios.append((seconds / bare_start(folder), seconds))
-    return sorted(ratios)[ROUNDS // 2]
+        bare.append(bare_start(folder))
+    return ours, bare
 
 
 def sampler_start(samples, ranks):
@@ -204,37 +203,26 @@ def sampler_start(samples, ranks):
     return statistics.median(timed(start) for _ in range(ROUNDS))
 
 
+def row(work, seconds, references, reference, target):
+    against = f"{ratio(seconds, references, digits=2)} of {reference} ({statistics.median(references):.2f} s)"
+    return work, f"{statistics.median(seconds):.3f}", against, target
+
+
 def main():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        first, pause, write = checkpoint_pause(folder)
-        delay, step = signal_to_checkpoint(folder)
+        (first, *pauses), (_, *writes) = checkpoint_pause(folder)
+        delays, steps = signal_to_checkpoint(folder)
+        limits = [step + write for step, write in zip(steps, writes, strict=True)]
         rows = [
-            (
-                "Pause for a 160 MB checkpoint",
-                f"{pause:.3f}",
-                f"{pause / write:.3f} of a synced torch.save ({write:.3f} s)",
-                "0.125",
-            ),
-            ("  the first of an attempt", f"{first:.3f}", f"{first / write:.3f}", ""),
-            (
-                "Signal to durable checkpoint",
-                f"{delay:.2f}",
-                f"{delay / (step + write):.2f} of a step ({step:.2f} s) plus a write",
-                "1",
-            ),
+            row("Pause for a 160 MB checkpoint", pauses, writes, "a synced torch.save", 0.125),
+            ("  the first of an attempt", f"{first:.3f}", "", ""),
+            row("Signal to durable checkpoint", delays, limits, "a step and a write", 1),
         ]
         for depth in (1, SCENES // 64 - 10):
-            ratio, seconds = restart(folder, depth)
-            rows.append(
-                (
-                    f"Restart to first new step, {depth} steps in",
-                    f"{seconds:.2f}",
-                    f"{ratio:.2f} of a bare DDP start",
-                    "1.3",
-                )
-            )
+            work = f"Restart to first new step, {depth} steps in"
+            rows.append(row(work, *restart(folder, depth), "a bare DDP start", 1.3))
     for samples, ranks in ((SCENES // 10, 8), (SCENES, 8), (SCENES, 1024)):
         rows.append(
             (f"Sampler start, {samples:,} samples, {ranks} ranks", f"{sampler_start(samples, ranks):.4f}", "", "")

@@ -10,9 +10,8 @@ import time
 from pathlib import Path
 
 import launcher
-from benchmarks.measure import print_table
+from benchmarks.measure import ROUNDS, print_table, ratio
 
-ROUNDS = 15
 EXAMPLE = Path(__file__).parents[1] / "tests" / "formats" / "run-format-1"  # a run of two attempts
 
 
@@ -35,9 +34,10 @@ def main():
                 EXAMPLE, Path(folder) / "runs" / f"run-{index}", ignore=shutil.ignore_patterns("*.pt", "code")
             )
         rounds = [[seconds(folder, *command) for command in commands.values()] for _ in range(ROUNDS)]
-    medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    columns = list(zip(*rounds, strict=True))
     rows = [
-        (name, f"{median:.3f}", f"{median / medians[0]:.1f}") for name, median in zip(commands, medians, strict=True)
+        (name, f"{statistics.median(times):.3f}", ratio(times, columns[0], digits=1))
+        for name, times in zip(commands, columns, strict=True)
     ]
     print_table("status", ("command", "seconds", "ratio"), rows)
 

@@ -24,10 +24,11 @@ import numpy as np
 import torch
 from torch.distributed import TCPStore
 
+from benchmarks import measure
+
 Loop = Callable[[Path], object]  # trains for ever, and may write in the folder
 WARM_UP_ROUNDS = 2
-STARTS = 10
-STUDENTS_T = 2.262  # for 95%, from the means of that many starts
+STARTS = measure.ROUNDS
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = (-1, 2**30), (-3, 2**25)  # mallopt's parameters, with their values
 
 
@@ -86,9 +87,8 @@ def ratio(values: list[float], references: list[float]) -> str:
 
     The rounds of one start share their processes' luck, so the interval comes from the starts' means.
     """
-    logs = np.log(np.divide(values, references)).reshape(STARTS, -1).mean(axis=1)
-    mean, margin = logs.mean(), STUDENTS_T * logs.std(ddof=1) / math.sqrt(STARTS)
-    return f"{math.exp(mean):.3f} ({math.exp(mean - margin):.3f} to {math.exp(mean + margin):.3f})"
+    means = (np.exp(np.log(each).reshape(STARTS, -1).mean(axis=1)) for each in (values, references))
+    return measure.ratio(*means, digits=3)
 
 
 def _turn(lines: list[Connection]) -> Seconds:
