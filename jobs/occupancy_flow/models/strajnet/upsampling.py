@@ -36,7 +36,7 @@ class UpsampledConvolution(torch.autograd.Function):
         return _box_sums(F.conv_transpose2d(x, taps, stride=2)).add_(bias[:, None, None])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # Under autocast the forward pass ran in the gradient's precision.
         x, taps = (saved.to(gradient.dtype) for saved in ctx.saved_tensors)
         spread = _box_sums(F.pad(gradient, (1, 1, 1, 1)))
