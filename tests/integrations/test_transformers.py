@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import Dataset, IterableDataset
 from transformers import Trainer, TrainingArguments
 
@@ -15,6 +16,8 @@ from tests.support.runs import attempts, metrics
 from tests.support.steering import change
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+OWN_HANDLER = {"enable_jit_checkpoint": True} if hasattr(TrainingArguments, "enable_jit_checkpoint") else {}
 
 
 class Numbers(Dataset):
@@ -50,7 +53,7 @@ class Model(nn.Module):
 def train(folder, seen, data, stop_at=None, **options):
     torch.manual_seed(0)
     settings = {"per_device_train_batch_size": 2, "learning_rate": 0.05, "eval_strategy": "epoch", "logging_steps": 1}
-    arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **settings | options)
+    arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, report_to="none", **settings | options)
     trainer = Trainer(Model(seen, stop_at), arguments, train_dataset=data, eval_dataset=Numbers())
     trainer.add_callback(LauncherCallback(trainer))
     output = trainer.train()
@@ -83,7 +86,7 @@ def test_it_gives_the_same_bits_wherever_it_stops(run):
     ("data", "options"),
     [
         (Numbers(), {"gradient_accumulation_steps": 2}),
-        (Numbers(), {"max_steps": 6, "enable_jit_checkpoint": True}),
+        (Numbers(), {"max_steps": 6, **OWN_HANDLER}),
         (Stream(), {"max_steps": 6}),
     ],
 )
@@ -105,10 +108,10 @@ def test_the_users_own_checkpoints_are_left_alone(run):
 
 
 def test_resume_changes_the_rate_and_the_schedule_keeps_its_place(run):
-    folder = run.with_name("output")
-    assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
-    change(run, "optimizers.default.lr=0.01")
-    assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
-    attempt(run, train, folder, [], Numbers())
-    rates = [line["learning_rate"] for line in metrics(run) if "learning_rate" in line]
+    folder, rates = run.with_name("output"), []
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
+        assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
+        change(run, "optimizers.default.lr=0.01")
+        assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
+        attempt(run, train, folder, [], Numbers())
     assert rates == pytest.approx([(0.05 if step < 3 else 0.01) * (1 - step / 12) for step in range(12)])
