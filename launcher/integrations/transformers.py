@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import TrainerCallback, TrainerState
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import SaveStrategy, TrainOutput
 
 from launcher.integrations.wrapping import call_after
 from launcher.session.script.rank import ScriptRank, State
@@ -95,8 +95,9 @@ class LauncherCallback(TrainerCallback):
         """The Trainer writes its own folder, whose files then go into a checkpoint of the run."""
         rank, trainer = self._rank, self._trainer
         assert rank
-        # The user's own checkpoints must not be rotated out, and ours must not be published.
-        with _changed(trainer.args, output_dir=str(_staging(rank)), save_only_model=False, push_to_hub=False):
+        # The user's own checkpoints must not be rotated out. Ours must not be published, nor taken for their best.
+        ours = {"output_dir": str(_staging(rank)), "push_to_hub": False, "save_strategy": SaveStrategy.NO}
+        with _changed(trainer.args, **ours, save_only_model=False):
             trainer._save_checkpoint(trainer.model_wrapped, None)
         rank.peers.barrier()
         files = _read_files(_staging(rank) / f"checkpoint-{rank.step}") if rank.peers.is_first else {}

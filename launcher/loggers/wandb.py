@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from launcher.runs.logger import LoggedRun, Logger
 
 # These would describe the process that delivers, not the training.
 _LEFT_OUT = {"console": "off", "x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False}
+_LONGEST_GROUP = 128  # its server refuses the run for a longer one
 
 
 class Wandb(Logger):
@@ -29,6 +31,15 @@ class Wandb(Logger):
             raise UserError("mode is online or offline.")
         if not isinstance(tags, list | None):
             raise UserError("tags is a list, such as [baseline].")
+        # W&B itself would refuse these only once the run has left the queue.
+        if project is not None and not re.fullmatch(r"[^/\\#?%:]{0,128}", str(project)):
+            raise UserError(
+                "project has up to 128 characters, and none of / \\ # ? % or a colon. A team is its entity."
+            )
+        if len(str(group)) > _LONGEST_GROUP:
+            raise UserError(f"group has up to {_LONGEST_GROUP} characters.")
+        if not all(1 <= len(str(tag)) <= 64 for tag in tags or ()):
+            raise UserError("each of the tags has 1 to 64 characters.")
         texts = {"project": project, "entity": entity, "group": group, "mode": mode}
         self._options: dict[str, Any] = {name: str(value) for name, value in texts.items() if value is not None}
         self._options["tags"] = tags and list(map(str, tags))
@@ -40,7 +51,7 @@ class Wandb(Logger):
 
         with suppress(Exception):  # its helper process may be gone: some sites signal every process of a job
             wandb.teardown(exit_code=1)
-        sweep = run.path.parent.name if (run.path.parent / SWEEP_FILE).exists() else None
+        sweep = run.path.parent.name[:_LONGEST_GROUP] if (run.path.parent / SWEEP_FILE).exists() else None
         self._run = wandb.init(
             **{"group": sweep, **self._options},
             id=run.id,

@@ -16,7 +16,7 @@ from launcher.config.schema import Resources, Slurm
 from launcher.config.validation import validate
 from launcher.errors import UserError
 from launcher.slurm import commands
-from launcher.slurm.executor import MAX_ARRAY_TASKS, Executor, rank_python, require_slurm
+from launcher.slurm.executor import Executor, max_array_tasks, rank_python, require_slurm
 from launcher.slurm.submitit_internals import read_result
 
 MAX_ROUNDS = 5
@@ -35,7 +35,7 @@ def map_on_slurm(
     require_slurm("Name no cluster")
     site = validate(Slurm, load_cluster(cluster), ("slurm",))
     site = site.model_copy(update={"max_parallel": workers or site.max_parallel})
-    size = max(1, math.ceil(len(shards) / MAX_ARRAY_TASKS))
+    size = max(1, math.ceil(len(shards) / max_array_tasks()))
     groups = [list(enumerate(shards[start : start + size], start)) for start in range(0, len(shards), size)]
     folder.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="array-", dir=folder))  # job ids repeat, and old results must not be read

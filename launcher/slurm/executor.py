@@ -21,7 +21,7 @@ from launcher.config.schema import Resources, Slurm
 from launcher.errors import UserError
 from launcher.runs import protocol
 from launcher.slurm import compile_cache
-from launcher.slurm.commands import SlurmError
+from launcher.slurm.commands import SlurmError, call
 from launcher.slurm.setup_lines import watched
 from launcher.slurm.submitit_internals import REFUSALS, EditingExecutor
 
@@ -116,6 +116,15 @@ class Executor(EditingExecutor):
 def require_slurm(instead: str) -> None:
     if not shutil.which("sbatch"):
         raise SlurmError(f"sbatch was not found: SLURM is not on this machine. {instead} to run here instead.")
+
+
+def max_array_tasks() -> int:
+    """A site may allow fewer than SLURM's default, or no arrays at all. SLURM refuses a longer array as invalid."""
+    try:
+        limits = re.findall(r"(?:^MaxArraySize\s+= |max_array_tasks=)(\d+)", call("scontrol", "show", "config"), re.M)
+    except SlurmError:  # a dry run needs no SLURM, and sbatch will say what is wrong
+        limits = []
+    return max(1, min([MAX_ARRAY_TASKS, *map(int, limits)]))
 
 
 def rank_python(site: Slurm) -> str:

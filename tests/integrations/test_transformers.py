@@ -1,5 +1,7 @@
 """What a resumed Hugging Face Trainer has seen, beside an undisturbed one."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -59,7 +61,8 @@ def train(folder, seen, data, stop_at=None, **options):
     output = trainer.train()
     weights = torch.cat([parameter.flatten() for parameter in trainer.model.parameters()]).tolist()
     evaluations = [line["step"] for line in trainer.state.log_history if "eval_loss" in line]
-    return {"batches": seen, "steps": output.global_step, "evaluations": evaluations, "weights": weights}
+    best = trainer.state.best_model_checkpoint and str(Path(trainer.state.best_model_checkpoint).relative_to(folder))
+    return {"batches": seen, "steps": output.global_step, "evaluations": evaluations, "weights": weights, "best": best}
 
 
 def both(run, stops, data, **options):
@@ -105,6 +108,12 @@ def test_the_users_own_checkpoints_are_left_alone(run):
     resumed, straight = both(new_run(run, checkpoint={"every_steps": 3}), [7], Numbers(), **options)
     names = [sorted(path.name for path in run.with_name(name).iterdir()) for name in ("output", "straight")]
     assert resumed == straight and names == [["checkpoint-10", "checkpoint-12"]] * 2
+
+
+def test_the_best_model_is_loaded_at_the_end_though_we_have_saved_its_step_too(run):
+    options = {"save_strategy": "best", "load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    resumed, straight = both(run, [4], Numbers(), greater_is_better=True, **options)
+    assert resumed == straight and straight["best"] == "checkpoint-4"
 
 
 def test_resume_changes_the_rate_and_the_schedule_keeps_its_place(run):

@@ -2,6 +2,8 @@
 
 import json
 import math
+from contextlib import suppress
+from pathlib import Path
 from queue import SimpleQueue
 
 import pytest
@@ -79,13 +81,28 @@ def test_values_that_raise_are_given_again(run, tmp_path):
     assert [step for step, _ in calls(tmp_path / "diary", "scalars")] == [1, 2, 3]
 
 
-@pytest.mark.slow
-def test_mlflow_has_one_run_and_says_itself_what_it_lacks(run, tmp_path, monkeypatch):
+@pytest.fixture
+def mlflow_store(tmp_path, monkeypatch):
+    """A folder, and a function that gives the steps and values of each metric of its one run."""
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     from mlflow import MlflowClient
 
-    store, writer = str(tmp_path / "store"), MetricsWriter(Run(new_run(run)), 1, 0)
+    def history():
+        client = MlflowClient(store)
+        [theirs] = client.search_runs([each.experiment_id for each in client.search_experiments()])
+        points = {name: client.get_metric_history(theirs.info.run_id, name) for name in theirs.data.metrics}
+        return {name: [(each.step, each.value) for each in points[name]] for name in points}
+
+    store = str(tmp_path / "store")
+    return store, history
+
+
+@pytest.mark.slow
+def test_mlflow_has_one_run_and_says_itself_what_it_lacks(run, tmp_path, mlflow_store):
+    from mlflow import MlflowClient
+
+    (store, history), writer = mlflow_store, MetricsWriter(Run(new_run(run)), 1, 0)
     writer.write({1: {"acc@1": 1.0, "../loss": math.inf}, 2: {"acc@1": 2.0}})
     writer.write_picture(2, "val/picture", torch.zeros(2, 4, 3))
     assert catch_up(follower(run, lambda: Mlflow(store, "ours")))
@@ -98,11 +115,38 @@ def test_mlflow_has_one_run_and_says_itself_what_it_lacks(run, tmp_path, monkeyp
 
     client = MlflowClient(store)
     [theirs] = client.search_runs([client.get_experiment_by_name("ours").experiment_id])
-    history = client.get_metric_history(theirs.info.run_id, "acc_1")
-    assert [(each.step, each.value) for each in history] == [(1, 1), (2, 2), (3, 3)]
+    assert history()["acc_1"] == [(1, 1), (2, 2), (3, 3)]
     assert (theirs.info.status, theirs.info.run_name) == ("FAILED", "run")
     assert (theirs.data.params["command.words"], theirs.data.tags["now.command.words"]) == ("['script']", "['other']")
     assert list((tmp_path / "store").rglob("*picture*.png"))
+
+
+@pytest.mark.slow
+def test_mlflow_gets_the_rest_of_a_step_that_it_holds_in_part(run, mlflow_store, monkeypatch):
+    store, history = mlflow_store
+    writer = MetricsWriter(Run(new_run(run)), 1, 0)
+    writer.write({1: {"loss": 1.0}, 2: {"loss": 2.0}})
+    following = follower(run, lambda: Mlflow(store))
+    assert catch_up(following)
+    writer.write({2: {"val": 5.0}})
+    with monkeypatch.context() as outage:
+        outage.setattr("mlflow.MlflowClient.log_batch", lambda *_, **__: 1 / 0)
+        assert not catch_up(following)
+    assert catch_up(following)
+    assert history() == {"step": [(1, 1), (2, 2)], "loss": [(1, 1), (2, 2)], "val": [(2, 5)]}
+
+
+@pytest.mark.slow
+def test_mlflow_takes_names_and_settings_beyond_its_limits(run, mlflow_store):
+    store, history = mlflow_store
+    writer = MetricsWriter(Run(new_run(run, command={"words": ["x" * 7000], "folder": "/"})), 1, 0)
+    writer.write_picture(1, "val/größe:1", torch.zeros(2, 4, 3))
+    for step in (1, 2):
+        writer.write({step: {"loss": 1.0, "loss/box": 2.0, "acc/top": 3.0, "acc": 4.0, "..a": 5.0}})
+        assert catch_up(follower(run, lambda: Mlflow(store)))
+    values = {"loss": 1, "loss_/box": 2, "acc/top": 3, "acc_": 4, "_.a": 5}
+    assert history() == {"step": [(1, 1), (2, 2)]} | {name: [(1, each), (2, each)] for name, each in values.items()}
+    assert list(Path(store).rglob("*gr__e_1*.png")) and not list(Path(store).rglob("now.*"))
 
 
 @pytest.mark.slow
@@ -158,6 +202,7 @@ def test_secrets_in_settings_are_found(monkeypatch, word, is_secret):
     [
         ("loggers=wanbd", "loggers.0: name: 'wanbd' is unknown. Did you mean"),
         ("loggers=[{name: wandb, projet: a}]", "projet: unknown key for Wandb. Did you mean"),
+        ("loggers=[{name: wandb, project: team/flow}]", "project has up to 128 characters, and none of"),
         ("loggers=[mlflow]", "Set tracking_uri"),
         ("loggers=[{name: wandb, token: abcdefgh12}]", "loggers.0.token: this seems to hold a key"),
     ],
@@ -165,6 +210,20 @@ def test_secrets_in_settings_are_found(monkeypatch, word, is_secret):
 def test_a_bad_logger_is_refused_before_the_queue(word, message):
     with pytest.raises(UserError, match=message):
         check_loggers([draft(load_config(LINE), parse_overrides([word]), Flags(local=True))])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("value", ["", "a b.c", "a:b", "a%", *("x" * length for length in (64, 65, 128, 129))])
+def test_projects_and_tags_are_refused_just_where_wandb_would_refuse_them_after_the_queue(value):
+    import wandb
+
+    def takes(build, **arguments):
+        with suppress(UserError, ValueError, wandb.errors.UsageError):
+            return bool(build(**arguments))
+        return False
+
+    assert takes(Wandb, project=value) == takes(wandb.Settings, project=value)
+    assert takes(Wandb, tags=[value]) == takes(wandb.Settings, run_tags=[value])
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from launcher import UserError, map_shards
+from tests.support.cluster import cluster_with
 
 
 def check(shard):
@@ -36,3 +37,11 @@ def test_an_array_runs_a_lost_task_again(cluster, tmp_path):
     assert (first, second, third) == (0, 1, 2) and array == same_array is not None and (tmp_path / "died").exists()
     with pytest.raises(UserError, match=r"^shard 2 is bad$"):
         on_slurm(check, range(4), workers=2)
+
+
+@pytest.mark.slurm
+@pytest.mark.long
+@pytest.mark.parametrize("limit", ["MaxArraySize=2", "MaxArraySize=0"])
+def test_an_array_is_no_longer_than_the_site_allows(tmp_path, limit):
+    with cluster_with(limit):
+        assert map_shards(abs, [0, -1, -2], cluster=os.environ["LAUNCHER_CLUSTER"], folder=tmp_path) == [0, 1, 2]
