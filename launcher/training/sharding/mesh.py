@@ -4,19 +4,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from launcher.config.schema import Config
 from launcher.errors import UserError
-from launcher.session.world import World
-from launcher.training.job import Job
+from launcher.session.world import FOR_EVER, World
+from launcher.training.job import Job, Output
 from launcher.training.model.blocks import blocks_of
 from launcher.training.names import listed
 from launcher.training.sharding.tensors import is_sharded
 from launcher.training.step.optimizers import member_names
+
+# Or torch 2.11 would find no tensor in it, and so not gather the job's own parameters for the backward pass.
+torch.export.register_dataclass(Output)
 
 
 class Mesh:
@@ -26,12 +30,13 @@ class Mesh:
         wanted = config.resources.ranks_per_node if config.train.shard_over == "node" else config.train.shard_over
         group = min(wanted or world.size, world.size)
         self._device = world.device
+        ranks = torch.arange(world.size, device="cpu").view(-1, group)
         if group == world.size:
-            self._mesh = init_device_mesh(world.device.type, (group,))
+            self._mesh = DeviceMesh.from_group(_own_group(ranks, world), world.device.type)
             self._placements: list[Any] = [dtensor.Shard(0)]
         else:
-            shape, names = (world.size // group, group), ("copy", "shard")
-            self._mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=names)
+            groups = [_own_group(ranks.T, world), _own_group(ranks, world)]
+            self._mesh = DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=("copy", "shard"))
             self._placements = [dtensor.Replicate(), dtensor.Shard(0)]
 
     def shard(self, job: Job, fill: Callable[[nn.Module], None]) -> None:
@@ -66,3 +71,12 @@ class Mesh:
         for name, group in saved["optimizers"].items():
             for index, state in group["optimizer"]["state"].items():
                 state.update({key: self.cut(value, own[members[name][index]]) for key, value in state.items()})
+
+
+def _own_group(rows: Tensor, world: World) -> Any:
+    """Makes a process group of each row of ranks, and returns this rank's.
+
+    Those of `init_device_mesh` would time out after ten minutes on NCCL. A single row it would give the default group,
+    where FSDP's collectives could not be told from the job's own.
+    """
+    return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=FOR_EVER)[0]
