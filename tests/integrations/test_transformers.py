@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import Dataset, IterableDataset
@@ -110,6 +111,7 @@ def test_the_users_own_checkpoints_are_left_alone(run):
     assert resumed == straight and names == [["checkpoint-10", "checkpoint-12"]] * 2
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4.47."), reason="it refuses these arguments")
 def test_the_best_model_is_loaded_at_the_end_though_we_have_saved_its_step_too(run):
     options = {"save_strategy": "best", "load_best_model_at_end": True, "metric_for_best_model": "loss"}
     resumed, straight = both(run, [4], Numbers(), greater_is_better=True, **options)
