@@ -8,11 +8,12 @@ import transformers
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import Dataset, IterableDataset
-from transformers import Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import launcher
 from launcher.integrations.transformers import LauncherCallback
 from launcher.runs.directory import Run
+from launcher.training.weights.export import export_pretrained
 from launcher.training.weights.files import read_weights
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import attempts, metrics
@@ -97,6 +98,18 @@ def test_it_gives_the_same_bits_wherever_it_stops(run):
 def test_accumulation_a_limit_of_steps_and_a_stream(run, data, options):
     resumed, straight = both(run, [1, 6], data, **options)
     assert resumed == straight and resumed["steps"] == 6
+
+
+def test_its_model_is_exported_as_a_folder_for_from_pretrained(run, tmp_path):
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+    arguments = TrainingArguments(tmp_path / "output", use_cpu=True, disable_tqdm=True, report_to="none", max_steps=2)
+    trainer = Trainer(model, arguments, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}])
+    trainer.add_callback(LauncherCallback(trainer))
+    attempt(new_run(run), trainer.train)
+    folder = tmp_path / "folder"
+    assert export_pretrained(run, folder, None) == 2
+    assert {path.name for path in folder.iterdir()} == {"config.json", "generation_config.json", "model.safetensors"}
+    torch.testing.assert_close(GPT2LMHeadModel.from_pretrained(folder).state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_augmentation_in_the_main_process_draws_other_numbers_after_a_stop_inside_an_epoch(run):
