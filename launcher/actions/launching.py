@@ -21,7 +21,7 @@ from launcher.runs.sources import Sources
 from launcher.runs.waits import write_wait
 from launcher.slurm import commands
 from launcher.slurm.batch import executor_for
-from launcher.slurm.executor import MAX_ARRAY_TASKS, Executor, require_slurm
+from launcher.slurm.executor import Executor, max_array_tasks, require_slurm
 from launcher.slurm.status import status_of
 from launcher.slurm.waiting import wait_here
 from launcher.supervisor.claims import claim
@@ -95,13 +95,14 @@ def _arrays(plan: Plan) -> list[tuple[Executor, list[PlannedRun]]]:
         groups.setdefault(repr((config.slurm, config.resources, config.cpus_per_rank, config.tasks)), []).append(
             planned
         )
+    longest = max_array_tasks() if len(plan.runs) > 1 else 1
     return [
         (
             executor_for(_with_dependency(members[0].config, plan.dependency), plan.folder / "slurm", plan.folder.name),
-            members[start : start + MAX_ARRAY_TASKS],
+            members[start : start + longest],
         )
         for members in groups.values()
-        for start in range(0, len(members), MAX_ARRAY_TASKS)
+        for start in range(0, len(members), longest)
     ]
 
 

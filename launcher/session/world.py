@@ -23,6 +23,7 @@ class World:
     def __init__(self, rank: int, size: int, device: torch.device, store: dist.Store | None) -> None:
         self.rank, self.size, self.device = rank, size, device
         self.is_first = rank == 0
+        self.timeout = FOR_EVER  # of a collective
         self._store = store
         self._turns = 0
         self._cpu_group: Any = None  # for Python objects, where the default group is NCCL's
@@ -46,6 +47,7 @@ class World:
             device_id=device if on_gpu else None,
         )
         world = cls(placement.rank, placement.size, device, store)
+        world.timeout = timeout
         if on_gpu and placement.size > 1:  # NCCL would connect rank 0 to every GPU, and make the host wait for its own
             world._cpu_group = dist.new_group(timeout=timeout, backend="gloo")
         return world

@@ -87,7 +87,9 @@ def in_transformers(stop_at=None):
     model.register_forward_pre_hook(lambda *_: term() if model.training and model.weight + 1 == stop_at else None)
     settings = {"optim": "sgd", "learning_rate": 1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     settings |= {"per_device_train_batch_size": 1, "num_train_epochs": 2, "eval_strategy": "steps", "eval_steps": 2}
-    arguments = TrainingArguments(f"{os.environ['LAUNCHER_RUN']}/out", use_cpu=True, disable_tqdm=True, **settings)
+    arguments = TrainingArguments(
+        f"{os.environ['LAUNCHER_RUN']}/out", use_cpu=True, report_to="none", disable_tqdm=True, **settings
+    )
     trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:1])
     trainer.add_callback(transformers.LauncherCallback(trainer))
     trainer.train()

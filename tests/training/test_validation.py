@@ -81,6 +81,19 @@ def test_a_loss_that_gathers_uneven_shards_is_told_how_to_get_even_ones(run, set
     assert launcher.status(run)["attempts"][0]["end_step"] <= 1
 
 
+class FlatContrastive(Line):
+    def forward(self, batch):
+        gathered = batch[0].repeat(dist.get_world_size())
+        dist.all_gather_into_tensor(gathered, batch[0])
+        return Output({"all": self.weight * gathered.mean()})
+
+
+@pytest.mark.slow
+def test_so_is_one_that_gathers_into_one_tensor(run):
+    with pytest.raises(RuntimeError, match=r"UserError: forward calls all_gather.*train.even_shards=true"):
+        train(run, FlatContrastive, LONG | {"train.batch_size": 5}, ranks=2)
+
+
 @pytest.mark.slow
 def test_even_shards_still_count_each_sample_once(run):
     train(run, Contrastive, {"params.samples": 17, "train.batch_size": 6, "train.even_shards": True}, ranks=3)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from launcher.config.schema import Config
 from launcher.errors import UserError
-from launcher.session.world import FOR_EVER, World
+from launcher.session.world import World
 from launcher.training.job import Job, Output
 from launcher.training.model.blocks import blocks_of
 from launcher.training.names import listed
@@ -79,4 +79,4 @@ def _own_group(rows: Tensor, world: World) -> Any:
     Those of `init_device_mesh` would time out after ten minutes on NCCL. A single row it would give the default group,
     where FSDP's collectives could not be told from the job's own.
     """
-    return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=FOR_EVER)[0]
+    return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=world.timeout)[0]

@@ -9,8 +9,11 @@ from torch.overrides import TorchFunctionMode
 from launcher.errors import UserError
 from launcher.session.world import World
 
-_GATHERS = {dist.all_gather: "tensor", dist.all_gather_into_tensor: "input_tensor"}
-_COLLECTIVES = {*_GATHERS, dist.all_reduce, dist.broadcast, dist.reduce_scatter_tensor, dist.all_to_all_single}
+# Newer versions of torch have renamed two of these, and pass on the calls of their old names.
+_ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_GATHERS = {dist.all_gather: "tensor", _ALL_GATHER: "input_tensor"}
+_COLLECTIVES = {*_GATHERS, dist.all_reduce, dist.broadcast, _REDUCE_SCATTER, dist.all_to_all_single}
 
 
 class UnevenShardsGuard(TorchFunctionMode):
