@@ -1,8 +1,12 @@
 """What a resumed Hugging Face Trainer has seen, beside an undisturbed one."""
 
+from pathlib import Path
+
 import pytest
 import torch
+import transformers
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import Dataset, IterableDataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -16,6 +20,8 @@ from tests.support.runs import attempts, metrics
 from tests.support.steering import change
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+OWN_HANDLER = {"enable_jit_checkpoint": True} if hasattr(TrainingArguments, "enable_jit_checkpoint") else {}
 
 
 class Numbers(Dataset):
@@ -51,13 +57,14 @@ class Model(nn.Module):
 def train(folder, seen, data, stop_at=None, **options):
     torch.manual_seed(0)
     settings = {"per_device_train_batch_size": 2, "learning_rate": 0.05, "eval_strategy": "epoch", "logging_steps": 1}
-    arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **settings | options)
+    arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, report_to="none", **settings | options)
     trainer = Trainer(Model(seen, stop_at), arguments, train_dataset=data, eval_dataset=Numbers())
     trainer.add_callback(LauncherCallback(trainer))
     output = trainer.train()
     weights = torch.cat([parameter.flatten() for parameter in trainer.model.parameters()]).tolist()
     evaluations = [line["step"] for line in trainer.state.log_history if "eval_loss" in line]
-    return {"batches": seen, "steps": output.global_step, "evaluations": evaluations, "weights": weights}
+    best = trainer.state.best_model_checkpoint and str(Path(trainer.state.best_model_checkpoint).relative_to(folder))
+    return {"batches": seen, "steps": output.global_step, "evaluations": evaluations, "weights": weights, "best": best}
 
 
 def both(run, stops, data, **options):
@@ -84,7 +91,7 @@ def test_it_gives_the_same_bits_wherever_it_stops(run):
     ("data", "options"),
     [
         (Numbers(), {"gradient_accumulation_steps": 2}),
-        (Numbers(), {"max_steps": 6, "enable_jit_checkpoint": True}),
+        (Numbers(), {"max_steps": 6, **OWN_HANDLER}),
         (Stream(), {"max_steps": 6}),
     ],
 )
@@ -117,11 +124,18 @@ def test_the_users_own_checkpoints_are_left_alone(run):
     assert resumed == straight and names == [["checkpoint-10", "checkpoint-12"]] * 2
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4.47."), reason="it refuses these arguments")
+def test_the_best_model_is_loaded_at_the_end_though_we_have_saved_its_step_too(run):
+    options = {"save_strategy": "best", "load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    resumed, straight = both(run, [4], Numbers(), greater_is_better=True, **options)
+    assert resumed == straight and straight["best"] == "checkpoint-4"
+
+
 def test_resume_changes_the_rate_and_the_schedule_keeps_its_place(run):
-    folder = run.with_name("output")
-    assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
-    change(run, "optimizers.default.lr=0.01")
-    assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
-    attempt(run, train, folder, [], Numbers())
-    rates = [line["learning_rate"] for line in metrics(run) if "learning_rate" in line]
+    folder, rates = run.with_name("output"), []
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
+        assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
+        change(run, "optimizers.default.lr=0.01")
+        assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
+        attempt(run, train, folder, [], Numbers())
     assert rates == pytest.approx([(0.05 if step < 3 else 0.01) * (1 - step / 12) for step in range(12)])
