@@ -4,7 +4,6 @@ A machine's speed drifts by more than the loops differ, but hardly within a roun
 `tick()` in its model, so that a framework which owns the loop is timed as any other.
 """
 
-import ctypes
 import math
 import multiprocessing
 import os
@@ -25,11 +24,11 @@ import torch
 from torch.distributed import TCPStore
 
 from benchmarks import measure
+from jobs.occupancy_flow.heap import keep_freed_memory
 
 Loop = Callable[[Path], object]  # trains for ever, and may write in the folder
 WARM_UP_ROUNDS = 2
 STARTS = measure.ROUNDS
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = (-1, 2**30), (-3, 2**25)  # mallopt's parameters, with their values
 
 
 class Seconds(NamedTuple):
@@ -134,7 +133,6 @@ def _play(loop: Loop, folder: Path, player: _Player, variables: dict[str, str]) 
     time.monotonic = time.perf_counter = player.now
     torch.set_num_threads(1)
     # How much memory malloc returns, to fault it in again in the next step, is luck, and worth 5% of a process's speed.
-    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-        ctypes.CDLL(None).mallopt(*option)
+    keep_freed_memory()
     with open(os.devnull, "w") as sys.stdout:
         loop(folder)

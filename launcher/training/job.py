@@ -164,3 +164,8 @@ def _members_of(module: nn.Module, container: type[nn.Module]) -> list[nn.Module
         is_block = isinstance(module, container) and type(child).forward is not nn.Module.forward
         members += [child] if is_block else _members_of(child, container)
     return [member for member in dict.fromkeys(members) if next(member.parameters(), None) is not None]
+
+
+def overrides(job: Job, method: str) -> bool:
+    """In its class, or by an attribute such as `self.collate = collator`."""
+    return method in vars(job) or getattr(type(job), method) is not getattr(Job, method)

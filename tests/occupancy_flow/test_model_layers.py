@@ -126,3 +126,13 @@ def test_sampled_offsets_matter():
     assert torch.autograd.grad(before.square().sum(), layer.offset_out.weight)[0].abs().min() > 1e-3
     layer.offset_out.weight.data.neg_()
     assert (layer(x) - before).abs().max() > 0.01
+
+
+def test_a_compiled_upsampling_has_the_same_gradients():
+    up, x = Up(5, 3), torch.randn(2, 5, 4, 6, requires_grad=True)
+
+    def loss(x):
+        return sum(each.square().sum() for each in up([x]))
+
+    compiled, inputs = torch.compile(loss, backend="eager", fullgraph=True), (x, *up.parameters())
+    torch.testing.assert_close(torch.autograd.grad(compiled(x), inputs), torch.autograd.grad(loss(x), inputs))

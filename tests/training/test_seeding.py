@@ -106,3 +106,11 @@ def test_a_tensor_dataset_gives_the_batch_that_a_loader_would(table):
     expected = default_collate([dataset[index] for index in indices])
     assert type(batch) is type(expected)
     torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_stride=True)
+
+
+def test_a_collate_that_is_assigned_is_called_and_draws_anew_for_each_batch():
+    job = Job(None)
+    job.collate = lambda samples: np.random.rand()
+    batches = Batches(TensorDataset(torch.arange(SAMPLES)), job, SEED)
+    draws = [batches(Request(start, list(range(BATCH)))) for start in range(0, SAMPLES, BATCH)]
+    assert all(type(draw) is float for draw in draws) and len(set(draws)) == len(draws)

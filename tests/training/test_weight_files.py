@@ -5,6 +5,7 @@ import collections
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -181,6 +182,13 @@ def test_a_sessions_model_is_the_default_and_its_average_is_named(run, caplog):
     assert "It also holds ema: see" in caplog.text
     for module, expected in (("ema", ema), ("ema.head", ema.head), ("head", model.head), ("model.head", model.head)):
         assert_exports(run, module, expected)
+
+
+def test_a_model_that_is_no_module_is_still_the_default(run):
+    inner = network()
+    wrapper = SimpleNamespace(state_dict=inner.state_dict, load_state_dict=inner.load_state_dict)
+    save_a_session(run, model=wrapper, criterion=nn.CrossEntropyLoss(torch.ones(2)))
+    assert_exports(run, None, inner)
 
 
 def test_a_tensor_beside_a_sessions_only_model_is_not_taken_for_weights(run):

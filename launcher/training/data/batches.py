@@ -10,10 +10,12 @@ from torch.utils.data import Dataset, TensorDataset
 
 from launcher.training.data.sample_seeding import SampleSeeder
 from launcher.training.data.sampler import Request
-from launcher.training.job import Job
+from launcher.training.job import Job, overrides
 from launcher.training.objects.attributes import holders_in
 from launcher.training.objects.generators import Generator, borrowed, generators_in, reseed
 from launcher.training.seeding import Use, mix, mix_each, seed_all
+
+_NOT_INDEXABLE = (torch.uint16, torch.uint32, torch.uint64)  # by a tensor, in older versions of torch
 
 
 class Batches:
@@ -23,7 +25,7 @@ class Batches:
         self._dataset, self._job, self._seed = dataset, job, seed
         self._draws = not getattr(dataset, "deterministic", False)
         self._seeder = SampleSeeder(dataset)
-        self._collate_may_draw = type(job).collate is not Job.collate
+        self._collate_may_draw = overrides(job, "collate")
         self._dataset_generators = _OwnGenerators(dataset if self._draws else None, skip=Job)
         self._job_generators = _OwnGenerators(job if self._collate_may_draw else None, skip=Dataset)
 
@@ -59,11 +61,12 @@ class Batches:
 def _plain_tables(dataset: Dataset) -> tuple[torch.Tensor, ...]:
     """The tensors of a TensorDataset, if a batch can be taken from each in one call."""
     tables = dataset.tensors if type(dataset) is TensorDataset else ()
-    are_plain = all(
-        type(each) is torch.Tensor and each.is_cpu and each.layout is torch.strided and each.is_contiguous()
-        for each in tables
-    )
-    return tables if are_plain else ()
+    return tables if all(map(_is_plain, tables)) else ()
+
+
+def _is_plain(table: torch.Tensor) -> bool:
+    is_dense = type(table) is torch.Tensor and table.layout is torch.strided and table.is_contiguous()
+    return is_dense and table.is_cpu and table.dtype not in _NOT_INDEXABLE
 
 
 class _OwnGenerators:

@@ -8,7 +8,7 @@ import torch
 
 from launcher.config.schema import Config
 from launcher.training.callbacks import SHIPPED, Callback, build_callback
-from launcher.training.job import Job
+from launcher.training.job import Job, overrides
 from launcher.training.seeding import Moment, Use, mix, seed_all
 
 
@@ -21,7 +21,7 @@ class Hooks:
             callback.job, callback.is_first_rank, callback._logged = job, is_first_rank, self.logged
         self.users_callbacks = [each for each in self.callbacks if type(each) not in SHIPPED.values()]
         self.watching: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around each call
-        job_has_hooks = type(job).before_step is not Job.before_step or type(job).after_step is not Job.after_step
+        job_has_hooks = overrides(job, "before_step") or overrides(job, "after_step")
         self.has_users_code = job_has_hooks or bool(self.users_callbacks)
         self._has_any = job_has_hooks or bool(self.callbacks)
 

@@ -71,8 +71,13 @@ def session_part(checkpoint: Mapping[str, Any], module: str) -> dict[str, Any]:
 
 
 def _modules(checkpoint: Mapping[str, Any]) -> list[str]:
-    """The names of the Session's `nn.Module`s that have weights."""
-    return [name for name in checkpoint["modes"] if checkpoint["objects"][name]]
+    """The names of the Session's `nn.Module`s that have weights, and of other objects that are named as models."""
+    objects = checkpoint["objects"].items()
+    return [
+        name
+        for name, state in objects
+        if (name in checkpoint["modes"] and state) or (name in USUAL_KEYS and holds_tensors(state))
+    ]
 
 
 def _main_module(modules: list[str]) -> str | None:

@@ -33,7 +33,8 @@ class UpsampledConvolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, taps)
         # Given the bias, a CPU's transposed convolution takes 70% longer.
-        return _box_sums(F.conv_transpose2d(x, taps, stride=2)).add_(bias[:, None, None])
+        # It goes in before the box, since torch 2.11 compiles a wrong backward for a result that was changed in place.
+        return _box_sums(F.conv_transpose2d(x, taps, stride=2).add_(bias[:, None, None] / 4))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
