@@ -24,7 +24,7 @@ from tests.support.runs import (
     start_cli,
 )
 from tests.support.scripts import ending
-from tests.support.waiting import wait_until
+from tests.support.waiting import has_ended, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -53,8 +53,9 @@ def test_three_ranks_stopped_in_every_way_end_with_the_same_bits(run, orders, un
     orders.give("step-3", "hold", rank=2)
     command = start_cli("resume", run, "train.workers=2")
     rank = psutil.Process(orders.arrival("step-3"))
-    assert len(rank.children()) == 2
-    for process in 2 * [rank, *rank.children()]:
+    workers = [child for child in rank.children() if not has_ended(child)]  # the trial's may not be reaped yet
+    assert len(workers) == 2
+    for process in 2 * [rank, *workers]:
         process.send_signal(signal.SIGTERM)
     orders.release("step-3")
     assert ending(command)[0] == 75 and last_checkpoint(run)["loop"]["validation_due"]
