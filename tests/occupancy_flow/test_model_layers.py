@@ -39,11 +39,13 @@ def test_up_is_nearest_upsampling_and_a_convolution(size, layout):
 
 
 def test_up_follows_autocast_in_both_passes():
-    up, x = Up(5, 3), torch.randn(2, 5, 4, 6, requires_grad=True)
+    up, x = Up(16, 24), torch.randn(2, 16, 4, 6, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
         (result,) = up([x])
-    expected, *gradients = with_gradients(plain_up(up, x), x, up)
-    torch.testing.assert_close(with_gradients(result, x, up), (expected.bfloat16(), *gradients), atol=0.05, rtol=0.02)
+    assert result.dtype is torch.bfloat16
+    # By norms, since a single sum can nearly cancel, and processors differ in how they round on the way.
+    for ours, exact in zip(with_gradients(result, x, up), with_gradients(plain_up(up, x), x, up), strict=True):
+        assert (ours - exact).norm() < 3 * torch.finfo(torch.bfloat16).eps * exact.norm()
 
 
 def test_readout_is_a_convolution():
