@@ -87,6 +87,7 @@ class Chaos:
             time.sleep(self.dice.uniform(0, 1))
         self.strike(kind.removesuffix(" during a restart"), self.ranks(attempt))
         wait_until(self.run.attempt_file(attempt + 1).exists, f"a new start after the {kind}", 600)
+        self.orders.withdraw("load")
 
     def ranks(self, attempt):
         found = {}
@@ -125,7 +126,9 @@ class Chaos:
                 place = self.dice.choice(
                     ["load", "forward", "backward", "validate"] if kind == "exception" else ["update"]
                 )
-                self.orders.give(place, "raise", victim, text="".join(self.dice.choices("abcdefgh", k=12)))
+                text = "".join(self.dice.choices("abcdefgh", k=12))
+                # A worker loads ahead, and a single error could go with a batch that is dropped at the epoch's end.
+                self.orders.give(place, "raise", victim, once=place != "load", text=text)
             case "kill" | "freeze":
                 ranks[victim].send_signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
             case "kill during a save":

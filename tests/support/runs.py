@@ -105,6 +105,9 @@ class Orders:
         self.release(point)
         (self.folder / point).write_text(json.dumps({"do": do, "rank": rank, "once": once, "node": node, "text": text}))
 
+    def withdraw(self, point):
+        (self.folder / point).unlink(missing_ok=True)
+
     def arrival(self, point):
         """The id of the process that has reached the point."""
         path = self.folder / f"{point}.arrived"
