@@ -17,9 +17,9 @@ from benchmarks.measure import ROUNDS, print_table, ratio
 from benchmarks.runs import CONSTANT, make_run
 from launcher import Job, Output
 from launcher.config.schema import Train
+from launcher.core.checkpoint_writer import CheckpointWriter
+from launcher.job.data.sampler import StepSampler
 from launcher.runs.directory import Run
-from launcher.session.checkpoint_writer import CheckpointWriter
-from launcher.training.data.sampler import StepSampler
 
 SCENES = 487_000
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

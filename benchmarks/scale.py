@@ -15,16 +15,16 @@ import time
 from pathlib import Path
 
 from benchmarks.runs import make_run
+from launcher.core.address import address_file, wait_for_address
+from launcher.core.attempt import RankAttempt
+from launcher.core.identity import check_identity
+from launcher.core.placement import Placement
+from launcher.core.signals import StopSignals
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import write_progress
 from launcher.runs.files import write_json
 from launcher.runs.heartbeat import Heartbeat
-from launcher.session.address import address_file, wait_for_address
-from launcher.session.attempt import RankAttempt
-from launcher.session.identity import check_identity
-from launcher.session.placement import Placement
-from launcher.session.signals import StopSignals
 from launcher.slurm.allocation import SlurmAllocation
 from launcher.slurm.status import status_of
 from launcher.supervisor.claims import claim

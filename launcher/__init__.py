@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from launcher.actions.scripting import create, resume, submit
     from launcher.actions.shards import map_shards
     from launcher.errors import UserError
+    from launcher.job.callbacks import Callback
+    from launcher.job.dynamic_batch import DynamicBatchSize
+    from launcher.job.job import Job, Output, Progress, Step
+    from launcher.job.trainer import Trainer
+    from launcher.job.weights.loading import load_job
     from launcher.runs.logger import Logger
-    from launcher.session.script.session import Session
-    from launcher.training.callbacks import Callback
-    from launcher.training.dynamic_batch import DynamicBatchSize
-    from launcher.training.job import Job, Output, Progress, Step
-    from launcher.training.trainer import Trainer
-    from launcher.training.weights.loading import load_job
+    from launcher.session import Session
 
 __all__ = [
     "Callback",
@@ -38,19 +38,19 @@ __all__ = [
 
 # Imported on first use, so that `status` and the supervisor never pay for torch.
 _HOMES = {
-    "Callback": "training.callbacks",
-    "DynamicBatchSize": "training.dynamic_batch",
-    "Job": "training.job",
+    "Callback": "job.callbacks",
+    "DynamicBatchSize": "job.dynamic_batch",
+    "Job": "job.job",
     "Logger": "runs.logger",
-    "Output": "training.job",
-    "Progress": "training.job",
-    "Session": "session.script.session",
-    "Step": "training.job",
-    "Trainer": "training.trainer",
+    "Output": "job.job",
+    "Progress": "job.job",
+    "Session": "session",
+    "Step": "job.job",
+    "Trainer": "job.trainer",
     "UserError": "errors",
     "cancel": "actions.control",
     "create": "actions.scripting",
-    "load_job": "training.weights.loading",
+    "load_job": "job.weights.loading",
     "map_shards": "actions.shards",
     "resume": "actions.scripting",
     "status": "actions.control",

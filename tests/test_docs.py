@@ -23,8 +23,8 @@ from launcher.config.preflight import PreflightRequest
 from launcher.config.schema import Config
 from launcher.config.tree import Tree
 from launcher.config.validation import _model_in, validate
-from launcher.training.importing import import_class
-from launcher.training.preflight import answer
+from launcher.job.importing import import_class
+from launcher.job.preflight import answer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -81,7 +81,7 @@ def test_three_sharded_ranks_go_through_a_preemption_to_the_same_bits(cluster, t
         "    def on_step_start(self):\n"
         "        if self.progress.step == 3 and self.is_first_rank and 'SLURM_JOB_ID' in os.environ:\n"
         f"            open('{tmp_path}/waits', 'w').close()\n"
-        "            while not launcher.session.signals.StopSignals.listening.received():\n"
+        "            while not launcher.core.signals.StopSignals.listening.received():\n"
         "                time.sleep(0.05)\n"
     )
     settings = TINY | texts(tmp_path) | {"train.steps": 6, "callbacks": [{"name": f"{tmp_path}/waiting.py:Waiting"}]}

@@ -77,7 +77,7 @@ def _is_clean(run: Run) -> bool:
 
 
 def _plan_checkpoints(status: Status, wanted: set[Path]) -> Cleaning:
-    from launcher.session import checkpoints  # imports torch
+    from launcher.core import checkpoints  # imports torch
 
     run = status.run
     # The newest may be damaged, and then the one before it is what a resume needs.
@@ -108,8 +108,8 @@ def _copies_in_evaluations(run: Run, keep: list[Path]) -> list[Path]:
 
 
 def _unused_parts(run: Run, remove: list[Path]) -> list[Path]:
-    from launcher.session.checkpoints import parts_of
-    from launcher.session.parts import other_parts
+    from launcher.core.checkpoints import parts_of
+    from launcher.core.parts import other_parts
 
     if not run.checkpoint_parts.is_dir():
         return []

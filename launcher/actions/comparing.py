@@ -145,7 +145,7 @@ def best_checkpoint(name: str | Path) -> Path:
 
 def _with_the_best_checkpoint(runs: Sequence[Run]) -> Run:
     """By the value that each best.pt was saved for. A run may have logged a better one that it could not save."""
-    from launcher.session import checkpoints  # imports torch
+    from launcher.core import checkpoints  # imports torch
 
     goal = compare(runs).goal
 

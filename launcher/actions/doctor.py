@@ -23,7 +23,7 @@ from launcher.slurm.status import PatientAsker, statuses
 
 
 def findings(flags: Flags) -> list[Finding]:
-    from launcher.training.probe import describe_torch
+    from launcher.job.probe import describe_torch
 
     return [
         ("Python", f"{platform.python_version()} at {sys.executable}"),
@@ -34,7 +34,7 @@ def findings(flags: Flags) -> list[Finding]:
 
 def test_all_reduce(flags: Flags, say: Callable[[str], None]) -> tuple[bool, str]:
     """Trains a one-number job by the very path that real runs take."""
-    values = {"job": "launcher.training.probe:Probe", "train": {"steps": 1}, "recovery": {"max_failures": 1}}
+    values = {"job": "launcher.job.probe:Probe", "train": {"steps": 1}, "recovery": {"max_failures": 1}}
     resources = draft(Tree(values), [], flags).config.resources
     if resources.is_a_range:
         raise UserError(f"--nodes {resources.nodes}: the test needs one number of nodes. Give one.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from launcher.actions.planning import Plan, PlannedRun
 from launcher.config.schema import Config
 from launcher.errors import UserError
+from launcher.job.trainer import Trainer
 from launcher.runs.adoption import adopt_checkpoint
 from launcher.runs.changes import inherit_settings
 from launcher.runs.directory import SWEEP_FILE, Run, write_config
@@ -28,7 +29,6 @@ from launcher.supervisor.claims import claim
 from launcher.supervisor.local import LocalRanks
 from launcher.supervisor.program import program_of
 from launcher.supervisor.supervisor import Supervisor
-from launcher.training.trainer import Trainer
 
 Display = Callable[[Run], AbstractContextManager[object]]  # a context in which a run is shown
 

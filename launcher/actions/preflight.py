@@ -15,7 +15,7 @@ from launcher.runs.snapshot import SameSnapshots
 from launcher.supervisor.processes import kill_group
 
 # Short-lived and nearly all imports, which are a third quicker without the garbage collector.
-_PROGRAM = "import gc; gc.disable(); from launcher.training.preflight import main; main()"
+_PROGRAM = "import gc; gc.disable(); from launcher.job.preflight import main; main()"
 
 
 def run_preflight(requests: Sequence[PreflightRequest]) -> list[PreflightReply]:

@@ -102,7 +102,7 @@ def plan_eval(
         code = None if new_code else parent.code().name
         wait = replace(wait, evaluation=LateEvaluation(str(parent.path), best, old.params or {}, code))
     else:
-        from launcher.training.weights.files import read_checkpoint  # imports torch
+        from launcher.job.weights.files import read_checkpoint  # imports torch
 
         checkpoint, state = read_checkpoint(best_checkpoint(name) if best else name, with_weights=False)
         parent = Run(checkpoint.parents[1]) if (checkpoint.parents[1] / "config.json").is_file() else None

@@ -80,7 +80,7 @@ def export(
     from launcher.actions.comparing import best_checkpoint
 
     checkpoint = best_checkpoint(run) if best else None
-    from launcher.training.weights.export import export_pretrained, export_weights
+    from launcher.job.weights.export import export_pretrained, export_weights
 
     out = out or Path("pretrained" if pretrained else "weights.pt")
     step = (export_pretrained if pretrained else export_weights)(checkpoint or run, out, module)

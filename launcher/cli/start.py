@@ -191,7 +191,7 @@ def create(words: Words = None, run_dir: RunDir = None) -> None:
 def worker(run: RunName) -> None:
     """Be one rank of your own srun or torchrun."""
     from launcher.actions.resuming import refuse_command
-    from launcher.training.trainer import Trainer
+    from launcher.job.trainer import Trainer
 
     refuse_command(run, "worker")
     Trainer(run)()

@@ -4,8 +4,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from launcher.core.script.rank import ScriptRank
 from launcher.integrations.lightning_fit import Fit
-from launcher.session.script.rank import ScriptRank
 
 __all__ = ["LauncherCallback"]
 

@@ -5,11 +5,11 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+from launcher.core.script.objects import is_stateful
+from launcher.core.script.random_state import generators_of, get_random_state, set_random_state
+from launcher.core.script.rank import ScriptRank, State
 from launcher.errors import UserError
 from launcher.integrations.wrapping import call_after
-from launcher.session.script.objects import is_stateful
-from launcher.session.script.random_state import generators_of, get_random_state, set_random_state
-from launcher.session.script.rank import ScriptRank, State
 
 # A resume does not read these, and they may hold any object.
 _SETTINGS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")

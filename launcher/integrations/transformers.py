@@ -11,8 +11,8 @@ import torch
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer_utils import SaveStrategy, TrainOutput
 
+from launcher.core.script.rank import ScriptRank, State
 from launcher.integrations.wrapping import call_after
-from launcher.session.script.rank import ScriptRank, State
 
 __all__ = ["LauncherCallback"]
 

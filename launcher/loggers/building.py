@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from launcher.config.schema import Named
+from launcher.job.settings import construct, find_class
 from launcher.loggers.mlflow import Mlflow
 from launcher.loggers.wandb import Wandb
 from launcher.runs.logger import Logger
-from launcher.training.settings import construct, find_class
 
 _SHIPPED = {"wandb": Wandb, "mlflow": Mlflow}
 

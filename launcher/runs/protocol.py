@@ -213,7 +213,7 @@ class Stalled(RankEvent, kw_only=True):
     nodes: list[str] = field(default_factory=list)  # of all ranks, from those that know them
 
 
-class OnDuty(RankEvent, kw_only=True):
+class CanRescue(RankEvent, kw_only=True):
     """This rank is one of the two that try to save after a fault, so the supervisor should wait for it."""
 
     rank: int
@@ -239,5 +239,5 @@ AnyEvent = (
     (Submitted | Queued | Returned | Withdrawn)
     | (Started | Progressed | NodesLost | Ending | Aborting | Ended)
     | (Signalled | Completed | Stopped | Exited | Failed)
-    | (Stalled | OnDuty | Rescuing | Rescued)
+    | (Stalled | CanRescue | Rescuing | Rescued)
 )

@@ -15,7 +15,7 @@ from launcher.runs.protocol import PYTHON_BEFORE_SETUP, SETUP_FAILED
 
 IMPORT_SECONDS = 120
 
-_CAN_RUN_A_JOB = "import importlib.util, launcher.training.trainer, launcher.runs.protocol; "
+_CAN_RUN_A_JOB = "import importlib.util, launcher.job.trainer, launcher.runs.protocol; "
 _CAN_RUN_A_JOB += "assert importlib.util.find_spec('torch')"
 
 

@@ -53,7 +53,7 @@ def program_of(config: Config) -> Program:
     command, resources = config.command, config.resources
     python = None if resources.local else config.slurm.python
     if command is None:
-        return python_module("launcher.training", python=python)
+        return python_module("launcher.job", python=python)
     notice = None if command.signal == "none" else f"SIG{command.signal}"
     layout = command.per_node, resources.node_counts[0], resources.ranks_per_node
     return Program(tuple(command.words), Script(str(command.folder), notice, *layout, command.values, python))

@@ -17,9 +17,9 @@ from launcher.runs.protocol import (
     DUMP_STACKS,
     TIME_LIMIT_WARNING,
     Aborting,
+    CanRescue,
     Failed,
     Failure,
-    OnDuty,
     RankEvent,
     Rescued,
     Rescuing,
@@ -114,7 +114,7 @@ class Watch:
         if any(each.why_not is None for each in rescues):
             return 0
         done = {event.rank for event in events if isinstance(event, Failed)} | {each.rank for each in rescues}
-        awaited = {event.rank for event in events if isinstance(event, OnDuty)} - done
+        awaited = {event.rank for event in events if isinstance(event, CanRescue)} - done
         if any(isinstance(event, Rescuing) and event.rank in awaited for event in events):
             return RESCUE_SECONDS
         return ANSWER_SECONDS if awaited else 0

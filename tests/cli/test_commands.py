@@ -15,10 +15,10 @@ import torch
 import launcher
 from launcher import UserError
 from launcher.cli import main, views
+from launcher.job.preflight import answer
 from launcher.runs.events import record_event
 from launcher.runs.protocol import Ended, Failure, Started
 from launcher.slurm.status import status_of
-from launcher.training.preflight import answer
 from tests.support.results import finished
 from tests.support.runs import (
     EXTRAS,
@@ -104,7 +104,7 @@ def test_bad_input_gets_one_error_before_anything_is_made(tmp_path, monkeypatch,
     monkeypatch.setattr("launcher.actions.planning.run_preflight", lambda requests: list(map(answer, requests)))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", ["launcher", "submit", *map(str, [TOY, *arguments])])
-    monkeypatch.setattr("launcher.training.preflight._sources", lambda config: [])  # pytest's modules are no job's
+    monkeypatch.setattr("launcher.job.preflight._sources", lambda config: [])  # pytest's modules are no job's
     with pytest.raises(SystemExit) as leaving:
         main()
     assert leaving.value.code == 2 and message in capsys.readouterr().err

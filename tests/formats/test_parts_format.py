@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import launcher
-from launcher.training.weights.frozen import outline_of
+from launcher.job.weights.frozen import outline_of
 from tests.support.runs import attempts
 
 STORED = Path(__file__).with_name("checkpoint-format-2")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from launcher.training.weights.export import export_weights
+from launcher.job.weights.export import export_weights
 from tests.support.attempts import attempt
 from tests.support.runs import attempts, metrics
 from tests.support.training import notes

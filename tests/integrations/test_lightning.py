@@ -17,8 +17,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
 from launcher.integrations.lightning import LauncherCallback
+from launcher.job.weights.files import read_weights
 from launcher.runs.directory import Run
-from launcher.training.weights.files import read_weights
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import attempts, last_checkpoint, metrics
 from tests.support.steering import change

@@ -12,9 +12,9 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import launcher
 from launcher.integrations.transformers import LauncherCallback
+from launcher.job.weights.export import export_pretrained
+from launcher.job.weights.files import read_weights
 from launcher.runs.directory import Run
-from launcher.training.weights.export import export_pretrained
-from launcher.training.weights.files import read_weights
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import attempts, metrics
 from tests.support.steering import change

@@ -18,12 +18,12 @@ from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
 from launcher.config.secrets import keys_with_secrets
 from launcher.config.validation import parse
+from launcher.core.metrics import MetricsWriter
 from launcher.loggers.follower import Follower, Superseded
 from launcher.loggers.mlflow import Mlflow
 from launcher.loggers.wandb import Wandb
 from launcher.runs.deliveries import logger_errors
 from launcher.runs.directory import Run
-from launcher.session.metrics import MetricsWriter
 from tests.support.attempts import new_run
 from tests.support.loggers import Diary, calls, files_with
 from tests.support.runs import LINE, config_of, metrics

@@ -8,8 +8,8 @@ from torch.nn import functional
 from torchmetrics.functional.classification import multiclass_auroc, multiclass_recall
 
 import launcher
-from launcher.training.weights.export import export_pretrained, export_weights
-from launcher.training.weights.init_from import initialise
+from launcher.job.weights.export import export_pretrained, export_weights
+from launcher.job.weights.init_from import initialise
 from tests.plain_loop import libraries
 from tests.plain_loop.libraries import SAMPLES, Classify, FineTune
 from tests.support.training import column, train

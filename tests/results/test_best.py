@@ -14,7 +14,7 @@ import launcher
 from launcher import UserError
 from launcher.actions.comparing import best_checkpoint
 from launcher.integrations import lightning, transformers
-from launcher.training.weights.files import read_trained
+from launcher.job.weights.files import read_trained
 from tests.support.attempts import STOPPED, attempt, attempt_on, new_run, term
 from tests.support.extras import Line
 from tests.support.training import notes, train

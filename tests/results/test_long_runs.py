@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 
 import launcher
 from launcher.config.schema import Train
+from launcher.core.mapping import MappedCheckpoints
+from launcher.job.data import sampler
+from launcher.job.data.shuffle import ComputedShuffle
+from launcher.job.seeding import Use, mix
 from launcher.runs import logs, metrics
 from launcher.runs.snapshot import SameSnapshots
-from launcher.session.mapping import MappedCheckpoints
-from launcher.training.data import sampler
-from launcher.training.data.shuffle import ComputedShuffle
-from launcher.training.seeding import Use, mix
 from tests.support.results import finished
 from tests.support.runs import EXTRAS, LINE, assert_resumes_exactly, make_run
 from tests.support.training import column

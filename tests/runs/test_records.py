@@ -7,6 +7,8 @@ import pytest
 import launcher
 from launcher import UserError
 from launcher.cli.live import print_outcome
+from launcher.core.progress import ProgressReporter
+from launcher.core.stopwatch import Stopwatch
 from launcher.runs.directory import Run, runs_under
 from launcher.runs.events import failed_event, first_failure, rank_events, read_progress, record_event
 from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, write_json
@@ -14,8 +16,6 @@ from launcher.runs.goodput import time_spent
 from launcher.runs.heartbeat import Heartbeat, Watchdog, last_beat
 from launcher.runs.history import Attempt, History, Submission
 from launcher.runs.protocol import Failed, Failure, Signalled, Stopped
-from launcher.session.progress import ProgressReporter
-from launcher.session.stopwatch import Stopwatch
 from launcher.slurm.status import status_of
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.claims import claim

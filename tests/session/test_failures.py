@@ -6,9 +6,9 @@ import threading
 import pytest
 
 import launcher
+from launcher.core import checkpoint_writer, progress
+from launcher.core.failures import describe_failure
 from launcher.runs.directory import Run
-from launcher.session import checkpoint_writer, progress
-from launcher.session.failures import describe_failure
 from tests.support.runs import make_run, train_here
 from tests.support.training import notes
 

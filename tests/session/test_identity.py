@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import launcher
+from launcher.core import checkpoints
 from launcher.runs.directory import Run
-from launcher.session import checkpoints
 from tests.support.extras import Line
 from tests.support.runs import LINE, attempts, last_checkpoint, make_run, train_here
 

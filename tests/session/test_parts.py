@@ -16,14 +16,14 @@ from torch.utils.data import DataLoader
 
 from launcher import Session, UserError
 from launcher.config.schema import Config
+from launcher.core import checkpoints, signals
+from launcher.core.checkpoint_writer import CheckpointWriter
+from launcher.core.digest import digest as whole_digest
+from launcher.core.digest import quick_digest
+from launcher.core.metrics import MetricsWriter
+from launcher.core.plain_state import StateCopier
+from launcher.core.script import schedule
 from launcher.runs.directory import Run
-from launcher.session import checkpoints, signals
-from launcher.session.checkpoint_writer import CheckpointWriter
-from launcher.session.digest import digest as whole_digest
-from launcher.session.digest import quick_digest
-from launcher.session.metrics import MetricsWriter
-from launcher.session.plain_state import StateCopier
-from launcher.session.script import schedule
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import metrics
 from tests.support.waiting import wait_until

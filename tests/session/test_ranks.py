@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
+from launcher.core.script.peers import Peers
 from launcher.runs.directory import Run
-from launcher.session.script.peers import Peers
 from tests.session.loops import assert_same, in_epochs, in_steps, with_ddp
 from tests.session.test_resume import notes
 from tests.support.attempts import STOPPED, attempt, attempt_on, new_run, term

@@ -113,7 +113,7 @@ def test_each_way_to_ask_for_gpus_gives_every_rank_its_own(cluster, run, tmp_pat
     """The container command stands in for the rank, and notes which GPU the trainer would take."""
     probe = tmp_path / "probe.py"
     probe.write_text(
-        "import os\nfrom launcher.session.placement import find_placement\n"
+        "import os\nfrom launcher.core.placement import find_placement\n"
         "visible = os.environ['CUDA_VISIBLE_DEVICES'].split(',')\n"
         "print('takes', visible[find_placement().gpu_index(len(visible))], os.environ['SITE'], os.environ['TEXT'])\n"
         f"import runpy; runpy.run_path({str(PUPPET)!r})"

@@ -15,18 +15,16 @@ import torch.distributed as dist
 
 from launcher.config.schema import Config
 from launcher.config.validation import parse
+from launcher.core.rendezvous import listen
+from launcher.core.script.rank import ScriptRank
+from launcher.core.signals import StopSignals
 from launcher.runs.directory import Run
-from launcher.session.rendezvous import listen
-from launcher.session.script.rank import ScriptRank
-from launcher.session.signals import StopSignals
 
 STOPPED = "stopped"
 
 # The ranks are forked from one process that has imported torch.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["torch._dynamo", "torch.utils.tensorboard", "launcher.training.loop.loop", "torchmetrics"]
-)
+_FORKS.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "launcher.job.loop.loop", "torchmetrics"])
 
 
 def new_run(path, **sections):

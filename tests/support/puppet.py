@@ -16,7 +16,7 @@ STEPS, SAVE_EVERY = 12, 4
 run, attempt = Path(os.environ["LAUNCHER_RUN"]), int(os.environ["LAUNCHER_ATTEMPT"])
 rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
 ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-speaks = "launcher.training" in sys.argv or "speak" in sys.argv
+speaks = "launcher.job" in sys.argv or "speak" in sys.argv
 checkpoint = Path(os.environ.get("PUPPET_CHECKPOINT") or run / "puppet.ckpt")
 received = []
 

@@ -14,11 +14,11 @@ import launcher
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "launcher.training.loop.loop",
+        "launcher.job.loop.loop",
         "torch._dynamo",
         "torchmetrics",
-        "launcher.training.sharding.files",
-        "launcher.training.sharding.mesh",
+        "launcher.job.sharding.files",
+        "launcher.job.sharding.mesh",
     ]
 )
 

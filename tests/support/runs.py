@@ -15,8 +15,8 @@ from launcher.config.files import load_config
 from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
 from launcher.config.section import leaves
+from launcher.job.weights.parts import EVERYTHING, join_parts
 from launcher.runs.directory import Run
-from launcher.training.weights.parts import EVERYTHING, join_parts
 from tests.support.waiting import wait_until
 
 TOY = Path(__file__).with_name("toy.yaml")

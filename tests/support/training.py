@@ -31,7 +31,7 @@ def train(run, job, settings=(), ranks=1, stops=()):
 
 def run_ahead_as_on_a_gpu(monkeypatch):
     for module in ("gradients", "update"):
-        monkeypatch.setattr(f"launcher.training.step.{module}.runs_ahead", lambda device: True)
+        monkeypatch.setattr(f"launcher.job.step.{module}.runs_ahead", lambda device: True)
     monkeypatch.setattr(torch.cuda, "Event", Mock)
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import launcher
+from launcher.core.plain_state import StateCopier
+from launcher.job.rescue.checksums import Checksums
+from launcher.job.seeding import seed_all
 from launcher.runs.directory import Run
-from launcher.session.plain_state import StateCopier
-from launcher.training.rescue.checksums import Checksums
-from launcher.training.seeding import seed_all
 from tests.support.extras import Line
 from tests.support.runs import EXTRAS, LINE, TOY, assert_same_bits, attempts, last_checkpoint, metrics, train_here
 from tests.support.training import named

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, PearsonCorrCoef
 
-from launcher.training import torch_internals
-from launcher.training.data.loading import loading
-from launcher.training.validation import torchmetrics_internals
+from launcher.job import torch_internals
+from launcher.job.data.loading import loading
+from launcher.job.validation import torchmetrics_internals
 
 
 def test_the_check_scales_and_finds_what_is_not_finite():

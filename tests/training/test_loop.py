@@ -72,7 +72,7 @@ def test_the_gpus_way_to_skip_a_step_gives_the_same_result(tmp_path, orders, mon
 
 def test_a_precision_that_the_gpu_lacks(monkeypatch):
     from launcher.config.schema import Train
-    from launcher.training.step.precision import set_up_arithmetic
+    from launcher.job.step.precision import set_up_arithmetic
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")

@@ -11,8 +11,8 @@ from torch.nn.utils import prune
 
 import launcher
 from launcher import Callback, Output, UserError
-from launcher.training.callbacks import Ema
-from launcher.training.weights.export import export_weights
+from launcher.job.callbacks import Ema
+from launcher.job.weights.export import export_weights
 from tests.support.extras import Line
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import EXTRAS, LINE, assert_same_bits, last_checkpoint, make_run

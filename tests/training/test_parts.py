@@ -17,18 +17,18 @@ import launcher
 from launcher import UserError
 from launcher.config.schema import Config, Resources, Train
 from launcher.config.section import leaves
+from launcher.core import checkpoints
+from launcher.core.checkpoint_writer import CheckpointWriter
+from launcher.core.placement import Placement
+from launcher.core.rendezvous import listen
+from launcher.job.data.sampler import StepSampler
+from launcher.job.data.transfer import moved
+from launcher.job.seeding import mix
+from launcher.job.step.devices import choose_device
+from launcher.job.validation.evaluator import flatten
+from launcher.job.weights.export import export_weights
+from launcher.job.weights.init_from import initialise
 from launcher.runs.directory import Run
-from launcher.session import checkpoints
-from launcher.session.checkpoint_writer import CheckpointWriter
-from launcher.session.placement import Placement
-from launcher.session.rendezvous import listen
-from launcher.training.data.sampler import StepSampler
-from launcher.training.data.transfer import moved
-from launcher.training.seeding import mix
-from launcher.training.step.devices import choose_device
-from launcher.training.validation.evaluator import flatten
-from launcher.training.weights.export import export_weights
-from launcher.training.weights.init_from import initialise
 from tests.support.runs import last_checkpoint, make_run, train_here
 
 

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import launcher
 from launcher import Output, UserError
-from launcher.training.data.returned_loaders import refuse_loaders
+from launcher.job.data.returned_loaders import refuse_loaders
 from tests.support.extras import Line
 from tests.support.runs import LINE
 from tests.support.training import column, named, train, weights

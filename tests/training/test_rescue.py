@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 import launcher
+from launcher.core.recovery_clock import RecoveryClock
+from launcher.job.callbacks import Ema
+from launcher.job.rescue.checksums import Checksums
+from launcher.job.rescue.packing import LARGE_BYTES, Torn, fingerprint, pack, unpack
 from launcher.runs.directory import Run
 from launcher.runs.events import rank_events, record_event
 from launcher.runs.protocol import Aborting, Rescued
-from launcher.session.recovery_clock import RecoveryClock
-from launcher.training.callbacks import Ema
-from launcher.training.rescue.checksums import Checksums
-from launcher.training.rescue.packing import LARGE_BYTES, Torn, fingerprint, pack, unpack
 from tests.support import toy_kinds
 from tests.support.ranks import complete_on_ranks, started_ranks
 from tests.support.runs import assert_same_bits, attempts, last_checkpoint, make_run, train_here

@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from launcher import Job
-from launcher.training.data.batches import Batches
-from launcher.training.data.sample_seeding import WATCHED_SAMPLES
-from launcher.training.data.sampler import Request
-from launcher.training.seeding import Use, mix, mix_each
+from launcher.job.data.batches import Batches
+from launcher.job.data.sample_seeding import WATCHED_SAMPLES
+from launcher.job.data.sampler import Request
+from launcher.job.seeding import Use, mix, mix_each
 
 SEED, BATCH, SAMPLES = 3, 8, 3 * WATCHED_SAMPLES
 

@@ -5,8 +5,8 @@ import torch
 from torch.optim.lr_scheduler import MultiStepLR
 
 from launcher import UserError
-from launcher.training.callbacks import EarlyStopping
-from launcher.training.settings import construct
+from launcher.job.callbacks import EarlyStopping
+from launcher.job.settings import construct
 
 
 def adam(**arguments):

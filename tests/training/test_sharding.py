@@ -15,13 +15,13 @@ from torch.utils.data import TensorDataset
 
 import launcher
 from launcher import Job, Output, UserError
+from launcher.core import checkpoints
+from launcher.core.parts import checksum
+from launcher.job.weights.export import export_weights
+from launcher.job.weights.files import read_weights
+from launcher.job.weights.parts import without_values
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
-from launcher.session import checkpoints
-from launcher.session.parts import checksum
-from launcher.training.weights.export import export_weights
-from launcher.training.weights.files import read_weights
-from launcher.training.weights.parts import without_values
 from tests.support.ranks import complete_on_ranks, train_on_ranks
 from tests.support.runs import EXTRAS, LINE, attempts, last_checkpoint, make_run, start_cli
 from tests.support.training import column, named, notes, train

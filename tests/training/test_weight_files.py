@@ -17,9 +17,9 @@ from torch.optim.swa_utils import AveragedModel
 
 import launcher
 from launcher import UserError
-from launcher.training.preflight import _group_names
-from launcher.training.weights.export import export_pretrained, export_weights
-from launcher.training.weights.init_from import initialise
+from launcher.job.preflight import _group_names
+from launcher.job.weights.export import export_pretrained, export_weights
+from launcher.job.weights.init_from import initialise
 from tests.support.attempts import attempt, new_run
 from tests.support.runs import TOY, last_checkpoint, train_here
 

@@ -1,0 +1,114 @@
+"""A rank's part in an attempt: joining it, and recording how it ended. It imports no torch."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from typing import TYPE_CHECKING
+
+from launcher.core.failures import describe_failure
+from launcher.core.identity import check_identity, identity_at_start
+from launcher.core.placement import find_placement
+from launcher.core.signals import StopSignals
+from launcher.runs import protocol
+from launcher.runs.directory import Run
+from launcher.runs.events import failed_event, record_event
+from launcher.runs.protocol import Completed, RankEvent, Returned, Stopped
+from launcher.slurm.allocation import SlurmAllocation
+from launcher.slurm.environment import is_in_a_job
+from launcher.slurm.status import status_of
+from launcher.supervisor.attempts import OpenAttempt
+from launcher.supervisor.claims import claim
+from launcher.supervisor.loggers import Loggers
+from launcher.supervisor.processes import identity
+from launcher.supervisor.status import Status
+
+if TYPE_CHECKING:
+    from launcher.core.world import World
+
+log = logging.getLogger(__name__)
+
+
+class RankAttempt:
+    """Below a supervisor, the attempt is open already. Otherwise rank 0 does the supervisor's bookkeeping."""
+
+    def __init__(self, run: Run, signals: StopSignals, rank: int | None = None, size: int | None = None) -> None:
+        """`rank` and `size` are for a script, which may have started its ranks in any way."""
+        self.run, self.signals = run, signals
+        self.identity = identity_at_start(run)
+        self.placement = find_placement()
+        if rank is not None and size is not None:
+            self.placement = self.placement._replace(rank=rank, size=size)
+        self.number = int(os.environ.get(protocol.ATTEMPT, 0))
+        self.is_supervised = self.number > 0
+        self.nodes: list[str] = []  # of all ranks, where they are known
+        self._start_time = time.time()
+        self._own: OpenAttempt | None = None
+
+    def open(self, world: World, even_if_completed: bool = False) -> bool:
+        """Returns whether there is work to do."""
+        check_identity(self.run, self.identity)
+        if not self.is_supervised:
+            self.number = world.from_first(lambda: self._open_own(even_if_completed))
+        return self.number > 0
+
+    def end(self, world: World, completed: bool) -> None:
+        """Records a clean end. The gather makes every rank wait for rank 0's save."""
+        check_identity(self.run, self.identity)
+        signals = sorted(set().union(*world.gather(self.signals.received())))
+        self.record(Completed(signals=signals) if completed else Stopped(signals=signals))
+        self.signals.let_children_end()
+        self._close_own()
+        if not self.is_supervised:
+            world.barrier()  # a rank that left before the requeue could make SLURM end the job
+
+    def end_alone(self, completed: bool) -> None:
+        """As `end`, for a process that is exiting and so waits for no other. A keeper needs no word of a stop."""
+        if self.run.identity() == self.identity and (completed or self._own):
+            self.record(Completed() if completed else Stopped())
+            self._close_own()
+
+    def fail(self, error: BaseException, step: int | None) -> None:
+        if self.run.identity() != self.identity:
+            return
+        if self.number:
+            failure = describe_failure(error, self.run, self.placement.rank, step)
+            self.record(failed_event(failure, sorted(self.signals.received())))
+        self._close_own()
+
+    def _close_own(self) -> None:
+        own, self._own = self._own, None
+        if own:
+            self._loggers.close(own.close().action)
+
+    def _open_own(self, even_if_completed: bool) -> int:
+        allocation = SlurmAllocation() if is_in_a_job() else None
+        submission = _claim_for_own_launcher(self.run, allocation.job_id if allocation else None, even_if_completed)
+        if submission is None:
+            log.info("%s has completed. There is nothing to do.", self.run.path)
+            return 0
+        self._own = OpenAttempt(
+            self.run, submission, self.placement.size, allocation, supervised=False, start_time=self._start_time
+        )
+        self._loggers = Loggers(self.run, self._own.config.loggers)
+        return self._own.number
+
+    def record(self, event: RankEvent) -> None:
+        record_event(self.run.rank_file(self.number, self.placement.rank), event)
+
+
+def _claim_for_own_launcher(run: Run, job_id: str | None, even_if_completed: bool) -> int | None:
+    """Claims a run for ranks that the user has started. Returns the submission, or None if the run has completed."""
+    status = status_of(run)
+    if status.state == "completed" and not even_if_completed:
+        return None
+    last = status.history.submissions[-1] if status.history.submissions else None
+    if last and last.backend == "external" and job_id and last.job_id == job_id and not last.cancelled:
+        attempts = status.history.attempts_of(last.number)
+        if attempts and attempts[-1].action == "requeue":
+            record_event(run.submission_file(last.number), Returned(**identity()._asdict()))
+            return last.number
+        if last.host != identity().host:  # the run looks live only because this very job is in the queue
+            status = Status(run, status.history, "stopped")
+    return claim(status, "external", job_id=job_id)

@@ -1,0 +1,125 @@
+"""What a rank tells its supervisor while it works: signs of life, and from rank 0 the progress record."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from launcher.core.attempt import RankAttempt
+from launcher.core.identity import check_identity
+from launcher.core.stopwatch import Stopwatch
+from launcher.errors import UserError
+from launcher.runs.events import write_progress
+from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.protocol import ProgressRecord
+
+REPORT_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class ProgressReporter:
+    def __init__(self, attempt: RankAttempt, is_first: bool, heartbeat: Heartbeat, stopwatch: Stopwatch) -> None:
+        self._attempt, self._is_first = attempt, is_first
+        self._heartbeat, self._stopwatch = heartbeat, stopwatch
+        self._record = ProgressRecord(start_step=0, end_step=0, saved_step=0)
+        self._has_begun, self._is_timing = False, True
+        self._next_report = 0.0
+        self._lock = threading.Lock()  # the checkpoint thread publishes too
+        self._reporting: threading.Thread | None = None
+        self._error: UserError | None = None
+
+    def begin(self, step: int, total_steps: int | None, metrics: Mapping[str, float | None]) -> None:
+        record = self._record
+        record.start_step = record.end_step = record.saved_step = step
+        record.total_steps, record.metrics = total_steps, dict(metrics)
+        self._has_begun = True
+        self.report()
+
+    def remark(self, text: str) -> None:
+        """Says something once, in the log and in `status`."""
+        if text not in self._record.remarks:
+            self._record.remarks = [*self._record.remarks, text]
+            log.warning("%s", text)
+
+    def set_metrics(self, latest: Mapping[str, float | None]) -> None:
+        self._record.metrics = dict(latest)
+
+    def tick(self, step: int | None = None) -> None:
+        """A sign of life, and the number of finished steps. It writes at most once a second.
+
+        That happens in a thread, since a file server that stalls one rank would stall them all.
+        """
+        if step is not None:
+            self._record.end_step = step
+        if time.perf_counter() < self._next_report:
+            return
+        if self._error:
+            raise self._error
+        self._read_clock()
+        if not (self._reporting and self._reporting.is_alive()):
+            self._reporting = threading.Thread(target=self._report_in_background, name="progress", daemon=True)
+            self._reporting.start()
+
+    def report(self) -> None:
+        if self._reporting:
+            self._reporting.join()
+        self._read_clock()
+        self._heartbeat.beat()
+        self._publish()
+
+    def stop_clock(self) -> None:
+        """A long silence before the end was a hang, and must not count as time spent on steps."""
+        if time.perf_counter() < self._next_report + REPORT_SECONDS:
+            self._read_clock()
+        self._is_timing = False
+
+    def note_durable(self, step: int, is_recovery: bool) -> None:
+        """Called by the checkpoint thread."""
+        record = self._record
+        record.only_for_recovery = is_recovery and (record.only_for_recovery or record.saved_step == record.start_step)
+        record.saved_step = step
+        self._publish()
+        log.log(logging.DEBUG if is_recovery else logging.INFO, "Saved step %d.", step)
+
+    def note_validated(self) -> None:
+        self._record.has_validated = True
+
+    def _read_clock(self) -> None:
+        self._next_report = time.perf_counter() + REPORT_SECONDS
+        if self._is_timing:
+            self._record.seconds = self._stopwatch.read()
+
+    def _report_in_background(self) -> None:
+        try:
+            self._heartbeat.beat()
+            self._publish()
+        except UserError as error:
+            self._error = error
+
+    def _publish(self) -> None:
+        if self._is_first and self._has_begun:
+            # The record is written again in a second, so a file server's hiccup is no reason to end the training.
+            with self._lock, suppress(OSError):
+                check_identity(self._attempt.run, self._attempt.identity)
+                self._record.time = time.time()
+                write_progress(self._attempt.run, self._attempt.number, self._record)
+
+
+class BeatOnLog(logging.Handler):
+    """Takes a log message for a sign of life: that is how slow set-up keeps the watchdog quiet.
+
+    After the start-up, a rank that is stuck may log its retries for ever. So then only the main thread's news counts,
+    and none from within a step.
+    """
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        super().__init__()
+        self._heartbeat, self._thread = heartbeat, threading.get_ident()
+        self.has_begun = self.is_in_step = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_progress = record.levelno < logging.WARNING and threading.get_ident() == self._thread and not self.is_in_step
+        if is_progress or not self.has_begun:
+            self._heartbeat.beat()

@@ -1,0 +1,75 @@
+"""A thread that speaks for a rank whose main thread is busy or stuck. It imports no torch."""
+
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.core.attempt import RankAttempt
+from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.protocol import ASK_POSITION, Stalled
+from launcher.slurm.environment import node_name
+
+LOOK_SECONDS = 0.5
+MAX_COMPILE_SECONDS = 2 * 3600
+
+# A rank whose innermost frame is in one of these waits for the others, on a GPU by way of waiting for the device.
+_COLLECTIVES = (
+    "/torch/distributed/",
+    "/torch/nn/parallel/",
+    "/torch/autograd/",
+    "/launcher/session/world.py",
+    "/launcher/session/rendezvous.py",
+    "/launcher/training/step/",
+    "/launcher/training/rescue/savers.py",
+)
+_COMPILERS = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
+
+
+class Sentry(threading.Thread):
+    """Tells the supervisor where the rank is when asked, and keeps the watchdog quiet while torch compiles."""
+
+    def __init__(self, attempt: RankAttempt, hang_seconds: float) -> None:
+        super().__init__(name="sentry", daemon=True)
+        self._attempt, self._heartbeat = attempt, Heartbeat(attempt.run, hang_seconds)
+        self._compile_start: float | None = None
+
+    def start(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {ASK_POSITION})
+        super().start()
+
+    def run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while True:
+            if signal.sigtimedwait({ASK_POSITION}, LOOK_SECONDS):
+                with suppress(OSError):
+                    self._answer()
+            self._beat_while_compiling()
+
+    def _answer(self) -> None:
+        attempt, places = self._attempt, _places_in(threading.main_thread().ident)
+        own = [(file, line) for file, line in places if file.startswith(str(attempt.run.code()))]
+        file, line = (own or places)[0]
+        answer = Stalled(rank=attempt.placement.rank, node=node_name(), place=f"{Path(file).name}:{line}")
+        answer.waits_for_others = any(part in places[0][0] for part in _COLLECTIVES)
+        answer.nodes = attempt.nodes
+        attempt.record(answer)
+
+    def _beat_while_compiling(self) -> None:
+        """Any thread may be the one: on a GPU, autograd's own compiles the backward pass."""
+        files = {file for thread in sys._current_frames() for file, _ in _places_in(thread)}
+        if not any(file.endswith(_COMPILERS) for file in files):
+            self._compile_start = None
+            return
+        self._compile_start = self._compile_start or time.monotonic()
+        if time.monotonic() - self._compile_start < MAX_COMPILE_SECONDS:
+            self._heartbeat.beat()
+
+
+def _places_in(thread: int | None) -> list[tuple[str, int]]:
+    """Files and lines, innermost first."""
+    frame = sys._current_frames().get(thread or 0)
+    return [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)] if frame else []

@@ -1,0 +1,91 @@
+"""Turns a request into a batch that does not depend on which process loads it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, TensorDataset
+
+from launcher.job.data.sample_seeding import SampleSeeder
+from launcher.job.data.sampler import Request
+from launcher.job.job import Job, overrides
+from launcher.job.objects.attributes import holders_in
+from launcher.job.objects.generators import Generator, borrowed, generators_in, reseed
+from launcher.job.seeding import Use, mix, mix_each, seed_all
+
+_NOT_INDEXABLE = (torch.uint16, torch.uint32, torch.uint64)  # by a tensor, in older versions of torch
+
+
+class Batches:
+    """Each sample is seeded by its position in the run."""
+
+    def __init__(self, dataset: Dataset, job: Job, seed: int) -> None:
+        self._dataset, self._job, self._seed = dataset, job, seed
+        self._draws = not getattr(dataset, "deterministic", False)
+        self._seeder = SampleSeeder(dataset)
+        self._collate_may_draw = overrides(job, "collate")
+        self._dataset_generators = _OwnGenerators(dataset if self._draws else None, skip=Job)
+        self._job_generators = _OwnGenerators(job if self._collate_may_draw else None, skip=Dataset)
+
+    def __call__(self, request: Request) -> Any:
+        if not self._collate_may_draw and (tables := _plain_tables(self._dataset)):
+            rows = torch.from_numpy(np.array(request.indices))
+            return [table[rows] for table in tables]  # as collating the samples would give them
+        if self._draws:
+            samples = self._dataset_generators.lend_to(self._seeded_samples, request)
+        elif fetch_all := getattr(self._dataset, "__getitems__", None):
+            samples = fetch_all(request.indices)
+        else:
+            dataset = self._dataset
+            samples = [dataset[index] for index in request.indices]
+        return self.collate(samples, request.position)
+
+    def collate(self, samples: list[Any], position: int) -> Any:
+        if not self._collate_may_draw:
+            return self._job.collate(samples)
+        return self._job_generators.lend_to(self._seeded_collate, samples, position)
+
+    def _seeded_samples(self, generators: list[Generator], request: Request) -> list[Any]:
+        positions = range(request.position, request.position + len(request.indices))
+        return self._seeder.fetch(request.indices, mix_each((self._seed, Use.SAMPLE), positions), generators)
+
+    def _seeded_collate(self, generators: list[Generator], samples: list[Any], position: int) -> Any:
+        seed = mix(self._seed, Use.COLLATE, position)
+        seed_all(seed)
+        reseed(generators, seed)
+        return self._job.collate(samples)
+
+
+def _plain_tables(dataset: Dataset) -> tuple[torch.Tensor, ...]:
+    """The tensors of a TensorDataset, if a batch can be taken from each in one call."""
+    tables = dataset.tensors if type(dataset) is TensorDataset else ()
+    return tables if all(map(_is_plain, tables)) else ()
+
+
+def _is_plain(table: torch.Tensor) -> bool:
+    is_dense = type(table) is torch.Tensor and table.layout is torch.strided and table.is_contiguous()
+    return is_dense and table.is_cpu and table.dtype not in _NOT_INDEXABLE
+
+
+class _OwnGenerators:
+    """Those in an object. Some make theirs at the first use, as Hugging Face's collators do."""
+
+    def __init__(self, owner: Any, skip: type) -> None:
+        self._owner, self._skip, self._is_first_use = owner, skip, True
+        self._generators = self._find()
+
+    def lend_to(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        with borrowed(self._generators) if self._generators else nullcontext():
+            result = work(self._generators, *arguments)
+        if self._is_first_use:
+            self._is_first_use = False
+            known, self._generators = self._generators, self._find()
+            if len(self._generators) > len(known):
+                return self.lend_to(work, *arguments)
+        return result
+
+    def _find(self) -> list[Generator]:
+        found = generators_in(holders_in(self._owner, self._skip)).values()
+        return [each for each in found if str(getattr(each, "device", "cpu")) == "cpu"]  # a worker cannot use CUDA

@@ -1,0 +1,66 @@
+"""A job's blocks: the units that are filled, sharded and recomputed one at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.checkpoint import checkpoint
+
+from launcher.errors import UserError
+from launcher.job.job import Job
+from launcher.job.names import listed
+
+
+def blocks_of(job: Job) -> list[nn.Module]:
+    """Without those that share a parameter with the rest, as an embedding does with its output layer."""
+
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(job)
+    return [block for block in job.blocks() if all(everywhere[key] == count for key, count in uses(block).items())]
+
+
+def checkpoint_activations(job: Job) -> None:
+    blocks = list(job.blocks())
+    if not blocks:
+        raise UserError("train.checkpoint_activations: the job has no nn.ModuleList. Name its parts in blocks().")
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # a wrapper would rename its keys
+
+
+def fills_its_blocks(kind: type[Job]) -> bool:
+    return kind.init_weights is not Job.init_weights
+
+
+@contextmanager
+def parameters_without_memory() -> Iterator[None]:
+    """Buffers are made as usual, since they are small and a module often computes them in `__init__`."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield
+
+
+@torch.no_grad()
+def fill(job: Job, block: nn.Module) -> None:
+    """Gives memory and values to those of the block's parameters that have none."""
+    empty = [module for module in block.modules() if any(each.is_meta for each in module.parameters(recurse=False))]
+    made: dict[nn.Parameter, nn.Parameter] = {}
+    for module in empty:
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if old not in made:
+                made[old] = nn.Parameter(torch.full_like(old, torch.nan, device="cpu"), old.requires_grad)
+            setattr(module, name, made[old])
+    for module in empty:
+        job.init_weights(module)
+    unfilled = {id(each) for each in made.values() if each.isnan().any()}
+    if unfilled:
+        names = [name for name, each in job.named_parameters() if id(each) in unfilled]
+        raise UserError(f"init_weights() has not filled {listed(names)}. It must, since __init__ gave them no values.")

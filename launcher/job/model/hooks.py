@@ -1,0 +1,86 @@
+"""Calls the job's hooks and its callbacks, with the same random numbers on every rank."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import torch
+
+from launcher.config.schema import Config
+from launcher.job.callbacks import SHIPPED, Callback, build_callback
+from launcher.job.job import Job, overrides
+from launcher.job.seeding import Moment, Use, mix, seed_all
+
+
+class Hooks:
+    def __init__(self, job: Job, config: Config, code: Path | None, device: torch.device, is_first_rank: bool) -> None:
+        self._job, self._seed, self._device = job, config.train.seed, device
+        self.callbacks = [build_callback(entry, code) for entry in config.callbacks]
+        self.logged: dict[str, float] = {}
+        for callback in self.callbacks:
+            callback.job, callback.is_first_rank, callback._logged = job, is_first_rank, self.logged
+        self.users_callbacks = [each for each in self.callbacks if type(each) not in SHIPPED.values()]
+        self.watching: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around each call
+        job_has_hooks = overrides(job, "before_step") or overrides(job, "after_step")
+        self.has_users_code = job_has_hooks or bool(self.users_callbacks)
+        self._has_any = job_has_hooks or bool(self.callbacks)
+
+    @property
+    def want_to_finish(self) -> bool:
+        return any(callback._finish for callback in self.callbacks)
+
+    def train_start(self) -> None:
+        with self._running(Moment.BETWEEN_STEPS):
+            for callback in self.callbacks:
+                callback.on_train_start()
+
+    def before_step(self, starts_epoch: bool) -> None:
+        if self._has_any:
+            with self._running(Moment.BEFORE_STEP):
+                start_step(self.callbacks, starts_epoch)
+                self._job.before_step()
+
+    def after_step(self, ends_epoch: bool) -> None:
+        if self._has_any:
+            with self._running(Moment.AFTER_STEP):
+                self._job.after_step()
+                end_step(self.callbacks, ends_epoch)
+
+    def validation_start(self) -> None:
+        with self._running(Moment.BETWEEN_STEPS):
+            for callback in self.callbacks:
+                callback.on_validation_start()
+
+    def validation_end(self, results: Mapping[str, float]) -> None:
+        with self._running(Moment.BETWEEN_STEPS):
+            for callback in reversed(self.callbacks):  # so that callbacks which swap the weights nest
+                callback.on_validation_end(results)
+
+    def train_end(self) -> None:
+        with self._running(Moment.BETWEEN_STEPS):
+            for callback in self.callbacks:
+                callback.on_train_end()
+
+    def parameters_changed(self) -> None:
+        for callback in self.callbacks:
+            callback._on_parameters_changed()
+
+    def _running(self, moment: Moment) -> AbstractContextManager[None]:
+        seed_all(mix(self._seed, Use.HOOK, self._job.progress.step, moment), self._device)
+        return self.watching()
+
+
+def start_step(callbacks: list[Callback], starts_epoch: bool) -> None:
+    if starts_epoch:
+        for callback in callbacks:
+            callback.on_epoch_start()
+    for callback in callbacks:
+        callback.on_step_start()
+
+
+def end_step(callbacks: list[Callback], ends_epoch: bool) -> None:
+    for callback in callbacks:
+        callback.on_step_end()
+    if ends_epoch:
+        for callback in callbacks:
+            callback.on_epoch_end()

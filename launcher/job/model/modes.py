@@ -1,0 +1,65 @@
+"""Switches a job between training and evaluation through its own `train()` and `eval()`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from launcher.job.names import listed
+
+
+class Modes:
+    """A module that the job has put in eval mode stays there, unless a `train()` override did that."""
+
+    def __init__(self, job: nn.Module) -> None:
+        self._job = job
+        self._set_by_override: set[nn.Module] = set()
+        self._train(self._frozen())
+        self._at_start = self._by_name()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        frozen = self._frozen()
+        self._job.eval()
+        try:
+            yield
+        finally:
+            self._train(frozen)
+
+    def remark(self) -> str | None:
+        """Names the modules that learn without dropout or batch statistics, which is seldom meant."""
+        frozen = set(self._frozen())
+        names: list[str] = []
+        for name, module in self._job.named_modules():
+            is_in_a_named_one = bool(names) and name.startswith(f"{names[-1]}." if names[-1] else "")
+            if module in frozen and not is_in_a_named_one and any(p.requires_grad for p in module.parameters()):
+                names.append(name)
+        if not names:
+            return None
+        return (
+            f"{listed([name or 'The job' for name in names])} is trained in eval mode, without dropout or batch "
+            "statistics. from_pretrained() returns models so: call .train() on it in __init__, unless that is meant."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only what has changed since the start, so that new code can choose the modes of the rest."""
+        return {name: mode for name, mode in self._by_name().items() if mode != self._at_start.get(name)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, module in self._job.named_modules():
+            if name in state:
+                module.training, is_by_override = state[name]
+                (self._set_by_override.add if is_by_override else self._set_by_override.discard)(module)
+
+    def _by_name(self) -> dict[str, tuple[bool, bool]]:
+        return {name: (each.training, each in self._set_by_override) for name, each in self._job.named_modules()}
+
+    def _frozen(self) -> list[nn.Module]:
+        return [each for each in self._job.modules() if not each.training and each not in self._set_by_override]
+
+    def _train(self, frozen: list[nn.Module]) -> None:
+        self._job.train()
+        self._set_by_override = {module for module in self._job.modules() if not module.training}
+        for module in frozen:
+            module.training = False  # not eval(), in which a LoRA layer would merge its weights and stop learning

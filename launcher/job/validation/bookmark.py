@@ -1,0 +1,103 @@
+"""Keeps what has been done of a validation that is cut short, so that one longer than the time limit still ends."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Dataset
+
+from launcher.core import checkpoints
+from launcher.core.identity import check_identity
+from launcher.core.plain_state import as_plain, from_plain
+from launcher.core.rank import RankSession
+from launcher.errors import UserError
+from launcher.job.callbacks import Callback
+from launcher.job.job import Job
+from launcher.job.objects.changes import Changes
+from launcher.job.tally import Sums
+from launcher.runs.files import publishing
+
+
+class Place(NamedTuple):
+    """How far one rank has come in one validation set."""
+
+    batches: int
+    sums: Sums
+    has_counted: bool
+    evaluator: dict[str, Any]  # what has changed in it
+
+
+START = Place(0, {}, False, {})
+
+
+class Bookmark:
+    """All ranks make one at the start of a validation. It is as new unless that validation `is_left_over`.
+
+    It also keeps what the validation has changed in the job and its callbacks, which later batches may depend on.
+    """
+
+    def __init__(self, session: RankSession, job: Job, callbacks: list[Callback], is_left_over: bool) -> None:
+        self._session, self._path, config = session, session.run.bookmark, session.config
+        self._watched = SimpleNamespace(job=job, callbacks=callbacks)
+        settings = config.model_dump_json(include={"params": True, "callbacks": True, "train": {"precision"}})
+        self._subject = [session.identity, job.progress.step, session.run.code().name, settings]
+        self._is_left_over = is_left_over
+        self.results: dict[str, float] = {}  # of the sets that are done
+        self.finished: list[str] = []
+        self.previews: dict[str, Any] = {}
+        self._places: list[Place] = []  # of each rank, in the set that has been begun
+        self._layout: list[Any] = []
+        self._at_start = self._position()
+
+    def open(self, layout: list[Any]) -> None:
+        """`layout` is what decides how samples are divided. With another, the set that was begun starts over."""
+        world, self._layout = self._session.world, layout
+        self._changes = Changes(self._watched, "", skip=Dataset)
+        if not self._is_left_over:
+            self.remove()
+        elif world.from_first(lambda: self._path.exists() and not checkpoints.damage_in(self._path)):
+            state = torch.load(self._path, weights_only=True)
+            has_same_layout = state["layout"] == layout
+            if state["subject"] != self._subject or (any(state["changes"]) and not has_same_layout):
+                return
+            self.results, self.finished, self.previews = from_plain(state["done"])
+            if has_same_layout:
+                self._places = [Place(*place) for place in state["places"]]
+                self._changes.apply(state["changes"][world.rank], world.device)
+            self._at_start = self._position()
+
+    def take_place(self) -> Place:
+        """In the first set that is not finished."""
+        places, self._places = self._places, []
+        return places[self._session.world.rank] if places else START
+
+    def store(self, place: Callable[[], Place]) -> None:
+        """All ranks call it. `place` raises a `UserError` if what this rank has done cannot be kept."""
+        session = self._session
+        try:
+            own: Any = place(), self._changes.so_far()
+        except UserError as error:
+            own = str(error).partition(". ")[0].lstrip(".")
+        gathered = session.world.gather_on_first(own)
+        if obstacles := [each for each in gathered if isinstance(each, str)]:
+            session.progress.remark(
+                f"A validation that is cut short starts over, as {obstacles[0]}. So it must fit in one time limit."
+            )
+            self.remove()
+        elif gathered:
+            self._places, changes = map(list, zip(*gathered, strict=True))
+            state = {"subject": self._subject, "layout": self._layout, "places": self._places, "changes": changes}
+            check_identity(session.run, session.identity)
+            with publishing(self._path) as file:
+                torch.save(as_plain(state | {"done": (self.results, self.finished, self.previews)}), file)
+            if self._position() > self._at_start:
+                session.progress.note_validated()
+
+    def remove(self) -> None:
+        if self._session.world.is_first and self._path.exists():
+            check_identity(self._session.run, self._session.identity)
+            self._path.unlink()
+
+    def _position(self) -> tuple[int, int]:
+        return len(self.finished), sum(place.batches for place in self._places)

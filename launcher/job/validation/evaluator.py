@@ -1,0 +1,99 @@
+"""A job's evaluator: each rank updates its own, and rank 0 computes the results of all."""
+
+from collections.abc import Collection, Mapping
+from enum import Enum
+from inspect import Signature
+from numbers import Number
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from launcher.errors import UserError
+from launcher.job.data.transfer import moved
+from launcher.job.job import Job
+from launcher.job.objects.attributes import holders_in, path_of
+from launcher.job.objects.changes import Changes
+from launcher.job.tally import as_number
+from launcher.job.validation.torchmetrics_internals import is_metric, merge_states, never_sync
+
+States = dict[str, dict[str, Any]]  # of each metric, by its path in the evaluator
+
+_NOT_ITS_OWN = Job, Dataset
+
+
+class Evaluator:
+    def __init__(self, metric: Any, name: str, device: torch.device) -> None:
+        self._metric, self._name, self._device = metric.to(device), name, device
+        metric.reset()
+        for part in self._parts().values():
+            part.to(device).reset()  # those in a plain dict or list are not submodules
+            never_sync(part)
+        self._changes = Changes(metric, "the evaluator", _NOT_ITS_OWN)
+
+    def update(self, batch: Any, output: Any) -> None:
+        self._metric.update(batch, output)
+
+    def states(self) -> States:
+        return moved({path: part.metric_state for path, part in self._parts().items()}, "cpu")
+
+    def merge(self, others: list[States]) -> None:
+        parts = self._parts()
+        if unknown := sorted({path for states in others for path in states} - parts.keys()):
+            raise UserError(
+                f"The evaluator of {self._name!r} has made the metric {unknown[0]} on some ranks only. "
+                "Make all its metrics in __init__."
+            )
+        for path, part in parts.items():
+            never_sync(part)
+            merge_states(part, moved([states[path] for states in others if path in states], self._device))
+
+    def compute(self) -> Any:
+        return self._metric.compute()
+
+    def changes(self) -> dict[str, Any]:
+        """What its updates have changed, metric states or not. Raises a `UserError` if that cannot be saved."""
+        holders = set(map(id, holders_in(self._metric, _NOT_ITS_OWN).values()))
+        for (path, name), value in self._changes.attributes().items():
+            if id(value) not in holders and _is_opaque(value):
+                raise UserError(
+                    f"the evaluator.{path_of(path, name)} is a {type(value).__name__}, which may change unseen"
+                )
+        return self._changes.so_far()
+
+    def go_on_from(self, changes: dict[str, Any]) -> None:
+        self._changes.apply(changes, self._device)
+
+    def _parts(self) -> dict[str, Any]:
+        return {path: each for path, each in holders_in(self._metric, skip=Job).items() if is_metric(each)}
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether it could change unseen, as an open file or an object of a C library can."""
+    is_data = isinstance(value, torch.Tensor | np.ndarray | np.generic | Collection | Number | PurePath | Enum)
+    return not (
+        is_data
+        or value is None
+        or callable(value)
+        or isinstance(value, torch.dtype | torch.device | Signature | Dataset)
+    )
+
+
+def flatten(results: Any, prefix: str) -> dict[str, float]:
+    """Nested mappings are joined with `/`, and a result for each class is logged by its index."""
+    if not isinstance(results, Mapping):
+        raise UserError(
+            f"The evaluator of {prefix.strip('/')} computed a {type(results).__name__}. "
+            "Return a mapping of names to numbers."
+        )
+    flat: dict[str, float] = {}
+    for key, value in results.items():
+        if hasattr(value, "tolist") and hasattr(value, "reshape") and len(value.reshape(-1)) != 1:
+            value = value.tolist()
+        if isinstance(value, list | tuple):
+            value = dict(enumerate(value))
+        name = f"{prefix}{key}"
+        flat |= flatten(value, f"{name}/") if isinstance(value, Mapping) else {name: as_number(name, value)}
+    return flat

@@ -1,0 +1,87 @@
+"""Writes a run's weights for other tools."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from launcher.errors import UserError
+from launcher.job.names import listed
+from launcher.job.weights.files import read_of_a_script, read_trained
+from launcher.job.weights.loading import load_job
+from launcher.runs.files import publishing
+
+log = logging.getLogger(__name__)
+
+# What the Hugging Face Trainer saves in order to resume, beside the model and its tokenizer.
+_TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|trainer_state|training_args)\.\w+")
+
+
+def export_weights(run: str | Path, out: Path, module: str | None = None) -> int:
+    """Writes a state dict, of the whole model or of one `module`. Returns its step."""
+    path, step, weights = read_trained(run, module)
+    if out.resolve().parent == path.parent:
+        raise UserError(f"{out} is among the checkpoints, and could replace one. Choose another folder.")
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. Name a file in it, such as {out / 'model.safetensors'}.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with publishing(out) as file:
+        if out.suffix == ".safetensors":
+            file.write(_as_safetensors(weights))
+        else:
+            torch.save(weights, file)
+    return step
+
+
+def export_pretrained(run: str | Path, out: Path, module: str | None) -> int:
+    """Writes the folder of a Hugging Face or peft model, with its config. Returns the step."""
+    if out.is_file():
+        raise UserError(f"{out} is a file, and --pretrained writes a folder. Choose another --out.")
+    path, of_a_script = read_of_a_script(run)
+    if of_a_script:
+        _write_trainers_model(path, of_a_script.get("files", {}), out, module)
+        return of_a_script["step"]
+    job = load_job(path)
+    savers = {name: each for name, each in job.named_modules() if hasattr(each, "save_pretrained")}
+    outermost = [name for name in savers if not any(name.startswith(f"{other}.") for other in savers)]
+    name = module or (outermost[0] if len(outermost) == 1 else "")
+    if name not in savers:
+        choices = f"Choose with --module: {listed(outermost)}." if outermost else "The job has none that does."
+        raise UserError(f"--pretrained needs one module that has save_pretrained(). {choices}")
+    saver: Any = savers[name]
+    saver.save_pretrained(out)
+    return job.progress.step
+
+
+def _write_trainers_model(checkpoint: Path, files: dict[str, torch.Tensor], out: Path, module: str | None) -> None:
+    """The Hugging Face Trainer has called `save_pretrained`, and the checkpoint holds the files."""
+    if not any(Path(name).name in ("config.json", "adapter_config.json") for name in files):
+        raise UserError(
+            f"--pretrained: {checkpoint} was saved by a script, and holds no Hugging Face config. "
+            "Drop --pretrained for a state dict."
+        )
+    if module:
+        raise UserError("--module: the Hugging Face Trainer's model can only be written whole. Drop one of the flags.")
+    for name, content in files.items():
+        if _TRAINER_STATE.fullmatch(name):
+            continue
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise UserError(f"{checkpoint} names a file outside its folder: {name}. Use another checkpoint.")
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        with publishing(out / name) as file:
+            file.write(content.numpy().data)
+
+
+def _as_safetensors(weights: dict[str, Any]) -> bytes:
+    """A tied weight is written under each of its names, so that a strict `load_state_dict` takes the file."""
+    tensors = {
+        key: value.to_dense().clone(memory_format=torch.contiguous_format)
+        for key, value in weights.items()
+        if isinstance(value, torch.Tensor)
+    }
+    if others := [key for key in weights if key not in tensors]:
+        log.warning("Left out %s: safetensors holds only tensors.", listed(others))
+    return safetensors.torch.save(tensors, metadata={"format": "pt"})
