@@ -11,12 +11,14 @@ from functools import cached_property
 from pathlib import Path
 
 from launcher.actions.run_settings import differing, is_seed, settings_of, shapes_results
+from launcher.config.direction import Mode, direction
+from launcher.config.tree import Tree
 from launcher.errors import UserError, suggestion
 from launcher.runs.changes import Change, read_changes
 from launcher.runs.directory import SWEEP_FILE, Run, read_versioned
 from launcher.runs.files import Record
 from launcher.runs.finding import gather_runs, locate
-from launcher.runs.results import Goal, Mode, Result, best_and_last, usual_mode, written_names
+from launcher.runs.results import Goal, Result, best_and_last, written_names
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.status import Status
 
@@ -102,9 +104,10 @@ class Comparison:
 
 def compare(runs: Sequence[Run], by: str | None = None, mode: Mode | None = None) -> Comparison:
     found = statuses(runs)
-    settings = [settings_of(run.config_values()) for run in runs]
+    configs = [run.config_values() for run in runs]
+    settings = [settings_of(config) for config in configs]
     keys, home = differing(settings), os.path.commonpath([run.path.parent for run in runs])
-    goal = _choose_goal(found, settings, by, mode)
+    goal = _choose_goal(found, [Tree(config) for config in configs], by, mode)
     rows = [
         Row(
             status,
@@ -158,18 +161,21 @@ def _with_the_best_checkpoint(runs: Sequence[Run]) -> Run:
     return min(runs, key=badness)
 
 
-def _choose_goal(found: list[Status], settings: list[Record], by: str | None, mode: Mode | None) -> Goal | None:
+def _choose_goal(found: list[Status], configs: list[Tree], by: str | None, mode: Mode | None) -> Goal | None:
     names = Counter(name for status in found for name in list(status.metrics) or written_names(status.run))
-    configured = Counter(Goal(each["checkpoint.best"], each["checkpoint.best_mode"]) for each in settings)
-    goals = [goal for goal, _ in configured.most_common() if goal.name]
-    if by and names and by not in names and by not in (goal.name for goal in goals):
+    configured = Counter(filter(None, (config.get(("checkpoint", "best")) for config in configs)))
+    if by and names and by not in names and by not in configured:
         raise UserError(f"--by: no run has logged {by!r}. {suggestion(by, names)}")
-    if not (name := by or (goals[0].name if goals else _likeliest_result([name for name, _ in names.most_common()]))):
+    if not (name := by or (configured.most_common()[0][0] if configured else _likeliest_result(names, configs[0]))):
         return None
-    return Goal(name, mode or next((goal.mode for goal in goals if goal.name == name), usual_mode(name) or "min"))
+    modes = [mode] if mode else list({each for config in configs if (each := direction(name, config))})
+    if len(modes) != 1:
+        problem = "The runs disagree on" if modes else "Neither its name nor the config says"
+        raise UserError(f"{problem} whether the lowest or the highest {name} is the best. Give --min or --max.")
+    return Goal(name, modes[0])
 
 
-def _likeliest_result(names: list[str]) -> str | None:
+def _likeliest_result(names: Counter[str], config: Tree) -> str | None:
     """A validation's loss, or another of its results, or else the same of the training."""
-    known = [name for name in names if usual_mode(name) and not name.endswith("per_second")]
+    known = [name for name, _ in names.most_common() if direction(name, config) and not name.endswith("per_second")]
     return min(known, key=lambda name: (not _HELD_OUT.match(name), not name.endswith("loss")), default=None)

@@ -78,6 +78,21 @@ def test_bad_input_is_named(run, command):
             command("compare", run, *words)
 
 
+def test_an_unknown_or_disputed_direction_is_asked_for(tmp_path, command, compare):
+    for name, value in (("low", 0.1), ("high", 0.9)):
+        finished(tmp_path / "runs" / name, curve("fit", [value]))
+    for action in ("compare", "report"):
+        with pytest.raises(UserError, match=r"highest fit is the best\. Give --min or --max"):
+            command(action, "runs", "--by=fit")
+    assert names(compare("runs", "--by=fit", "--max")) == ["high", "low"]
+    stopping = [{"name": "early_stopping", "metric": "fit", "mode": "max"}]
+    finished(tmp_path / "runs/says", curve("fit", [0.5]), callbacks=stopping)
+    assert names(compare("runs", "--by=fit")) == ["high", "says", "low"]
+    finished(tmp_path / "runs/contradicts", curve("fit", [0.5]), checkpoint={"best": "fit", "best_mode": "min"})
+    with pytest.raises(UserError, match="The runs disagree"):
+        command("compare", "runs")
+
+
 def test_seeds_are_grouped_unless_a_run_was_steered(tmp_path, command, compare):
     for name, lr, seed, loss in [("a0", 0.1, 0, 1), ("a1", 0.1, 1, 5), ("a2", 0.1, 2, None), ("b0", 0.2, 0, 2)]:
         site = {"time": "01:00:00"} if seed else {}
