@@ -1,1 +1,1 @@
-"""Shows a run of the radiance field in a browser. Only `server` needs viser."""
+"""Shows a run of the radiance field in a browser. `following` and `frames` need no viser."""
