@@ -168,7 +168,7 @@ def _resume_request(run: Run, old: Config, overrides: list[Override], flags: Fla
         overrides = [for_a_script(each) for each in overrides]
         refuse_job_keys(overrides)
         overrides = with_watch_implied(overrides, old.command.watch)
-    tree, config = draft_from_stored(old, run.path / "config.json", overrides, flags)
+    tree, config = draft_from_stored(old, run.first_config, overrides, flags)
     awaited = Path(wait.folder) if (wait := read_wait(run)) else None
     return PreflightRequest(tree, config, None if new_code else run.code(), False, run.path, old, awaited)
 

@@ -53,7 +53,7 @@ def inherit_settings(branch: Run, parent: Run, step: int) -> None:
 
 
 def _stretches(run: Run, history: History) -> list[_Stretch]:
-    settings, stretches = training_settings(read_versioned(run.path / "config.json")), []
+    settings, stretches = training_settings(read_versioned(run.first_config)), []
     step: int | None = 0
     if run.inherited_settings.exists():
         inherited = read_versioned(run.inherited_settings)

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT = 2  # the newest that can be read. Only a command's run needs it, so older launchers can open all others
 SWEEP_FILE = "sweep.json"
+HOME = ".launcher"
 COMPILE_CACHE = ".compile-cache"
 
 _CHECKPOINT = re.compile(r"step-(\d+)\.pt")
@@ -31,19 +33,37 @@ class Run:
     def create(cls, path: Path, config: Config) -> Run:
         run = cls(path)
         run.make_folders()
-        with publishing(path / "identity") as file:
+        with publishing(run.home / "identity") as file:
             file.write(f"{uuid.uuid4().hex}\n".encode())
-        write_config(path / "config.json", config)
+        write_config(run.first_config, config)
         return run
 
     def make_folders(self) -> None:
         for folder in (self.events, self.checkpoints, self.logs):
             folder.mkdir(parents=True, exist_ok=True)
 
+    def make_session_files(self) -> None:
+        """For rank 0 of a Job or a Session, before it saves or logs."""
+        self.checkpoints.mkdir(exist_ok=True)
+        if self.home != self.path:
+            (self.home / "metrics.jsonl").touch()
+            with suppress(OSError):  # the script has a file of that name
+                (self.path / "metrics.jsonl").symlink_to(f"{HOME}/metrics.jsonl")
+
+    def write_results(self, values: Record) -> None:
+        """A results.json that the script has written stays."""
+        own, shown = self.home / "results.json", self.path / "results.json"
+        is_free = not shown.exists() or (own.exists() and shown.is_file() and shown.read_bytes() == own.read_bytes())
+        for path in {own, shown} if is_free else {own}:
+            write_json(path, values)
+
+    def exists(self) -> bool:
+        return self.first_config.is_file()
+
     def identity(self) -> str | None:
         """What tells this run from any other that has had its path. Runs of the first release have none."""
         try:
-            return (self.path / "identity").read_text().strip()
+            return (self.home / "identity").read_text().strip()
         except FileNotFoundError:
             return None
 
@@ -52,8 +72,18 @@ class Run:
         return self.path.name
 
     @property
+    def home(self) -> Path:
+        """Where launcher's records are. In a command's run they are set apart, since the rest is the script's."""
+        return self.path / HOME if os.path.isdir(f"{self.path}/{HOME}") else self.path
+
+    @property
+    def first_config(self) -> Path:
+        """The config of the first submission."""
+        return self.home / "config.json"
+
+    @property
     def events(self) -> Path:
-        return self.path / "events"
+        return self.home / "events"
 
     @property
     def checkpoints(self) -> Path:
@@ -80,11 +110,14 @@ class Run:
 
     @property
     def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self._ours_or_the_scripts("metrics.jsonl")
 
     @property
     def results(self) -> Path:
-        return self.path / "results.json"
+        return self._ours_or_the_scripts("results.json")
+
+    def _ours_or_the_scripts(self, name: str) -> Path:
+        return own if (own := self.home / name).exists() else self.path / name
 
     @property
     def previews(self) -> Path:
@@ -92,7 +125,7 @@ class Run:
 
     @property
     def compile_cache(self) -> Path:
-        return self.path / COMPILE_CACHE
+        return self.home / COMPILE_CACHE
 
     @property
     def heartbeat(self) -> Path:
@@ -115,7 +148,7 @@ class Run:
 
     @property
     def loggers(self) -> Path:
-        return self.path / "loggers"
+        return self.home / "loggers"
 
     def rank_log(self, rank: int | str) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -145,7 +178,7 @@ class Run:
 
     def adoption_mark(self, checkpoint: Path) -> Path:
         """Exists for a checkpoint that this run was given by another, as an evaluation or a branch is."""
-        return self.path / f".adopted-{checkpoint.stem}"
+        return self.home / f".adopted-{checkpoint.stem}"
 
     def recovery_mark(self, step: int) -> Path:
         """Exists for a checkpoint that no cadence asked for, and that goes as soon as there is a newer one."""
@@ -158,15 +191,19 @@ class Run:
 
     def code(self) -> Path:
         """The newest snapshot of the job's code."""
-        return max(self.path.glob("code-[0-9][0-9][0-9][0-9]"), default=self.path / "code")
+        return max(self.home.glob("code-[0-9][0-9][0-9][0-9]"), default=self.home / "code")
 
     def code_of(self, submission: int) -> Path:
         """Where a submission that brings new code keeps its snapshot."""
-        return self.path / f"code-{submission:04}"
+        return self.home / f"code-{submission:04}"
+
+    def working_folder(self, submitted_from: Path) -> Path:
+        """Where the run's command works: the folder that it was submitted from, unless it has one of its own."""
+        return own.resolve() if (own := self.home / "working-folder").is_symlink() else submitted_from
 
     def config_file(self) -> Path:
         """The config of the latest submission."""
-        return max(self.events.glob("submission-*.config.json"), default=self.path / "config.json")
+        return max(self.events.glob("submission-*.config.json"), default=self.first_config)
 
     def config_values(self) -> Record:
         """The config to look at. It may have keys that only a newer launcher knows."""
@@ -208,6 +245,8 @@ def read_versioned(path: Path) -> Record:
 def is_run(path: Path | str) -> bool:
     # Text, since Path objects would double the time for a thousand runs.
     marks = ("events", "identity", "code/.environment.json")
+    if os.path.isfile(f"{path}/{HOME}/config.json"):
+        return True
     return any(os.path.exists(f"{path}/{mark}") for mark in marks) and os.path.isfile(f"{path}/config.json")
 
 
