@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
+# Runs a command with stand-in GPUs: see docs/gpus.md.
+STANDIN := $(BIN)/python -m tests.standin
 
 .PHONY: venv demo test test-long test-newer-slurm test-hosts test-browser quick lint chaos plain-loop conformance bench test-gpu
 
@@ -20,9 +22,11 @@ demo: venv
 
 test: venv
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'not gpu and not long and not hosts and not browser'
+	$(STANDIN) pytest --numprocesses $(WORKERS) --dist worksteal -m 'gpu and not long and not hosts'
 
 test-long: venv
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m long
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'long and not gpu'
+	$(STANDIN) pytest --numprocesses $(WORKERS) --dist worksteal -m 'gpu and long'
 
 test-newer-slurm: venv
 	slurm/unpack trixie build/slurm-trixie
@@ -42,6 +46,7 @@ quick: lint
 lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror tests/standin/csrc/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

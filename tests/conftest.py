@@ -12,6 +12,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from tests.standin import control
 from tests.support.cluster import INSTALL_HINT, Cluster
 
 # Torch reads this when collection imports it, before any fixture. On busy cores, more threads are far slower.
@@ -38,7 +39,41 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            (pytest.fail if item.config.option.markexpr == "gpu" else pytest.skip)("torch can use no GPU here")
+            (pytest.fail if item.config.option.markexpr.startswith("gpu") else pytest.skip)(
+                "torch can use no GPU here. For the stand-in: python -m tests.standin pytest ..."
+            )
+    if control.IS_ACTIVE and (mark := item.get_closest_marker("real_gpu")):
+        pytest.skip(f"the CUDA stand-in lacks {mark.args[0]}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On the stand-in, a test fails if any of its processes has used a tensor out of the streams' order."""
+    if not control.IS_ACTIVE:
+        return (yield)
+    gpus = item.funcargs["standin_control"]
+    try:
+        return (yield)
+    finally:
+        faults = sorted(set(map(str, gpus.events("race", "early-free"))))
+        gpus.clear()
+        if faults:
+            pytest.fail("\n".join(faults[:20]), pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def standin_control(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STANDIN_LOG", str(folder := tmp_path_factory.mktemp("standin")))
+        yield control.Control(folder)
+
+
+@pytest.fixture(scope="session")
+def standin(standin_control):
+    """The events on the stand-in's GPUs since the last test, and faults of its network."""
+    if not control.IS_ACTIVE:
+        pytest.skip("this looks into the CUDA stand-in")
+    return standin_control
 
 
 @pytest.fixture(scope="session", autouse=True)

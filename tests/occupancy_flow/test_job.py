@@ -167,7 +167,8 @@ def test_under_autocast_the_losses_are_float32_and_close(scenes, model, dtype, d
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "backend"), [("cpu", "eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)]
+    ("device", "backend"),
+    [("cpu", "eager"), pytest.param("cuda", "inductor", marks=[pytest.mark.gpu, pytest.mark.real_gpu("Triton")])],
 )
 @pytest.mark.parametrize(("model", "training"), [(TINY, True), (ROLLOUT, False)], ids=["strajnet", "rollout"])
 def test_the_forward_pass_compiles_as_one_graph(scenes, model, training, device, backend):

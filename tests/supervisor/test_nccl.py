@@ -88,6 +88,7 @@ def test_a_hung_ranks_pipe_is_found_and_written_to(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("NCCL's flight recorder")
 def test_a_hang_on_a_gpu_leaves_nccls_flight_record(run, orders):
     orders.give("step-5", "hold")
     launcher.submit(TOY, {"recovery.hang_timeout": "20s"}, local=True, gpus=1, run_dir=run)

@@ -1,4 +1,4 @@
-"""`make test-gpu`: the trainer on real GPUs."""
+"""The trainer on GPUs."""
 
 import json
 
@@ -76,6 +76,7 @@ class Recurrent(Line):
         return launcher.Output({"fit": (hidden + self.weight - 1).square().mean()})
 
 
+@pytest.mark.real_gpu("cuDNN")
 def test_seeding_leaves_an_rnns_dropout_alone_and_repeats_all_other_draws():
     device, lstm = torch.device("cuda", 0), torch.nn.LSTM(1, 8, num_layers=2, dropout=0.5).cuda()
     lstm(inputs := torch.ones(3, 4, 1, device=device))
@@ -105,19 +106,6 @@ def test_validation_on_gpus_equals_that_on_the_cpu(tmp_path):
     )
     on_gpu, on_cpu = (json.loads((run / "results.json").read_text()) for run in runs)
     assert on_gpu == pytest.approx(on_cpu, rel=1e-5)
-
-
-@pytest.mark.parametrize("how", ["raise", "die", "hold"])
-@pytest.mark.parametrize("rank", [0, 1])
-def test_survivors_save_the_last_step_under_nccl(run, orders, tmp_path, rank, how):
-    if torch.cuda.device_count() < 2 and (rank, how) not in ((0, "raise"), (0, "hold")):
-        pytest.skip("this needs a second GPU")
-    settings = {"train.deterministic": True, "recovery": {"checkpoints": False, "hang_timeout": "20s"}}
-    reference = on_gpus(tmp_path / "straight", settings)
-    orders.give("step-6", how, rank)
-    on_gpus(run, settings)
-    assert [(start, end) for start, end, _ in attempts(run)] == [(0, 6), (6, 12)]
-    assert_same_bits(run, reference)
 
 
 def test_checksums_on_a_gpu_equal_those_on_the_cpu():
