@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.config.direction import settle_directions
 from launcher.config.layers import Flags, resolve, stack
 from launcher.config.overrides import Override
 from launcher.config.schema import Config
@@ -20,6 +21,7 @@ class Draft(NamedTuple):
 
 def draft(base: Tree, overrides: Sequence[Override], flags: Flags, is_new: bool = True) -> Draft:
     tree = stack(base, overrides, flags, is_new, os.environ.get(protocol.CLUSTER))
+    settle_directions(tree, is_new)
     return Draft(tree, resolve(tree, RUNS))
 
 

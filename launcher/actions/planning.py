@@ -25,7 +25,6 @@ from launcher.config.validation import absolute
 from launcher.errors import UserError
 from launcher.runs.directory import Run, is_run
 from launcher.runs.finding import RUNS, find_runs, locate
-from launcher.runs.results import usual_mode
 from launcher.runs.sources import Sources, job_sources
 from launcher.runs.waits import Wait
 from launcher.slurm.batch import warnings_about_request
@@ -86,11 +85,6 @@ class Plan:
         found += [] if self.is_local else warnings_about_request(self.runs[0].config)
         for key in keys_with_secrets(self.runs[0].config):
             found.append(f"{dotted(key)} seems to hold a key or token, which the run directory will store.")
-        checkpoint = self.runs[0].config.checkpoint
-        if checkpoint.best and (checkpoint.best_mode, usual_mode(checkpoint.best)) == ("min", "max"):
-            found.append(
-                f"best.pt will have the lowest {checkpoint.best}. For the highest, set checkpoint.best_mode=max."
-            )
         if self.is_local and self.runs[0].config.notify.mail:
             found.append("notify.mail is sent by SLURM, so a run on this machine sends none. Use notify.command.")
         if not self.is_local and f"{self.folder}/".startswith(_NODE_LOCAL):

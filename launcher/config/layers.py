@@ -13,6 +13,7 @@ from launcher.config.tree import Origin, Tree
 from launcher.config.validation import absolute, validate, yes_or_no
 
 _SCHEDULE_NAME = re.compile(r"optimizers\.[^.]+\.schedule\.name")
+_DIRECTION = re.compile(r"checkpoint\.best_mode|optimizers\.[^.]+\.schedule\.mode")
 _RELATIVE_STORE = re.compile(r"(?!databricks$)(sqlite:///|file:)?([^/:][^:]*)")
 
 
@@ -38,7 +39,9 @@ class Flags:
 def stack(base: Tree, overrides: Sequence[Override], flags: Flags, is_new: bool, default_cluster: str | None) -> Tree:
     """Merges the profile, overrides and flags over `base`: a config file, or the config that a run last used."""
     # A schedule's name goes first, since it drops the arguments that came before it.
-    layers = [each.layer for each in sorted(overrides, key=lambda each: not _SCHEDULE_NAME.fullmatch(each.key))]
+    overrides = sorted(overrides, key=lambda each: not _SCHEDULE_NAME.fullmatch(each.key))
+    # A direction goes last, since the name of another result drops it.
+    layers = [each.layer for each in sorted(overrides, key=lambda each: bool(_DIRECTION.fullmatch(each.key)))]
     was_local = _is_local(base)
     local = flags.local or (not flags.ask_for_slurm and _is_local(base.merged(*layers)))
     # The default profile is for new SLURM runs; one that has been on SLURM keeps the settings that it had.

@@ -59,6 +59,7 @@ class Tree:
 
 
 def _merge(lower: dict[str, Any], upper: Tree, key: Key) -> None:
+    _drop_outdated_direction(key, lower, upper.get(key))
     for name, value in upper.get(key).items():
         old = lower.get(name)
         if isinstance(old, dict) and value is None and upper.origin((*key, name)).text == "":
@@ -73,3 +74,11 @@ def _is_other_schedule(key: Key, old: dict[str, Any], new: dict[str, Any]) -> bo
     """Whether the upper layer names another schedule, which then takes none of the old one's arguments."""
     is_schedule = len(key) == 3 and (key[0], key[2]) == ("optimizers", "schedule")
     return is_schedule and "name" in old and new.get("name", old["name"]) != old["name"]
+
+
+def _drop_outdated_direction(key: Key, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """A layer that names another result does not inherit whether the old one was best when lowest or highest."""
+    if key == ("checkpoint",) or (key[:1], key[2:]) == (("optimizers",), ("schedule",)):
+        for name, mode in (("best", "best_mode"), ("monitor", "mode")):
+            if name in old and new.get(name, old[name]) != old[name]:
+                old.pop(mode, None)
