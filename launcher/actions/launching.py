@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 
 from launcher.actions.planning import Plan, PlannedRun
+from launcher.config.interpreter import can_be_imported_from, children_importing, copy_launcher
 from launcher.config.schema import Config
 from launcher.errors import UserError
 from launcher.job.trainer import Trainer
@@ -39,15 +40,17 @@ def create(plan: Plan) -> None:
 
 
 def scripts(plan: Plan) -> list[str]:
-    return [executor.script(len(members)) for executor, members in _arrays(plan)]
+    return [executor.script(len(members)) for executor, members in _arrays(plan, _place_for_launcher(plan))]
 
 
 def submit_to_slurm(plan: Plan) -> list[str]:
     """Returns the ids of the jobs or arrays. If SLURM refuses any of them, no trace is left."""
     require_slurm("Add --local")
-    arrays, job_ids = _arrays(plan), []
+    copy, job_ids = _place_for_launcher(plan), []
+    arrays = _arrays(plan, copy)
     with _undone_on_error() as undo:
         numbers = _claim_all(plan, "slurm", undo)
+        _carry_launcher(plan, copy, undo)
         for executor, members in arrays:
             comment = f"launcher-{members[0].run.identity() or uuid.uuid4().hex}"
             executor.update_parameters(comment=comment)
@@ -62,8 +65,10 @@ def submit_to_slurm(plan: Plan) -> list[str]:
 
 def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | None:
     """Runs them one after another. Returns the signal that ended it early, if one did."""
+    copy = _place_for_launcher(plan)
     with _undone_on_error() as undo:
         numbers = _claim_all(plan, "local", undo)
+        _carry_launcher(plan, copy, undo)
     identities = {run: run.identity() for run in numbers}
     try:
         for planned in plan.runs:
@@ -72,7 +77,7 @@ def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | 
                 continue
             if not wait_here(run, numbers[run]):
                 continue
-            with display(run):
+            with display(run), children_importing(copy):
                 ranks = LocalRanks(run, planned.config)
                 supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config), ranks)
                 supervisor()
@@ -82,12 +87,28 @@ def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | 
                 return supervisor.signals[0]
         return None
     finally:
+        if copy:
+            shutil.rmtree(copy, ignore_errors=True)
         for run, number in numbers.items():
             if run.identity() == identities[run] and run.events.is_dir():
                 record_event(run.submission_file(number), Withdrawn())
 
 
-def _arrays(plan: Plan) -> list[tuple[Executor, list[PlannedRun]]]:
+def _place_for_launcher(plan: Plan) -> Path | None:
+    return plan.home / f".lib-{uuid.uuid4().hex[:8]}" if can_be_imported_from(plan.home) else None
+
+
+def _carry_launcher(plan: Plan, copy: Path | None, undo: ExitStack) -> None:
+    """Gives the submission a copy of its own, so that no upgrade reaches it."""
+    if not (plan.folder / SWEEP_FILE).exists():  # other runs of a sweep may still use an earlier one
+        for earlier in plan.home.glob(".lib-*"):
+            shutil.rmtree(earlier, ignore_errors=True)
+    if copy:
+        undo.callback(shutil.rmtree, copy, ignore_errors=True)
+        copy_launcher(copy)
+
+
+def _arrays(plan: Plan, launcher_copy: Path | None) -> list[tuple[Executor, list[PlannedRun]]]:
     """Runs that ask for the same resources share an array."""
     groups: dict[str, list[PlannedRun]] = {}
     for planned in plan.runs:
@@ -98,7 +119,12 @@ def _arrays(plan: Plan) -> list[tuple[Executor, list[PlannedRun]]]:
     longest = max_array_tasks() if len(plan.runs) > 1 else 1
     return [
         (
-            executor_for(_with_dependency(members[0].config, plan.dependency), plan.folder / "slurm", plan.folder.name),
+            executor_for(
+                _with_dependency(members[0].config, plan.dependency),
+                plan.home / "slurm",
+                plan.folder.name,
+                launcher_copy,
+            ),
             members[start : start + longest],
         )
         for members in groups.values()

@@ -14,6 +14,7 @@ from launcher.actions.drafts import Draft, draft
 from launcher.actions.loggers import check_loggers
 from launcher.actions.preflight import run_preflight
 from launcher.config.files import load_config
+from launcher.config.interpreter import can_be_imported_from
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, Overrides, Sweep, parse_overrides, parse_sweep
 from launcher.config.preflight import PreflightReply, PreflightRequest
@@ -76,6 +77,11 @@ class Plan:
         return self.runs[0].run.path != self.folder
 
     @property
+    def home(self) -> Path:
+        """The folder for what its runs share: the batch script, and the copy of launcher."""
+        return self.folder if self.is_sweep else self.runs[0].run.home
+
+    @property
     def is_local(self) -> bool:
         return self.runs[0].config.resources.local
 
@@ -87,6 +93,8 @@ class Plan:
             found.append(f"{dotted(key)} seems to hold a key or token, which the run directory will store.")
         if self.is_local and self.runs[0].config.notify.mail:
             found.append("notify.mail is sent by SLURM, so a run on this machine sends none. Use notify.command.")
+        if not can_be_imported_from(self.folder):
+            found.append("Python cannot import from a path with a colon, so an upgrade of launcher reaches this run.")
         if not self.is_local and f"{self.folder}/".startswith(_NODE_LOCAL):
             found.append(
                 f"{self.folder} looks node-local, and the nodes must all see it. "

@@ -1,6 +1,7 @@
 """Maps a function over shards as a SLURM array."""
 
 import math
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import submitit
 
 from launcher.config.files import load_cluster
+from launcher.config.interpreter import can_be_imported_from, copy_launcher
 from launcher.config.schema import Resources, Slurm
 from launcher.config.validation import validate
 from launcher.errors import UserError
@@ -39,7 +41,20 @@ def map_on_slurm(
     groups = [list(enumerate(shards[start : start + size], start)) for start in range(0, len(shards), size)]
     folder.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="array-", dir=folder))  # job ids repeat, and old results must not be read
-    executor = Executor(folder, "shards", site, Resources(gpus=gpus), site.cpus_per_task or 1, rank_python(site))
+    copy = folder / "lib" if can_be_imported_from(folder) else None
+    resources, cpus = Resources(gpus=gpus), site.cpus_per_task or 1
+    executor = Executor(folder, "shards", site, resources, cpus, rank_python(site), launcher_copy=copy)
+    try:
+        if copy:
+            copy_launcher(copy, with_jobs=True)  # the shipped jobs' functions are pickled by name
+        yield from _until_done(executor, function, groups)
+    finally:
+        shutil.rmtree(folder / "lib", ignore_errors=True)
+
+
+def _until_done(
+    executor: Executor, function: Callable[[Any], Any], groups: list[list[tuple[int, Any]]]
+) -> Iterator[tuple[int, Any]]:
     for _ in range(MAX_ROUNDS):
         if not groups:
             return
@@ -59,7 +74,7 @@ def map_on_slurm(
                     commands.call("scancel", jobs[0].job_id.partition("_")[0])
     if groups:
         raise UserError(
-            f"{len(groups)} array tasks ended {MAX_ROUNDS} times without a result. See the logs in {folder}."
+            f"{len(groups)} array tasks ended {MAX_ROUNDS} times without a result. See the logs in {executor.folder}."
         )
 
 

@@ -28,10 +28,17 @@ from launcher.supervisor.supervisor import Supervisor
 log = logging.getLogger(__name__)
 
 
-def executor_for(config: Config, folder: Path, name: str) -> Executor:
+def executor_for(config: Config, folder: Path, name: str, launcher_copy: Path | None = None) -> Executor:
     supervisor = f"exec {shlex.quote(sys.executable)} -P -m launcher.slurm"
     return Executor(
-        folder, name, config.slurm, config.resources, config.cpus_per_rank, supervisor, config.ranks_per_task
+        folder,
+        name,
+        config.slurm,
+        config.resources,
+        config.cpus_per_rank,
+        supervisor,
+        config.ranks_per_task,
+        launcher_copy,
     )
 
 

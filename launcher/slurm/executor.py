@@ -42,6 +42,7 @@ class Executor(EditingExecutor):
         cpus: int,
         python: str,
         ranks_per_task: int = 1,
+        launcher_copy: Path | None = None,
     ) -> None:
         """`cpus` is for each rank."""
         if match := re.search(r"[%\\\x00-\x1f\x7f]", str(folder)):
@@ -64,6 +65,9 @@ class Executor(EditingExecutor):
         }
         self._directives = {key: value for key, value in directives.items() if value is not None and value is not False}
         self._removed = tuple(f"#SBATCH --{key}" for key in directives.keys() - self._directives.keys())
+        exports = [f"export {key}={shlex.quote(value)}" for key, value in site.env.items()]
+        if launcher_copy:  # last, since the site's lines may replace the variable
+            exports.append(f'export PYTHONPATH={shlex.quote(str(launcher_copy))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
         self.update_parameters(
             job_name=name,
             nodes=resources.node_counts[0],
@@ -72,7 +76,7 @@ class Executor(EditingExecutor):
             time=math.ceil(seconds / 60),
             signal_delay_s=max(1, min(site.warning_seconds, int(fewest_seconds / 4))),
             array_parallelism=site.max_parallel,
-            setup=[*watched(site.setup), *(f"export {key}={shlex.quote(value)}" for key, value in site.env.items())],
+            setup=[*watched(site.setup), *exports],
             stderr_to_stdout=True,
             use_srun=False,
         )

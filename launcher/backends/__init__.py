@@ -1,1 +1,0 @@
-"""Forwards the commands and pickles of jobs that the first release queued. Nothing else uses it."""
