@@ -1,6 +1,7 @@
 """What a released launcher stored must open in every later one. Never remake these examples; add new ones."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -55,15 +56,16 @@ def test_a_key_of_a_newer_launcher_leaves_a_run_readable_and_only_running_it_ask
 
 def test_the_first_release_reads_a_new_jobs_run_and_asks_for_an_upgrade_at_a_commands(release, run, cli):
     make_run(run)
-    assert "Dry run" in cli("resume", run, "--dry-run", env=finding(release)).stdout
-    refused = cli("status", HERE / "run-format-2", env=finding(release), check=False)
+    released = os.environ | finding(release(1))
+    assert "Dry run" in cli("resume", run, "--dry-run", env=released).stdout
+    refused = cli("status", HERE / "run-format-2", env=released, check=False)
     assert refused.returncode == 2 and "has format 2; this launcher reads up to 1. Upgrade" in refused.stderr
 
 
 def test_a_stopped_run_of_a_command_goes_on_from_its_own_copy_of_the_code(run, cli, tmp_path):
     shutil.copytree(HERE / "run-format-2", run)
     for path in (run / "config.json", run / "code" / ".origins.json"):
-        path.write_text(path.read_text().replace(str(FOLDER), str(tmp_path)).replace(PYTHON, sys.executable))
+        path.write_text(path.read_text().replace(FOLDER, str(tmp_path)).replace(PYTHON, sys.executable))
     cli("resume", run)
     assert (starts(run), reasons(run)) == ([0, 3], ["signal", "completed"]) and (run / "state").read_text() == "6"
 

@@ -1,30 +1,24 @@
 """A Session's stored run must open in every later launcher. Never remake this example; add new ones."""
 
 import json
-import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from launcher.job.weights.export import export_weights
-from tests.support.attempts import attempt
-from tests.support.runs import attempts, metrics
-from tests.support.training import notes
+from tests.contract.commands import assert_same_bits, attempts, curves, exported, notes, python
 
 STORED = Path(__file__).with_name("session-1")
 
+pytestmark = pytest.mark.slow
 
-def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_the_result_that_it_would_have_had(run):
+
+def test_a_run_that_had_no_supervisor_exports_and_resumes_to_the_result_that_it_would_have_had(run):
     shutil.copytree(STORED / "run", run)
-    result = attempt(run, runpy.run_path(str(STORED / "train.py"))["train"])
-    assert result == pytest.approx(json.loads((STORED / "result.json").read_text()), rel=1e-5)
+    saved = torch.load(run / "checkpoints" / "step-000000005.pt", weights_only=True)
+    assert_same_bits(exported(run), saved["objects"]["model"])
+    [result] = [line for line in python(STORED / "train.py", cwd=run, LAUNCHER_RUN=run).splitlines() if line[0] == "["]
+    assert json.loads(result) == pytest.approx(json.loads((STORED / "result.json").read_text()), rel=1e-5)
     assert attempts(run) == [(0, 5, "signal"), (5, 9, "completed")]
-    assert [line["step"] for line in metrics(run)] == [3, 6, 9] and not notes(run)
-
-
-def test_its_model_can_be_exported(tmp_path):
-    assert export_weights(STORED / "run", tmp_path / "out.pt") == 5
-    saved = torch.load(STORED / "run" / "checkpoints" / "step-000000005.pt", weights_only=True)
-    torch.testing.assert_close(torch.load(tmp_path / "out.pt", weights_only=True), saved["objects"]["model"])
+    assert [line["step"] for line in curves(run)] == [3, 6, 9] and not notes(run)
