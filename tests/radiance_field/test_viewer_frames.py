@@ -71,6 +71,10 @@ def test_it_follows_the_checkpoints_and_writes_nothing(run):
     files = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
     follower.look()
     assert follower.job.progress.step == 2 and files == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    for step, left in ((2, 1), (1, None)):
+        (run / f"checkpoints/step-{step:09}.pt").unlink()
+        follower.look()
+        assert (follower.job and follower.job.progress.step) == left
 
 
 def test_other_runs_are_refused(tmp_path):

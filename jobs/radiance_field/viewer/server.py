@@ -31,21 +31,25 @@ class Viewer:
         self._params: RadianceField.Params | None = None
         self._cameras: list[TrainingCamera] = []
         self._reported: set[str] = set()
+        self._stopped = threading.Event()
 
     def serve(self) -> None:
         # Pictures do not wait for a checkpoint to load, for the training's photos, or for SLURM.
-        ended = threading.Event()
-        threading.Thread(target=self._follow, args=[ended]).start()
+        threading.Thread(target=self._follow).start()
         try:
-            while True:
+            while not self._stopped.is_set():
                 if not self._work():
                     time.sleep(IDLE_SECONDS)
         except KeyboardInterrupt:
             pass
         finally:
-            ended.set()
+            self.stop()
+            self._server.stop()
 
-    def _follow(self, ended: threading.Event) -> None:
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _follow(self) -> None:
         for look in itertools.count():
             with self._reporting("A checkpoint cannot be loaded"):  # the run may prune it while it is being read
                 self._follower.look()
@@ -59,7 +63,7 @@ class Viewer:
                 self._server.initial_camera.position = job.params.bound * OVERVIEW_POSITION
                 with self._reporting("The training cameras are not shown"):
                     self._cameras = training_cameras(job.views("train"))
-            if ended.wait(LOOK_SECONDS):
+            if self._stopped.wait(LOOK_SECONDS):
                 return
 
     def _work(self) -> bool:

@@ -65,6 +65,7 @@ class Tab:
         own = self._client.camera
         if job is None:
             self._clear("none")
+            self._show_cameras([])
             return False
         if not (own.image_width and own.image_height) or time.monotonic() < self._retry_time:
             return False
