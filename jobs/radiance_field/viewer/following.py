@@ -19,7 +19,7 @@ class Follower:
         self.state: str = status["state"]
         self.job: RadianceField | None = None
         self._saved: dict[int, int] = {}  # when each step's checkpoint was written
-        if not json.loads((self.folder / "config.json").read_bytes())["job"]:
+        if (self.folder / ".launcher").exists() or not json.loads((self.folder / "config.json").read_bytes())["job"]:
             raise UserError(f"{run} is the run of a command. Name a run of jobs.radiance_field:RadianceField.")
         self.look()
         if self.job is None and self.state not in ("pending", "running"):
