@@ -19,7 +19,7 @@ from launcher.runs.directory import Run
 from launcher.runs.finding import RUNS
 from launcher.slurm import commands
 from launcher.slurm.site import Finding, describe_site
-from launcher.slurm.status import PatientAsker, statuses
+from launcher.slurm.status import CachedQueue, statuses
 
 
 def findings(flags: Flags) -> list[Finding]:
@@ -50,7 +50,7 @@ def test_all_reduce(flags: Flags, say: Callable[[str], None]) -> tuple[bool, str
         run.path.rmdir()
         raise
     say(f"\nQueued an all-reduce test on {ranks} ranks as job {job_id}. Waiting for it.")
-    ask = PatientAsker()
+    ask = CachedQueue()
     while (status := statuses([run], ask)[0]).is_live:
         time.sleep(2)
     if status.state != "completed":

@@ -21,9 +21,9 @@ def status(
     from launcher.runs.directory import Run, runs_under
     from launcher.runs.disk import DiskUse, disk_use
     from launcher.runs.finding import RUNS, find_runs, locate
-    from launcher.slurm.status import PatientAsker, statuses
+    from launcher.slurm.status import CachedQueue, statuses
 
-    ask = PatientAsker()
+    ask = CachedQueue()
 
     @functools.lru_cache(maxsize=1)
     def measure(runs: tuple[Run, ...], minute: float) -> list[DiskUse]:

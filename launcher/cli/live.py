@@ -16,7 +16,7 @@ from launcher.runs.goodput import duration
 from launcher.runs.history import read_history
 from launcher.runs.logs import DEBUGGER_PROMPT, Tail
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE
-from launcher.slurm.status import PatientAsker, status_of, statuses
+from launcher.slurm.status import CachedQueue, status_of, statuses
 
 READ_SECONDS = 0.5
 ECHO_SECONDS = 0.1  # on this machine, where someone may be typing at a prompt
@@ -126,7 +126,7 @@ def follow(runs: list[Run]) -> None:
         _follow_log(runs[0], 0, from_end=True)
         return
 
-    ask = PatientAsker()
+    ask = CachedQueue()
 
     def look() -> tuple[str, bool]:
         found = statuses(runs, ask)
@@ -136,7 +136,7 @@ def follow(runs: list[Run]) -> None:
 
 
 def _follow_log(run: Run, rank: int, from_end: bool) -> None:
-    echo, told, ask = _Echo(run, rank, from_end), None, PatientAsker()
+    echo, told, ask = _Echo(run, rank, from_end), None, CachedQueue()
     while (status := statuses([run], ask)[0]).is_live:
         if (status.state == "pending" or status.is_suspended) and status.detail not in (told, None):
             warn(f"{status.state_for_people.capitalize()} ({(told := status.detail)}).")

@@ -12,12 +12,15 @@ from launcher.runs.directory import Run
 START_UP_SECONDS = 300
 MAX_BEAT_SECONDS = 60
 
+_OF_SUPERVISOR = "supervisor-heartbeat"
+
 
 class Heartbeat:
     """Touches the run's heartbeat file. One hung rank soon blocks all the others, so they can share one file."""
 
-    def __init__(self, run: Run, hang_seconds: float) -> None:
-        self._path = run.heartbeat
+    def __init__(self, run: Run, hang_seconds: float, of_supervisor: bool = False) -> None:
+        """The supervisor has a file of its own, since a command's ranks need not touch theirs."""
+        self._path = run.events / _OF_SUPERVISOR if of_supervisor else run.heartbeat
         self._interval = min(hang_seconds / 10, MAX_BEAT_SECONDS)
         self._next = 0.0
 
@@ -54,7 +57,8 @@ class Watchdog:
 
 
 def last_beat(run: Run) -> float:
-    return modification_time(run.heartbeat)
+    """When any of the run's processes was last known to be alive."""
+    return max(modification_time(run.heartbeat), modification_time(run.events / _OF_SUPERVISOR))
 
 
 def modification_time(path: Path) -> float:

@@ -100,7 +100,7 @@ class History:
 
 
 def read_history(run: Run) -> History:
-    folder = f"{run.path}/events"  # text, since Path objects would double the time for a thousand runs
+    folder = str(run.events)  # text, since Path objects would double the time for a thousand runs
     history = History([], [])
     try:
         names = set(os.listdir(folder))

@@ -1,7 +1,7 @@
 """What a run's processes tell each other: variables, signals, exit codes, events and the progress record.
 
-Released supervisors and ranks speak this too, so names keep their meaning. A new field needs a default, and readers
-pass over fields and events that they do not know.
+Stored runs hold these records, so names keep their meaning. A new field needs a default, and readers pass over fields
+and events that they do not know.
 """
 
 import signal
@@ -32,6 +32,7 @@ TIME_LIMIT_WARNING = signal.SIGUSR2
 DUMP_STACKS = signal.SIGUSR1
 ASK_POSITION = signal.SIGURG  # from a keeper to its rank: "where are you?" It is ignored by default
 LISTENING = signal.SIGRTMIN  # from a rank to its keeper: "send the signals to me"
+STOPPING = signal.SIGRTMIN + 1  # from a Session to its keeper: "I save and leave, so end the shell script around me"
 
 # Exit codes.
 EXIT_FAILED = 1
@@ -69,8 +70,13 @@ class ProgressRecord(Struct, kw_only=True):
     metrics: dict[str, float | None] = field(default_factory=dict)  # the latest value of each
     remarks: list[str] = field(default_factory=list)  # for `status`
     time: float = 0.0
+    step_time: float | None = None  # when `end_step` was reached
     only_for_recovery: bool = False  # all that it has saved is recovery checkpoints
     has_validated: bool = False  # it has saved a validation, or a part of one, that an earlier attempt left undone
+
+    @property
+    def has_saved_last_step(self) -> bool:
+        return self.total_steps is not None and self.saved_step >= self.total_steps
 
 
 class Event(Struct, tag_field="event", tag=str.lower, kw_only=True):
@@ -142,8 +148,10 @@ class Ending(Event, kw_only=True):
     reason: str
 
 
-class Aborting(Event):
+class Aborting(Event, kw_only=True):
     """A rank has failed or hangs. The others are to save the last finished step, and will then be killed."""
+
+    is_hang: bool = False  # the keepers then ask their ranks where they are
 
 
 class Ended(Event, kw_only=True):
@@ -232,6 +240,11 @@ class Rescued(RankEvent, kw_only=True):
     step: int
     is_final: bool
     why_not: str | None = None
+
+
+def keeper_poll_seconds(ranks: int) -> float:
+    """Between a keeper's looks at its attempt's file. All of them together make under 500 a second."""
+    return 1 + ranks / 500
 
 
 CLEAN_ENDS = (Completed, Stopped)

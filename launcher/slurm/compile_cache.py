@@ -15,7 +15,7 @@ VARIABLE = "TORCHINDUCTOR_CACHE_DIR"  # Triton's cache goes below it, unless TRI
 
 def use_the_runs_cache(run: Run, node_rank: int) -> None:
     """Each of a job's nodes has its own folder, as torch's caches are not safe for several hosts at once."""
-    if VARIABLE not in os.environ and _can_hold_a_cache(run.path):
+    if VARIABLE not in os.environ and _can_hold_a_cache(run):
         os.environ[VARIABLE] = str(run.compile_cache / f"node-{node_rank}-{_processor():08x}")
 
 
@@ -26,12 +26,12 @@ def is_set_by_others() -> bool:
     return is_torchs or folder.parent.name == COMPILE_CACHE
 
 
-def _can_hold_a_cache(folder: Path) -> bool:
+def _can_hold_a_cache(run: Run) -> bool:
     """torch puts the path into commands unquoted, loads libraries from it, and locks files there."""
     try:
-        with open(folder / "config.json", "rb") as file:
+        with open(run.first_config, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        return shlex.quote(str(folder)) == str(folder) and not os.statvfs(folder).f_flag & os.ST_NOEXEC
+        return shlex.quote(str(run.path)) == str(run.path) and not os.statvfs(run.path).f_flag & os.ST_NOEXEC
     except OSError:
         return False
 

@@ -16,7 +16,10 @@ from launcher.supervisor.watch import Process
 
 SRUN_EXIT_SECONDS = 15
 
-_LET_SURVIVORS_SAVE = {"kill-on-bad-exit": 0, "wait": RESCUE_SECONDS}  # the supervisor ends them sooner
+_FOR_A_JOB = {"kill-on-bad-exit": 0, "wait": RESCUE_SECONDS}  # the supervisor ends the survivors sooner
+# A command's ranks may end hours apart. Its keeper exits with 0 once it has recorded a failure, so a bad exit is that
+# of a keeper which was killed, and which no watchdog would miss.
+_FOR_A_COMMAND = {"kill-on-bad-exit": 1, "wait": 0}
 _GPU_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,9 @@ class SrunRanks:
             # Some versions of srun do not inherit this from the job.
             "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK"),
             **(split if was_a_range else {}),
-            **({"kill-on-bad-exit": True} if config.command else _LET_SURVIVORS_SAVE),
+            **(_FOR_A_COMMAND if config.command else _FOR_A_JOB),
+            # A site may have one rank that is out of memory end them all. Versions with the option set this variable.
+            "oom-kill-step": 0 if "SLURM_OOM_KILL_STEP" in os.environ else None,
             "export": "ALL",
             "output": run.rank_log("%t"),
             "open-mode": "append",

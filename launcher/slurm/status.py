@@ -48,7 +48,7 @@ def ask_slurm(histories: Sequence[History]) -> Queue:
         return error
 
 
-class PatientAsker:
+class CachedQueue:
     """For a loop that watches runs: it asks SLURM again when their records change, and otherwise ever more seldom."""
 
     def __init__(self) -> None:

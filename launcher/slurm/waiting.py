@@ -16,7 +16,7 @@ from launcher.runs.history import History, read_history
 from launcher.runs.protocol import Failure
 from launcher.runs.waits import Wait, end_wait, read_wait
 from launcher.slurm.allocation import SlurmAllocation
-from launcher.slurm.status import PatientAsker, Queue, ask_slurm, statuses
+from launcher.slurm.status import CachedQueue, Queue, ask_slurm, statuses
 from launcher.supervisor.allocation import RequeueFailed
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.status import Status
@@ -29,7 +29,7 @@ MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 300, 3600
 log = logging.getLogger(__name__)
 
 
-class Outlook(NamedTuple):
+class Dependencies(NamedTuple):
     unfinished: list[Status]
     seconds: float  # since the wait began, or one of them last stopped
 
@@ -43,10 +43,10 @@ class Outlook(NamedTuple):
         return ":".join(["afterany", *ids]) if ids else None
 
 
-def look(wait: Wait, since: float, ask: Callable[[Sequence[History]], Queue] = ask_slurm) -> Outlook:
+def look(wait: Wait, since: float, ask: Callable[[Sequence[History]], Queue] = ask_slurm) -> Dependencies:
     """Raises `UserError` if waiting is of no use."""
     for run in wait.runs:
-        if not (run.path / "config.json").exists() or run.identity() != wait.identities[str(run.path)]:
+        if not run.exists() or run.identity() != wait.identities[str(run.path)]:
             raise UserError(f"--after: {run.path} has been moved, deleted or replaced. Submit this run anew.")
     unfinished = [status for status in statuses(wait.runs, ask) if status.state != "completed"]
     for status in unfinished:
@@ -60,14 +60,14 @@ def look(wait: Wait, since: float, ask: Callable[[Sequence[History]], Queue] = a
             f"--after: {unfinished[0].run.path} has been {unfinished[0].state} for {PATIENCE_HOURS} hours. "
             "Resume it first, and then this run."
         )
-    return Outlook(unfinished, seconds)
+    return Dependencies(unfinished, seconds)
 
 
 def wait_here(run: Run, submission: int) -> bool:
     """Returns whether the run may start. If not, it has been cancelled or deleted, or has recorded its failure."""
     if (wait := read_wait(run)) is None:
         return True
-    since, ask = time.time(), PatientAsker()
+    since, ask = time.time(), CachedQueue()
     heartbeat = Heartbeat(run, to_seconds(run.config().recovery.hang_timeout))  # for `status` on another host
     try:
         while look(wait, since, ask).unfinished:
@@ -87,16 +87,16 @@ def wait_in_the_queue(run: Run, submission: int, allocation: SlurmAllocation) ->
     if (wait := read_wait(run)) is None:
         return True
     try:
-        outlook = look(wait, since=read_history(run).submissions[-1].time)
-        if not outlook.unfinished:
+        awaited = look(wait, since=read_history(run).submissions[-1].time)
+        if not awaited.unfinished:
             end_wait(run, wait, submission)
             return True
-        log.info("%s is %s, so this job goes on waiting.", wait.name, outlook.unfinished[0].state)
+        log.info("%s is %s, so this job goes on waiting.", wait.name, awaited.unfinished[0].state)
         if (notice := allocation.notice()).cause != "cancelled":  # a requeue would bring it back to life
-            pause = min(outlook.seconds / 4, MAX_PAUSE_SECONDS)
+            pause = min(awaited.seconds / 4, MAX_PAUSE_SECONDS)
             if not notice.requeued:
                 allocation.requeue()
-            allocation.put_off(outlook.dependency, int(pause) if pause > MIN_PAUSE_SECONDS else None)
+            allocation.put_off(awaited.dependency, int(pause) if pause > MIN_PAUSE_SECONDS else None)
             return False
         failure = None
     except RequeueFailed as error:

@@ -16,10 +16,8 @@ from launcher.runs.events import first_failure, fold_rank_files, rank_events, re
 from launcher.runs.history import read_history
 from launcher.runs.protocol import (
     TIME_LIMIT_WARNING,
-    Completed,
     Ended,
     Ending,
-    Exited,
     Failure,
     NodesLost,
     Progressed,
@@ -28,7 +26,7 @@ from launcher.runs.protocol import (
 )
 from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
-from launcher.supervisor.decision import Decision, Evidence, decide, is_brief
+from launcher.supervisor.decision import Decision, Evidence, decide, is_brief, work_is_done
 from launcher.supervisor.notifications import notify
 from launcher.supervisor.script_signs import ScriptSigns
 
@@ -163,11 +161,8 @@ class OpenAttempt:
         failure = first_failure(events) or fallback
         warned = self.is_warned or any(TIME_LIMIT_WARNING.name in event.signals for event in events)
         at_time_limit = warned or bool(notice and notice.cause == "time_limit")
-        if self.config.command and self.supervised:  # a command is done only when all its tasks are
-            completed = 0 < sum(isinstance(event, Exited) and event.finished for event in events) == self.tasks
-        else:
-            completed = any(isinstance(event, Completed) for event in events)
         progress = self._progress()
+        completed = work_is_done(events, progress, bool(self.config.command), self.tasks if self.supervised else None)
         return Evidence(
             completed=completed,
             cancel_requested=self.is_cancelled,

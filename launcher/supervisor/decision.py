@@ -1,12 +1,12 @@
 """What happens after an attempt: one pure function of the evidence."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
 from launcher.runs.history import Attempt
-from launcher.runs.protocol import Action, Failure
+from launcher.runs.protocol import Action, Completed, Exited, Failed, Failure, ProgressRecord, RankEvent
 from launcher.supervisor.allocation import Notice
 
 FAILURES_BEFORE_LEAVING_A_NODE = 3
@@ -48,6 +48,25 @@ def decide(evidence: Evidence) -> Decision:
     if decision.action in ("restart", "requeue") and decision.reason in _FAULTS and (why := _why_give_up(evidence)):
         return Decision("fail", decision.reason, f"{why} (recovery.max_failures)")
     return decision
+
+
+def work_is_done(
+    events: Sequence[RankEvent], progress: ProgressRecord | None, is_command: bool, keepers: int | None
+) -> bool:
+    """Whether the run has completed. `keepers` is how many an attempt has, or None for one with no supervisor.
+
+    A Job's ranks record `Completed` together, after the last save. A command's work goes on after its loop, and its
+    exit code may hide a crash, so there every rank and keeper has a say.
+    """
+    loop_has_ended = any(isinstance(event, Completed) for event in events)
+    if not is_command:
+        return loop_has_ended
+    if any(isinstance(event, Failed) for event in events):
+        return False
+    if keepers is None:
+        return loop_has_ended
+    all_have_finished = 0 < sum(isinstance(event, Exited) and event.finished for event in events) == keepers
+    return all_have_finished and (progress is None or loop_has_ended or progress.has_saved_last_step)
 
 
 def is_brief(seconds: Mapping[str, float]) -> bool:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from launcher.errors import UserError
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import read_events, record_event
@@ -22,16 +23,23 @@ from launcher.runs.protocol import (
     EXIT_FAILED,
     LISTENING,
     STOP_SIGNALS,
+    STOPPING,
+    Aborting,
     Failed,
     RankEvent,
     Signalled,
     Stalled,
+    Started,
 )
 from launcher.supervisor import nccl, processes
 from launcher.supervisor.program import Program
 
 _PARENT_DIED = signal.SIGHUP
-AWAITED = {*STOP_SIGNALS, DUMP_STACKS, LISTENING, _PARENT_DIED, signal.SIGCHLD}
+_AWAITED = {*STOP_SIGNALS, DUMP_STACKS, LISTENING, STOPPING, _PARENT_DIED, signal.SIGCHLD, signal.SIGALRM}
+
+
+class ParentDied(Exception):
+    pass
 
 
 class Keeper:
@@ -44,6 +52,7 @@ class Keeper:
         self.output = Tail(self.run.rank_log(rank), from_end=True)
         self.received: set[int] = set()
         self.listeners: set[int] = set()  # the processes that have asked for the signals
+        self._events_seen = 0  # of the attempt's file
 
     def __call__(self) -> int:
         """Runs the rank to its end, and returns the exit code for whatever started the keeper."""
@@ -54,9 +63,18 @@ class Keeper:
         self.cleaner = _start_cleaner()
         if (child := os.fork()) == 0:
             self._become_rank()
-        code = self._wait_for(child)
-        processes.signal_descendants(os.getpid(), signal.SIGKILL)
-        return EXIT_FAILED if code is None else self._conclude(code)
+        self._look()
+        try:
+            return self._keep(child)
+        except ParentDied:
+            return EXIT_FAILED
+        finally:
+            processes.signal_descendants(os.getpid(), signal.SIGKILL)
+
+    def _keep(self, child: int) -> int:
+        while (code := reap(child)) is None:
+            self._await_signal(child)
+        return self._conclude(code)
 
     def _conclude(self, code: int) -> int:
         if any(isinstance(event, CLEAN_ENDS) for event in read_events(self.events)):
@@ -76,6 +94,8 @@ class Keeper:
             os.execvp(command[0], list(command))
         except OSError as error:
             self._record_failure("error", f"Cannot start {self.program.command[0]}: {error.strerror}.")
+        except UserError as error:
+            self._record_failure("error", str(error), hardware=False)
         finally:
             os._exit(EXIT_FAILED)
 
@@ -87,15 +107,10 @@ class Keeper:
         signal.pthread_sigmask(signal.SIG_SETMASK, STOP_SIGNALS | {DUMP_STACKS, ASK_POSITION})
         return self.program.command
 
-    def _wait_for(self, child: int) -> int | None:
-        """Passes signals on until the child ends. Returns its exit code, or None if our parent has died first."""
-        while self._handle(signal.sigwaitinfo(AWAITED), child):
-            if (code := reap(child)) is not None:
-                return code
-        return None
+    def _await_signal(self, child: int) -> None:
+        self._handle(signal.sigwaitinfo(_AWAITED), child)
 
-    def _handle(self, info: signal.struct_siginfo, child: int) -> bool:
-        """Acts on one signal. Returns False if that says that the keeper's parent has died."""
+    def _handle(self, info: signal.struct_siginfo, child: int) -> None:
         if info.si_signo == LISTENING:
             self.listeners.add(info.si_pid)
             send(self.received, {info.si_pid})
@@ -107,21 +122,47 @@ class Keeper:
             with suppress(OSError):
                 self._record(Signalled(signals=[number.name]))
         elif info.si_signo == DUMP_STACKS:
-            self._dump_stacks(self.listeners or {child})
-        return info.si_signo != _PARENT_DIED
+            self._report_hang()
+        elif info.si_signo == signal.SIGALRM:
+            self._look()
+        elif info.si_signo == _PARENT_DIED:
+            raise ParentDied
+
+    def _look(self) -> None:
+        """Acts on the supervisor's new events. No signal can carry them, since SLURM may send it to every process."""
+        events = []
+        with suppress(OSError):
+            events = read_events(self.run.attempt_file(self.attempt))
+        for event in events[self._events_seen :]:
+            self._events_seen += 1
+            if isinstance(event, Aborting) and event.is_hang:
+                self._report_hang()
+        ranks = next((event.ranks for event in events if isinstance(event, Started)), 1)
+        signal.setitimer(signal.ITIMER_REAL, protocol.keeper_poll_seconds(ranks))
 
     def _pass_on(self, number: int, child: int) -> None:
         send({number}, self.listeners or {child})
 
-    def _dump_stacks(self, pids: set[int]) -> None:
-        with suppress(OSError):
-            self._record(Stalled(rank=self.rank, node=self.node))
+    def _report_hang(self) -> None:
+        """Has the ranks that listen say where they are. To any other process, these signals mean something else."""
+        pids = self._live_listeners()
+        for pid in pids:
+            with suppress(OSError):
+                self._record(Stalled(rank=self._rank_of(pid), node=self.node))
         send({ASK_POSITION}, pids)
         for pid in pids:
             if processes.is_stopped(pid):
-                self._record_failure("hung", "The process was stopped by a signal and never continued.")
+                rank, message = self._rank_of(pid), "The process was stopped by a signal and never continued."
+                self._record(Failed(kind="hung", message=message, rank=rank, node=self.node, hardware=True))
             nccl.dump_flight_recorder(pid)
-            processes.dump_stacks(pid)
+        for pid in pids:
+            processes.dump_stacks(pid, processes.DUMP_SECONDS / len(pids))
+
+    def _live_listeners(self) -> set[int]:
+        return {pid for pid in self.listeners if not processes.has_ended(pid)}
+
+    def _rank_of(self, pid: int) -> int:
+        return self.rank
 
     def _record_failure(self, kind: str, message: str, hardware: bool = True) -> None:
         self._record(Failed(kind=kind, message=message, rank=self.rank, node=self.node, hardware=hardware))
@@ -136,6 +177,7 @@ def _start_cleaner() -> int:
     """Forks a process that ends all of the rank's own, should the keeper itself be killed."""
     reader, writer = os.pipe()
     if (cleaner := os.fork()) == 0:
+        os.setpgid(0, 0)  # a scheduler may kill the keeper's whole group
         os.close(writer)
         os.read(reader, 1)  # returns once the keeper's end of the pipe is closed
         processes.kill_marked(protocol.KEEPER, os.environ[protocol.KEEPER])

@@ -68,26 +68,51 @@ def is_ancestor(pid: int) -> bool:
     return any(parent.pid == pid for parent in psutil.Process().parents())
 
 
-def dump_stacks(rank_pid: int) -> None:
+def dump_stacks(rank_pid: int, seconds: float) -> None:
     """Has a rank and its workers write their stacks. They take turns, since they share a log and write word by word.
 
-    One that is stopped stays so, or it would finish steps after the others have saved.
+    One that is stopped stays so, or it would finish steps after the others have saved. A worker that was spawned and
+    not forked has no handler, and would die of the signal.
     """
     with suppress(psutil.Error):
-        tree = [rank := psutil.Process(rank_pid), *rank.children(recursive=True)]
+        rank = psutil.Process(rank_pid)
+        tree = [rank, *(each for each in rank.children(recursive=True) if handles(each.pid, DUMP_STACKS))]
         for process in tree:
             with suppress(psutil.Error, OSError):
                 name = "the rank" if process is rank else "its worker"
                 os.write(2, f"Stacks of {name} (process {process.pid}):\n".encode())
                 process.send_signal(DUMP_STACKS)
-            time.sleep(DUMP_SECONDS / len(tree))
+            time.sleep(seconds / len(tree))
 
 
 def is_stopped(pid: int) -> bool:
+    return _status(pid) == psutil.STATUS_STOPPED
+
+
+def has_ended(pid: int) -> bool:
+    return _status(pid) in (None, psutil.STATUS_ZOMBIE)
+
+
+def _status(pid: int) -> str | None:
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+        return psutil.Process(pid).status()
     except psutil.Error:
-        return False
+        return None
+
+
+def handles(pid: int, number: int) -> bool:
+    return _is_in_mask(pid, number, "SigCgt")
+
+
+def ignores(pid: int, number: int) -> bool:
+    """Whether the process ignores or blocks the signal. One that has ended can be asked until it is reaped."""
+    return _is_in_mask(pid, number, "SigIgn", "SigBlk")
+
+
+def _is_in_mask(pid: int, number: int, *names: str) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as lines:
+        return any(int(line.split()[1], 16) >> (number - 1) & 1 for line in lines if line.startswith(names))
+    return False
 
 
 def signal_when_parent_dies(number: int) -> None:

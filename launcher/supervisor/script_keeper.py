@@ -6,22 +6,34 @@ It turns a stop signal into the notice that the command expects, and tells from 
 import os
 import re
 import signal
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import psutil
 
 from launcher.config.words import SHELLS
 from launcher.runs import protocol, redirect
-from launcher.runs.events import read_events
-from launcher.runs.protocol import EXIT_FAILED, STOP_SIGNALS, TIME_LIMIT_WARNING, Completed, Exited, Failed, Stopped
+from launcher.runs.events import rank_events, read_events, read_progress
+from launcher.runs.protocol import (
+    EXIT_FAILED,
+    STOP_SIGNALS,
+    STOPPING,
+    TIME_LIMIT_WARNING,
+    Completed,
+    Event,
+    Exited,
+    Failed,
+    Stopped,
+)
 from launcher.supervisor import nccl, processes
-from launcher.supervisor.faults import HARDWARE, PEER_SECONDS, is_lost_peer
-from launcher.supervisor.keeper import AWAITED, Keeper, describe_exit, reap, send
+from launcher.supervisor.faults import HARDWARE, is_lost_peer
+from launcher.supervisor.keeper import Keeper, describe_exit, send
 from launcher.supervisor.program import Program, Script
 from launcher.supervisor.script_start import Place, set_variables, words_for
 
 LATE_SIGNAL_SECONDS = 0.2  # a signal to the whole job can end the command before it has reached its keeper
+MAX_SEARCH_SECONDS = 60  # between searches for a handler of the notice
 OUTPUT_BYTES = 12_000
 OUTPUT_LINES = 80  # torchrun's own summary takes half of them
 
@@ -42,8 +54,12 @@ class ScriptKeeper(Keeper):
         self.first_rank = place.rank * (script.ranks_per_node if script.per_node else 1)
         self.is_stopping = False
         self.told: set[int] = set()  # the processes that have had the notice
+        self.awaits_orphans = False
+        self.has_handler = False  # whether any of its processes was ever seen to handle the notice
+        self._start_time = self._next_search = time.monotonic()
 
     def _prepare_rank(self) -> Sequence[str]:
+        os.setpgid(0, 0)  # a script's `kill 0` is for its own processes
         is_scheduled = protocol.RANK not in os.environ
         if is_scheduled and self.notice not in (signal.SIGTERM, None):
             os.environ[redirect.SHIELD] = "1"
@@ -60,26 +76,56 @@ class ScriptKeeper(Keeper):
         signal.pthread_sigmask(signal.SIG_SETMASK, set())
         return words_for(self.program.command, self.script, self.run, self.place)
 
-    def _wait_for(self, child: int) -> int | None:
-        """Waits for the command, and after a notice for its orphans too: a wrapper may die while its script saves."""
-        code = super()._wait_for(child)
-        if code is not None and (late := signal.sigtimedwait(STOP_SIGNALS, LATE_SIGNAL_SECONDS)):
+    def _keep(self, child: int) -> int:
+        """Exits with 0 also after a failure, and only after its Sessions: anything else could end the survivors."""
+        while not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            self._await_signal(child)
+        is_deaf = self.notice is not None and processes.ignores(child, self.notice) and not self.has_handler
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if late := signal.sigtimedwait(STOP_SIGNALS, LATE_SIGNAL_SECONDS):
             self._handle(late, child)
-        while code is not None and self.is_stopping and self._children():
-            self._give_notice()
-            if not self._handle(signal.sigwaitinfo(AWAITED), child):
-                return None
-            reap(child)
-        return code
+        if code == 0 or self.is_stopping:
+            self._await_orphans(child)
+        self._record_end(code, is_deaf)
+        self._await_orphans(child)
+        return 0
+
+    def _await_signal(self, child: int) -> None:
+        super()._await_signal(child)
+        _reap_orphans(child)
+
+    def _await_orphans(self, child: int) -> None:
+        """A wrapper may die while its script saves, and a rank may have started the others."""
+        while self._live_listeners() or (self.awaits_orphans and self._children()):
+            if self.awaits_orphans:
+                self._give_notice()
+            self._await_signal(child)
+
+    def _handle(self, info: signal.struct_siginfo, child: int) -> None:
+        if info.si_signo == STOPPING:
+            self._end_shells()
+        super()._handle(info, child)
+
+    def _look(self) -> None:
+        super()._look()
+        if (now := time.monotonic()) >= self._next_search:
+            self._next_search = now + min(now - self._start_time, MAX_SEARCH_SECONDS)
+            self._search_for_handler()
+
+    def _search_for_handler(self) -> None:
+        """Also before the notice, which a scheduler may deliver first: a handler may begin by ignoring its signal."""
+        if self.notice and not self.has_handler:
+            below = psutil.Process().children(recursive=True)
+            self.has_handler = any(processes.handles(each.pid, self.notice) for each in below)
 
     def _pass_on(self, number: int, child: int) -> None:
         """Signals a `Session` directly. Any other command gets its notice, or is killed if it takes none."""
-        self.listeners = set(filter(psutil.pid_exists, self.listeners))
-        if self.listeners:
-            self.is_stopping = True
-            send({number}, self.listeners)
+        if sessions := self._live_listeners():
+            self._end_shells()
+            send({number}, sessions)
         elif self.notice:
-            self.is_stopping = True
+            self.is_stopping = self.awaits_orphans = True
+            self._search_for_handler()
             self._give_notice()
         elif number != TIME_LIMIT_WARNING:
             self.is_stopping = True
@@ -87,41 +133,58 @@ class ScriptKeeper(Keeper):
 
     def _give_notice(self) -> None:
         """Signals our children and the commands of shells, once each. Loader workers are spared for the save."""
-        if self.listeners or self.notice is None:
-            return
-        pids = {pid for child in self._children() for pid in _with_its_commands(child)} - self.told
-        self.told |= pids
-        send({self.notice}, pids)
+        if self.notice and not self._live_listeners():
+            commands = {each.pid for each in _with_commands_of_shells(self._children()) if not _is_tee(each)}
+            self._end_shells()
+            send({self.notice}, commands - self.told)
+            self.told |= commands
+
+    def _end_shells(self) -> None:
+        """So that none goes on with its next command. After INT it would, if the present one handles that."""
+        self.is_stopping = True
+        shells = {each.pid for each in _with_commands_of_shells(self._children()) if _is_shell(each)}
+        send({self.notice if self.notice and self.notice != signal.SIGINT else signal.SIGTERM}, shells - self.told)
+        self.told |= shells
 
     def _children(self) -> list[psutil.Process]:
         return [child for child in psutil.Process().children() if child.pid != self.cleaner]
 
-    def _dump_stacks(self, pids: set[int]) -> None:
-        """Asks only a `Session` for its stacks, since that signal means something else to other scripts."""
-        super()._dump_stacks(self.listeners)
+    def _rank_of(self, pid: int) -> int:
+        with suppress(psutil.Error, KeyError, ValueError):
+            return int(psutil.Process(pid).environ()["RANK"])
+        return self.first_rank
 
-    def _conclude(self, code: int) -> int:
-        # What a Session has recorded wins over the exit code, which may be that of torchrun.
-        ranks = {0, self.first_rank}
-        said = {type(event) for rank in ranks for event in read_events(self.run.rank_file(self.attempt, rank))}
+    def _record_end(self, code: int, is_deaf: bool) -> None:
+        """What a Session has recorded wins over the exit code, which may be that of torchrun or of `tee`."""
+        said = [type(event) for event in self._events_of_sessions()]
+        progress = read_progress(self.run, self.attempt)
+        # A script may skip Python's teardown with os._exit, and then its Session records nothing.
+        loops_have_ended = said.count(Completed) >= len(self.listeners) or (progress and progress.has_saved_last_step)
         if Stopped in said:
-            finished = False
-        elif Completed in said and code in (0, -signal.SIGABRT):  # gloo's threads can abort a process as it exits
-            finished = True
-        elif self.is_stopping or code == 0:
-            finished = not self.is_stopping
+            self._record(Exited(finished=False))
+        elif Completed in said and loops_have_ended and code in (0, -signal.SIGABRT):  # gloo can abort at the exit
+            self._record(Exited(finished=True))
+        elif self.is_stopping:
+            self._record(Exited(finished=code == 0 and is_deaf and not self.listeners))
+        elif code == 0 and loops_have_ended:
+            self._record(Exited(finished=True))
         else:
-            return self._fail(code)
-        self._record(Exited(finished=finished))
-        return 0
+            self._fail(code)
 
-    def _fail(self, code: int) -> int:
+    def _events_of_sessions(self) -> Sequence[Event]:
+        if self.script.per_node or len(self.listeners) > 1:  # the command has numbered its ranks itself
+            return rank_events(self.run, self.attempt)
+        return read_events(self.run.rank_file(self.attempt, self.first_rank))
+
+    def _fail(self, code: int) -> None:
         text = self.output.read(nccl.OUTPUT_BYTES)
         output, rank = _last_lines(text[-OUTPUT_BYTES:]), self.first_rank
         if self.script.per_node and (cause := _TORCHRUN_CAUSE.search(output)):
             rank, code = int(cause["rank"]), int(cause["code"])
         kind, message = describe_exit(code)
-        if kind == "crashed":
+        if code == 0:
+            message = f"The command of rank {rank} exited with code 0 before its Session's loop had ended."
+        elif kind == "crashed":
             error = _last_error(output)
             message = f"The command exited with code {code}" + (f": {error[:500]}" if error else ".")
             if self.script.ranks > 1 and is_lost_peer(error):
@@ -130,9 +193,6 @@ class ScriptKeeper(Keeper):
         if abort := nccl.explain_abort(code, text):
             kind, message, hardware = abort.kind, abort.message, abort.hardware
         self._record(Failed(kind=kind, message=message, rank=rank, node=self.node, traceback=output, hardware=hardware))
-        if kind == "peer":  # our exit would make the scheduler end the rank that has yet to report the cause
-            signal.sigtimedwait({signal.SIGTERM}, PEER_SECONDS)
-        return EXIT_FAILED
 
 
 def _last_error(output: str) -> str:
@@ -141,14 +201,32 @@ def _last_error(output: str) -> str:
     return errors[-1] if errors else output.rpartition("\n")[2]
 
 
-def _with_its_commands(process: psutil.Process) -> set[int]:
-    """A process, and for a shell its commands, since it passes no signal on. `tee` is spared for the last output."""
+def _with_commands_of_shells(parents: list[psutil.Process]) -> Iterator[psutil.Process]:
+    """The processes, and for a shell its commands, since it passes no signal on."""
+    for process in parents:
+        yield process
+        with suppress(psutil.Error):
+            yield from _with_commands_of_shells(process.children() if _is_shell(process) else [])
+
+
+def _is_shell(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        if process.name() == "tee":
-            return set()
-        if os.path.basename(process.exe()) in SHELLS:
-            return {process.pid}.union(*map(_with_its_commands, process.children()))
-    return {process.pid}
+        return os.path.basename(process.exe()) in SHELLS
+    return False
+
+
+def _is_tee(process: psutil.Process) -> bool:
+    """`tee` is spared for the script's last output."""
+    with suppress(psutil.Error):
+        return process.name() == "tee"
+    return False
+
+
+def _reap_orphans(child: int) -> None:
+    """Collects the adopted processes that have ended. The command itself is left, since it is yet to be looked at."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != child:
+            os.waitpid(ended.si_pid, 0)
 
 
 def _last_lines(text: str) -> str:

@@ -13,7 +13,6 @@ from launcher.config.schema import Command
 from launcher.runs.directory import Run
 from launcher.runs.events import read_progress
 from launcher.runs.heartbeat import modification_time
-from launcher.runs.sources import entries_under
 
 HEALTHY_SECONDS = 300
 MAX_ENTRIES = 10_000  # to look at in one folder and below it, which may hold data too
@@ -39,29 +38,30 @@ class ScriptSigns:
         return time.monotonic() - self._start > HEALTHY_SECONDS
 
     def stamp(self) -> object:
-        """A value that changes with each sign of life, for the watchdog. A `Session`'s steps always count."""
-        progress = read_progress(self.run, self.attempt)
+        """A value that changes with each sign of life, for the watchdog."""
         if self.command.watch == "output":
             paths = [self.run.rank_log(task) for task in range(self.tasks)]
         else:
             paths = list(_files_at(self._path(self.command.watch or "")))
-        return progress and progress.end_step, max(map(modification_time, paths), default=0.0)
+        return max(map(modification_time, paths), default=0.0)
 
     def _checkpoints(self) -> set[tuple[Path, float]]:
         if self.command.checkpoints:
             paths = list(_files_at(self._path(self.command.checkpoints)))
         else:
-            ours = (self.run.events, self.run.logs, self.run.path / "slurm")
+            ours = (self.run.events, self.run.logs, self.run.home / "slurm")
             paths = [
                 path
-                for top in (self.run.path, self.command.folder)
+                for top in (self.run.path, self.run.working_folder(self.command.folder))
                 for path in _files_at(top)
                 if _CHECKPOINT.search(str(path.relative_to(top))) and path.parent not in ours
             ]
         return {(path, stamp) for path in paths if (stamp := modification_time(path))}
 
     def _path(self, text: str) -> Path:
-        return self.command.folder / os.path.expanduser(fill(text, {"run": self.run.path, **self.command.values}))
+        return self.run.working_folder(self.command.folder) / os.path.expanduser(
+            fill(text, {"run": self.run.path, **self.command.values})
+        )
 
 
 def _files_at(path: Path) -> Iterator[Path]:
@@ -69,4 +69,4 @@ def _files_at(path: Path) -> Iterator[Path]:
         yield path
         return
     with suppress(OSError):  # the command may be pruning it
-        yield from (Path(entry.path) for entry in islice(entries_under(path), MAX_ENTRIES) if entry.is_file())
+        yield from islice((Path(top, name) for top, _, names in os.walk(path) for name in names), MAX_ENTRIES)

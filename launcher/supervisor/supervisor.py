@@ -18,7 +18,6 @@ from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import Decision
 from launcher.supervisor.loggers import LAST_SECONDS, Loggers
 from launcher.supervisor.program import Program
-from launcher.supervisor.script_watch import ScriptWatch
 from launcher.supervisor.watch import Process, Watch
 
 log = logging.getLogger(__name__)
@@ -77,7 +76,7 @@ class Supervisor:
         }
         if self.program.script:
             variables |= {"MASTER_ADDR": self.ranks.address(), "MASTER_PORT": str(_free_port())}
-        watch = (ScriptWatch if self.program.script else Watch)(attempt, self.signals, self._is_in_charge)
+        watch = Watch(attempt, self.signals, self._is_in_charge)
         processes = self.processes = self.ranks.start(self.program, variables)
         try:
             failure = watch.wait(processes)
@@ -93,7 +92,7 @@ class Supervisor:
 
     def has_its_run(self) -> bool:
         """Whether the directory still holds the run that this supervisor was started for."""
-        return self.run.identity() == self.identity and (self.run.path / "config.json").exists()
+        return self.run.identity() == self.identity and self.run.exists()
 
     def _is_in_charge(self) -> bool:
         """Whether no other supervisor has taken over, as one does when the scheduler has lost this node."""

@@ -10,29 +10,34 @@ from contextlib import suppress
 
 from launcher.config.durations import to_seconds
 from launcher.runs.events import first_failure, rank_events, read_progress, record_event
-from launcher.runs.heartbeat import Watchdog, last_beat
+from launcher.runs.heartbeat import Heartbeat, Watchdog, modification_time
 from launcher.runs.logs import DEBUGGER_PROMPT, Tail
 from launcher.runs.protocol import (
     CLEAN_ENDS,
-    DUMP_STACKS,
     TIME_LIMIT_WARNING,
     Aborting,
     CanRescue,
+    Exited,
     Failed,
     Failure,
     RankEvent,
     Rescued,
     Rescuing,
+    Stopped,
+    keeper_poll_seconds,
 )
 from launcher.supervisor.attempts import OpenAttempt
-from launcher.supervisor.hangs import describe_hang
+from launcher.supervisor.decision import work_is_done
+from launcher.supervisor.faults import describe_hang
 from launcher.supervisor.program import RESCUE_SECONDS
 
 POLL_SECONDS = 0.05
 LOOK_SECONDS = 0.5  # between looks at the run directory
 REPORT_SECONDS = 2.0  # for the other ranks to record their side of a failure, and for stacks to be written
+PEER_SECONDS = 10.0  # from a lost peer until the cause is known: a script or torchrun can be slow to exit
 ANSWER_SECONDS = 10.0  # for the survivors of a fault to begin saving
 EXIT_SECONDS = 20.0  # for the ranks to exit once their work is saved
+SEARCH_SECONDS = 60.0  # between searches for a command's checkpoints
 
 Process = subprocess.Popen[bytes]
 
@@ -40,12 +45,16 @@ log = logging.getLogger(__name__)
 
 
 class Watch:
-    """Watches a Job's ranks. `signals` grows as the supervisor receives them."""
+    """`signals` grows as the supervisor receives them. A command's ranks may end one by one, and may be silent."""
 
     def __init__(self, attempt: OpenAttempt, signals: list[int], is_in_charge: Callable[[], bool]) -> None:
         self.attempt, self.run, self.signals, self.is_in_charge = attempt, attempt.run, signals, is_in_charge
         self.hang_seconds = to_seconds(attempt.config.recovery.hang_timeout)
+        self.command = attempt.config.command
+        self._signs: object = None
+        self._next_signs, self._next_search = 0.0, time.monotonic() + SEARCH_SECONDS
         self.watchdog = Watchdog(self._stamp, self.hang_seconds)
+        self.heartbeat = Heartbeat(self.run, hang_seconds=10, of_supervisor=True)  # for `status`
         self.processes: list[Process] = []
         self.is_stopping = self.is_cancelled = self.has_hung = False
         self.deadline = math.inf
@@ -80,6 +89,7 @@ class Watch:
         if not self.is_in_charge():
             self._kill_within(0)
             return
+        self.heartbeat.beat()
         if not self.is_cancelled and self.attempt.is_cancelled:
             self.is_cancelled = True
             if self.attempt.allocation is None:
@@ -94,19 +104,26 @@ class Watch:
             self._kill_within(EXIT_SECONDS)
         elif self._shows_no_progress() and not self._is_in_the_debugger():
             self.has_hung = True
-            self._ask_for_stacks()
             self._end_after_fault(events)
+        if time.monotonic() > self._next_search and not self.is_stopping:  # recorded now, in case this node dies
+            self._next_search = time.monotonic() + SEARCH_SECONDS
+            self.attempt.note_progress()
 
     def _end_after_fault(self, events: list[RankEvent]) -> None:
         """Records `Aborting`, which tells the survivors to save, and has them killed once they have done so."""
         if self.fault_time is None:
             self.fault_time = time.monotonic()
-            record_event(self.run.attempt_file(self.attempt.number), Aborting())
-        if time.monotonic() - self.fault_time < self._seconds_to_rescue(events):
-            return
-        failure = first_failure(events)
-        is_explained = failure is not None and failure.kind != "peer" and not self.has_hung
-        self._kill_within(0 if is_explained else REPORT_SECONDS)
+            record_event(self.run.attempt_file(self.attempt.number), Aborting(is_hang=self.has_hung))
+        if time.monotonic() - self.fault_time >= self._seconds_to_rescue(events):
+            self._kill_within(self._seconds_to_report(first_failure(events)))
+
+    def _seconds_to_report(self, failure: Failure | None) -> float:
+        """How long the ranks get to record the cause."""
+        if self.has_hung:
+            return keeper_poll_seconds(self.attempt.ranks) + REPORT_SECONDS
+        if failure is None or failure.kind == "peer":
+            return PEER_SECONDS if self.command and failure else REPORT_SECONDS
+        return REPORT_SECONDS if self.command else 0  # a script may still be printing its traceback
 
     def _seconds_to_rescue(self, events: list[RankEvent]) -> float:
         """How long after the fault the survivors may still take, by how far they have got."""
@@ -120,31 +137,57 @@ class Watch:
         return ANSWER_SECONDS if awaited else 0
 
     def _seconds_to_save(self) -> float:
-        return math.inf if read_progress(self.run, self.attempt.number) else 0  # while starting, it has nothing to save
+        """How long the ranks get to leave after a stop signal. Under a scheduler, that sets a command's limit."""
+        if read_progress(self.run, self.attempt.number):
+            return math.inf
+        if self.command is None:  # while it starts, a Job has nothing to save
+            return 0
+        timeout = None if self.attempt.allocation else self.command.save_timeout
+        return math.inf if timeout is None else to_seconds(timeout)
 
     def _work_is_saved(self, events: list[RankEvent]) -> bool:
-        return any(isinstance(event, CLEAN_ENDS) for event in events)
+        if self.command is None:
+            return any(isinstance(event, CLEAN_ENDS) for event in events)
+        have_exited = sum(isinstance(event, Exited) for event in events) == self.attempt.tasks
+        return have_exited or any(isinstance(event, Stopped) for event in events)
 
     def _stamp(self) -> object:
-        return last_beat(self.run)
+        """The latest sign of life. A command's own are read seldom, since that may open a file for every rank."""
+        if self.attempt.signs is None:
+            return modification_time(self.run.heartbeat)
+        if self._has_watchdog() and time.monotonic() >= self._next_signs:
+            self._next_signs = time.monotonic() + self.hang_seconds / 20
+            progress = read_progress(self.run, self.attempt.number)
+            of_session = progress and (progress.end_step, modification_time(self.run.heartbeat))
+            self._signs = of_session, self.attempt.signs.stamp()
+        return self._signs
+
+    def _has_watchdog(self) -> bool:
+        return self.command is None or self.command.watch is not None
 
     def _shows_no_progress(self) -> bool:
-        return self.watchdog.has_tripped(starting=not self.run.progress_file(self.attempt.number).exists())
+        is_starting = None if self.command else not self.run.progress_file(self.attempt.number).exists()
+        return self._has_watchdog() and self.watchdog.has_tripped(is_starting)
 
     def _is_in_the_debugger(self) -> bool:
         return self.attempt.allocation is None and Tail(self.run.rank_log(0)).read(100).endswith(DEBUGGER_PROMPT)
 
-    def _ask_for_stacks(self) -> None:
-        self._signal_ranks(DUMP_STACKS)
-
     def _describe_hang(self) -> Failure:
         summary = f"No progress for {self.hang_seconds:g} s (recovery.hang_timeout). The logs have the stacks."
+        if self.command:
+            what = "No output" if self.command.watch == "output" else f"No change to {self.command.watch}"
+            summary = f"{what} for {self.hang_seconds:g} s (command.watch, recovery.hang_timeout)."
         return describe_hang(summary, rank_events(self.run, self.attempt.number), self.attempt.ranks)
 
     def _unrecorded_failure(self) -> Failure | None:
         if self.has_hung:
             return self._describe_hang()
-        if self._work_is_saved(rank_events(self.run, self.attempt.number)):
+        events, progress = rank_events(self.run, self.attempt.number), read_progress(self.run, self.attempt.number)
+        if self._work_is_saved(events):
+            # A keeper does not hear of a Session in a container that hides the keeper's process.
+            has_exited = work_is_done(events, None, is_command=True, keepers=self.attempt.tasks)
+            if has_exited and not work_is_done(events, progress, is_command=True, keepers=self.attempt.tasks):
+                return Failure("crashed", "The command exited with code 0 before its Session's loop had ended.")
             return None
         codes = sorted({process.poll() or 0 for process in self.processes})
         return Failure("killed", f"The ranks ended without saying why (exit codes {codes}). See the logs.")

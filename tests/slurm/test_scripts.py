@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import launcher
+from launcher.runs.directory import Run
 from tests.support.runs import processes_of, wait_for_state
 from tests.support.scripts import PUPPET, log_of, reasons, starts, write_files
 from tests.support.waiting import wait_until
@@ -31,7 +32,7 @@ import builtins, os, pathlib, signal, time
 def pausing_print(*values, plain=print, **options):
     plain(*values, **options)
     mark = pathlib.Path(os.environ.get("LAUNCHER_RUN", "/nonexistent"), str(values[:1])[2:9])
-    if mark.name in ("step 30", "step 60") and os.environ["RANK"] == "0" and not mark.exists():
+    if mark.name in ("step 30", "step 60") and os.environ.get("RANK", "0") == "0" and not mark.exists():
         handler, received = signal.getsignal(signal.SIGTERM), []
         signal.signal(signal.SIGTERM, lambda *args: received.append(handler(*args)))
         mark.write_text(str(os.getpid()))
@@ -120,7 +121,7 @@ def test_with_no_notice_the_warning_passes_unseen_and_slurm_python_stands_for_py
     cli("run", "command.signal=none", python, "--run-dir", run, "--", "python", PUPPET)
     orders.arrival("step-5")
     cluster("scancel", "--signal=USR2", launcher.status(run)["job_id"])
-    wait_until((run / "events" / "attempt-0001.rank-keeper-0.jsonl").exists, "the warning")
+    wait_until(Run(run).keeper_file(1, 0).exists, "the warning")
     orders.release("step-5")
     wait_for_state(run, "completed")
     assert reasons(run) == ["completed"] and "left at step 12 with []" in log_of(run) and (run / "other").exists()

@@ -11,7 +11,7 @@ import torch
 
 import launcher
 from launcher.runs.protocol import Stalled
-from launcher.supervisor.hangs import describe_hang
+from launcher.supervisor.faults import describe_hang
 from tests.support.runs import assert_same_bits, attempts, make_run, start_cli
 from tests.support.scripts import ending
 from tests.support.toy import Toy

@@ -36,6 +36,7 @@ TOLD = "[PG ID 0 Rank 1] Received a dump signal due to a collective timeout from
         (SYSTEM, "crashed", True),
         (f"{TOLD}\n{ECC}", "crashed", True),
         (f"{ABORT}CUDA error: device-side assert triggered", "crashed", False),
+        (f"{ABORT}CUDA error: an illegal memory access was encountered", "crashed", False),
         (STUCK, "hung", True),
     ],
 )
@@ -48,7 +49,10 @@ def test_a_rank_that_only_noticed_a_fault_is_not_blamed(output, kind, hardware):
 @pytest.mark.parametrize(
     ("message", "is_hardware"),
     [
-        ("HIP error: an illegal memory access was encountered", True),
+        ("HIP error: an illegal memory access was encountered", False),
+        ("NCCL error: unhandled cuda error\nCuda failure 700 'an illegal memory access was encountered'", False),
+        ("CUDA error: misaligned address", False),
+        ("CUDA error: uncorrectable NVLink error detected during the execution", True),
         ("CUDA unknown error - this may be due to an incorrectly set up environment", True),
         ("No CUDA GPUs are available", True),
         ("HIP error: out of memory", False),

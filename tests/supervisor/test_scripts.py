@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import launcher
+from launcher.runs.directory import Run
 from tests.support.runs import attempts, processes_of, start_cli
 from tests.support.scripts import PUPPET, ending, log_of, reasons, start_run, starts, write_files
 from tests.support.waiting import has_ended, wait_until
@@ -104,7 +105,7 @@ def test_the_run_completes_only_when_every_rank_has(run, orders, cli):
     orders.give("end", "hold", rank=1)
     command = start_run(run, "--procs", 2, "--", PYTHON, PUPPET)
     slow_rank = orders.arrival("end")
-    wait_until((run / "events" / "attempt-0001.rank-keeper-0.jsonl").exists, "rank 0 to exit")
+    wait_until(Run(run).keeper_file(1, 0).exists, "rank 0 to exit")
     assert launcher.status(run)["state"] == "running"
     os.kill(slow_rank, signal.SIGKILL)
     assert ending(command)[0] == 0 and (starts(run), reasons(run)) == ([0, 12], ["killed", "completed"])

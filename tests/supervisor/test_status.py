@@ -68,7 +68,7 @@ def test_the_advice_after_a_hang():
 
 
 def test_watching_asks_slurm_ever_more_seldom_until_the_records_change(monkeypatch):
-    clock, asked, ask = [0], [], slurm_status.PatientAsker()
+    clock, asked, ask = [0], [], slurm_status.CachedQueue()
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
     monkeypatch.setattr(slurm_status, "list_queue", lambda *_, **__: asked.append(clock[0]) or {})
     for clock[0] in range(0, 130, 5):

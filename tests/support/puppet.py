@@ -18,6 +18,7 @@ rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
 ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
 speaks = "launcher.job" in sys.argv or "speak" in sys.argv
 checkpoint = Path(os.environ.get("PUPPET_CHECKPOINT") or run / "puppet.ckpt")
+events = Path(os.environ["LAUNCHER_KEEPER_EVENTS"]).parent
 received = []
 
 
@@ -57,15 +58,15 @@ def publish(path, value):
 
 
 def record(event, **fields):
-    with (run / "events" / f"attempt-{attempt:04}.rank-{rank}.jsonl").open("a") as file:
+    with (events / f"attempt-{attempt:04}.rank-{rank}.jsonl").open("a") as file:
         print(json.dumps({"event": event, "time": time.time(), "signals": received, **fields}), file=file)
 
 
 def report(start, step, saved):
     if speaks and rank == 0:
-        (run / "events" / "heartbeat").touch()
+        (events / "heartbeat").touch()
         progress = {"start_step": start, "end_step": step, "saved_step": saved, "total_steps": STEPS}
-        publish(run / "events" / f"attempt-{attempt:04}.progress.json", progress | {"time": time.time()})
+        publish(events / f"attempt-{attempt:04}.progress.json", progress | {"time": time.time()})
 
 
 def listen():
