@@ -66,7 +66,7 @@ def _draft(
     values, settings = {}, list(shared)
     for each in variant:
         section = each.key.partition(".")[0]
-        if each.key in BUILT_IN:
+        if each.key in (*BUILT_IN, "checkpoint"):
             raise UserError(f"--sweep {each.key}: launcher fills in {{{each.key}}} itself. Choose another name.")
         if each.key in named:
             value = each.layer.get(tuple(each.key.split(".")))

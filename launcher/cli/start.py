@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import signal
 from pathlib import Path
@@ -36,6 +37,10 @@ NewCode = Annotated[bool, Option("--new-code", help="Use the code as it is today
 Best = Annotated[bool, Option("--best", help="Use the best checkpoint of the run, or of a sweep's best run.")]
 Sweep = Annotated[list[str] | None, Option(metavar="KEY=A,B", help="Make a run per combination. Repeatable.")]
 After = Annotated[str | None, Option(metavar="RUN", help="Start once this run or sweep has completed.")]
+ResumeWith = Annotated[
+    str | None,
+    Option(metavar="WORDS", help="Added to the command once there is a checkpoint, such as '--load {checkpoint}'."),
+]
 
 
 class RunCommand(TyperCommand):
@@ -63,6 +68,7 @@ def run(
     per_node: Annotated[
         bool, Option("--per-node", help="Start the command once per node, for one that starts its own ranks.")
     ] = False,
+    resume_with: ResumeWith = None,
     local: Local = False,
     cluster: Cluster = None,
     partition: Partition = None,
@@ -82,7 +88,8 @@ def run(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    plan = plan_run(context.meta["command"], overrides or (), flags, run_dir, sweep or (), per_node, after)
+    overrides = _with_resume_words(overrides, resume_with)
+    plan = plan_run(context.meta["command"], overrides, flags, run_dir, sweep or (), per_node, after)
     _start(plan, dry_run, follow)
 
 
@@ -120,6 +127,7 @@ def resume(
     partition: Partition = None,
     time: Time = None,
     from_step: Annotated[int | None, Option(help="Go on from this step's checkpoint, in a new run.")] = None,
+    resume_with: ResumeWith = None,
     run_dir: RunDir = None,
     new_code: NewCode = False,
     dry_run: DryRun = False,
@@ -130,12 +138,13 @@ def resume(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
+    overrides = _with_resume_words(overrides, resume_with)
     if from_step is not None:
-        plan = plan_branch(run, from_step, overrides or (), flags, run_dir, new_code)
+        plan = plan_branch(run, from_step, overrides, flags, run_dir, new_code)
     elif run_dir:
         raise UserError("--run-dir names the new run that --from-step makes. Add --from-step, or drop --run-dir.")
     else:
-        plan = plan_resume(run, overrides or (), flags, new_code)
+        plan = plan_resume(run, overrides, flags, new_code)
     _start(plan, dry_run, follow)
 
 
@@ -195,6 +204,11 @@ def worker(run: RunName) -> None:
 
     refuse_command(run, "worker")
     Trainer(run)()
+
+
+def _with_resume_words(overrides: list[str] | None, words: str | None) -> list[str]:
+    as_text = [] if words is None else [f"command.resume_with={json.dumps(words, ensure_ascii=False)}"]
+    return [*(overrides or ()), *as_text]
 
 
 def _config_and_overrides(words: list[str] | None) -> tuple[str, list[str]]:

@@ -1,6 +1,7 @@
 """Every config key. docs/config.md describes them."""
 
 import math
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -73,7 +74,7 @@ class Train(Section):
     workers: NonNegativeInt = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    tf32: bool = True
+    tf32: bool | None = None
     compile: bool = False
     deterministic: bool = False
     unused_parameters: bool = False
@@ -273,10 +274,24 @@ class Command(Section):
     values: dict[str, str] = Field(default_factory=dict)  # of the swept placeholders
     per_node: bool = False
     signal: SignalName = "TERM"
-    save_timeout: Duration = "00:01:00"
+    save_timeout: Duration | None = None
     watch: str | None = None
     checkpoints: str | None = None
+    resume_with: str | None = added(None)
     optimizers: dict[str, Steering] = added({})
+
+    @model_validator(mode="after")
+    def _can_resume(self) -> Self:
+        if self.resume_with and not self.checkpoints:
+            raise ValueError(
+                "--resume-with needs to know when there is a checkpoint. "
+                "Set command.checkpoints, such as '{run}/checkpoint-*'."
+            )
+        try:
+            shlex.split(self.resume_with or "")
+        except ValueError as error:
+            raise ValueError(f"--resume-with is split as a shell would: {error}. Mend its quotes.") from None
+        return self
 
 
 class Config(Section):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.config.schema import Config
+from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.history import read_history
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE, Failure
@@ -78,19 +79,26 @@ def supervise(submitit_folder: str) -> int:
     if history.submissions[-1].job_id != allocation.job_id or (attempts and attempts[-1].action == "finish"):
         log.info("%s has completed, or has been resumed elsewhere. There is nothing to do.", run.path)
         return 0
-    if history.submissions[-1].cancelled or fruitless_attempts(attempts) >= config.recovery.max_failures:
+    was_lost = bool(attempts) and attempts[-1].action is None  # a supervisor that recorded its end has judged already
+    if history.submissions[-1].cancelled or (was_lost and fruitless_attempts(attempts) >= config.recovery.max_failures):
         # Cancelled during a requeue, or lost again and again with no supervisor left to give up.
         lost = Failure("peer", "Too many attempts were lost before they had saved anything.")
         OpenAttempt(run, submission, 0, allocation, True).close(failure=lost)
         return EXIT_FAILED
     if not wait_in_the_queue(run, submission, allocation):
         return EXIT_FAILED
-    config, remarks = after_setup(config)
+    try:
+        config, remarks = after_setup(config)
+    except UserError as error:
+        OpenAttempt(run, submission, 0, allocation, True).close(failure=Failure("error", str(error)))
+        return EXIT_FAILED
     for remark in remarks:
         log.warning("Note: %s.", remark)
     granted = config.on_nodes(allocation.node_count)
     ranks = SrunRanks(run, granted, config.resources.is_a_range)
-    decision = Supervisor(run, submission, program_of(granted), ranks, allocation, remarks)()
+    decision = Supervisor(
+        run, submission, program_of(granted, config.resources.is_a_range), ranks, allocation, remarks
+    )()
     if decision.action == "finish":
         shutil.rmtree(run.compile_cache, ignore_errors=True)
     return {"finish": 0, "fail": EXIT_FAILED}.get(decision.action, EXIT_RESUMABLE)

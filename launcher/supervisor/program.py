@@ -24,6 +24,7 @@ class Script(msgspec.Struct, frozen=True):
     ranks_per_node: int
     values: dict[str, str]  # of the swept placeholders
     python: str | None = None  # a shell command line to put in place of a first word `python`
+    is_a_range: bool = False  # it has asked for a range of nodes, and so is distributed even on one
 
     @property
     def ranks(self) -> int:
@@ -48,7 +49,7 @@ class Program(msgspec.Struct, frozen=True):
         return msgspec.convert(json.loads(text), cls)
 
 
-def program_of(config: Config) -> Program:
+def program_of(config: Config, was_a_range: bool = False) -> Program:
     """The program that trains or evaluates a run."""
     command, resources = config.command, config.resources
     python = None if resources.local else config.slurm.python
@@ -56,7 +57,9 @@ def program_of(config: Config) -> Program:
         return python_module("launcher.job", python=python)
     notice = None if command.signal == "none" else f"SIG{command.signal}"
     layout = command.per_node, resources.node_counts[0], resources.ranks_per_node
-    return Program(tuple(command.words), Script(str(command.folder), notice, *layout, command.values, python))
+    return Program(
+        tuple(command.words), Script(str(command.folder), notice, *layout, command.values, python, was_a_range)
+    )
 
 
 def through_shell(line: str) -> tuple[str, ...]:

@@ -9,8 +9,16 @@ from launcher.runs import protocol, redirect
 from launcher.runs.directory import Run
 from launcher.supervisor.program import Script, through_shell
 
-# With --per-node these are for the command's own launcher to set.
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", protocol.RANK, protocol.RANKS)
+# With --per-node these are for the command's own launcher to set. One process has none, as under plain Python.
+_RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "TORCHELASTIC_RUN_ID",
+    protocol.RANK,
+    protocol.RANKS,
+)
 
 
 class Place(NamedTuple):
@@ -51,7 +59,7 @@ def set_variables(script: Script, run: Run, attempt: int, place: Place) -> None:
         "GROUP_RANK": place.node_rank,
         "GROUP_WORLD_SIZE": script.nodes,
     }
-    if script.per_node:
+    if script.per_node or (script.ranks == 1 and not script.is_a_range):
         for name in _RANK_VARIABLES:
             os.environ.pop(name, None)
     else:

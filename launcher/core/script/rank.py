@@ -283,7 +283,7 @@ class ScriptRank:
 
 def _make_if_missing(run: Run) -> None:
     """Makes the run directory for a script that was started by hand, with LAUNCHER_RUN set."""
-    if (run.path / "config.json").exists():
+    if run.exists():
         return
     if run.path.exists() and (not run.path.is_dir() or any(run.path.iterdir())):
         raise UserError(f"{protocol.RUN} names {run.path}, which is not a run. Name a run, or a new folder.")

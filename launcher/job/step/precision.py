@@ -19,7 +19,8 @@ def set_up_arithmetic(train: Train, device: torch.device) -> None:
         torch.use_deterministic_algorithms(True)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not train.deterministic
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
+        if train.tf32 is not None:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
     if train.precision != "fp32" and not _supports(train, device):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "This CPU"
         other = "fp16 or fp32" if device.type == "cuda" else "fp32"
