@@ -170,6 +170,7 @@ class Ended(Event, kw_only=True):
     seconds: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float | None] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    step_time: float | None = None
     only_for_recovery: bool = False
     has_validated: bool = False
 
