@@ -105,6 +105,7 @@ def test_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_workers_on_gpus_predict_every_scene(home, run, tmp_path):
     assert predict(str(run), open_source(home / "test"), tmp_path / "entry.tar.gz", Method(), workers=2) == 3
     assert [found.scenario_id for found in read_predictions(tmp_path / "entry.tar.gz")] == ids_of([0, 1, 2])

@@ -41,7 +41,10 @@ def assert_all_metrics(run):
 
 @pytest.mark.parametrize(
     "resources",
-    [["--procs", 2], pytest.param(["train.deterministic=true", "train.precision=bf16", "--gpus", 1], marks=GPU)],
+    [
+        ["--procs", 2],
+        pytest.param(["train.deterministic=true", "train.precision=bf16", "--gpus", 1], marks=[GPU, pytest.mark.long]),
+    ],
     ids=["cpu", "cuda"],
 )
 def test_the_demo_reports_previews_and_resumes_exactly(cli, tmp_path, resources):
@@ -55,14 +58,10 @@ def test_the_demo_reports_previews_and_resumes_exactly(cli, tmp_path, resources)
 
 
 @GPU
+@pytest.mark.real_gpu("Triton, and the speed for a full model in half precision")
 @pytest.mark.parametrize("config", ["occupancy_flow/strajnet", "occupancy_flow/rollout"])
 @pytest.mark.parametrize(
-    "settings",
-    [
-        ["train.precision=fp16"],
-        pytest.param(["train.precision=bf16", "train.compile=true"], marks=pytest.mark.real_gpu("Triton")),
-    ],
-    ids=str,
+    "settings", [["train.precision=fp16"], ["train.precision=bf16", "train.compile=true"]], ids=str
 )
 def test_the_full_model_trains_on_a_gpu(cli, tmp_path, config, settings):
     cli("submit", config, *SHORT, *settings, "--local", "--gpus", 1, "--run-dir", tmp_path / "run")

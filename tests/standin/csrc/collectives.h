@@ -87,7 +87,7 @@ void run_collective(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
     (*stack)[first + i] = map_tensors(given[i], [&](const Tensor& tensor) {
       TORCH_CHECK(tensor.is_cuda(), "Tensors must be CUDA and dense");
       TORCH_CHECK(tensor.is_non_overlapping_and_dense(), "Tensors must be contiguous");
-      check_access(tensor, /*writes=*/i == 0, name);
+      if (will_run) check_access(tensor, /*writes=*/i == 0, name);
       record_use(tensor.storage().data_ptr(), stream);  // torch holds it until the work is done
       return on_host(tensor).clone();
     });

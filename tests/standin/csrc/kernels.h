@@ -136,7 +136,7 @@ class Launch {
                   tensor.device(), "! (argument ", argument.name(), " of ", name_, ")");
       return tensor;
     }
-    check_access(tensor, writes, name_);
+    if (will_run_) check_access(tensor, writes, name_);
     Tensor& view = views_[tensor.unsafeGetTensorImpl()];  // kernels look at whether two arguments are one tensor
     if (!view.defined()) view = on_host(tensor);
     if (writes && !will_run_) return view.clone();
@@ -165,6 +165,7 @@ class Launch {
     TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == c10::kStrided, "The CUDA stand-in lacks sparse tensors: ", name_);
     bool is_an_input = std::ranges::any_of(views_, [&](auto& each) { return each.second.is_alias_of(tensor); });
     Tensor output = on_device(is_an_input ? tensor.clone() : tensor, device_);
+    // Also if the kernel never runs, since another stream would then read memory that nothing has filled.
     if (!only_allocates()) check_access(output, /*writes=*/true, name_);
     return output;
   }
@@ -216,8 +217,8 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
   make_context((to.is_cuda() ? to : from).device().index());
   bool will_run = enqueue();
-  if (to.is_cuda()) check_access(to, /*writes=*/true, "copy_");
-  if (from.is_cuda()) check_access(from, /*writes=*/false, "copy_");
+  if (will_run && to.is_cuda()) check_access(to, /*writes=*/true, "copy_");
+  if (will_run && from.is_cuda()) check_access(from, /*writes=*/false, "copy_");
   Tensor target = to.is_cuda() ? on_host(to) : to;
   Tensor source = from.is_cuda() ? on_host(from) : from;
   const Tensor& host = to.is_cuda() ? from : to;
@@ -235,7 +236,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
     }
   } else if (to.is_cuda()) {
     queue_copy(from, from.clone(), /*is_to_host=*/false);
-  } else {
+  } else if (will_run) {
     Tensor values = to.clone().copy_(source);
     memset(to.data_ptr(), 0xFF, to.nbytes());  // NaN, until the host has waited
     queue_copy(to, values, /*is_to_host=*/true);
