@@ -18,7 +18,8 @@ from launcher.runs.changes import Change, read_changes
 from launcher.runs.directory import SWEEP_FILE, Run, read_versioned
 from launcher.runs.files import Record
 from launcher.runs.finding import gather_runs, locate
-from launcher.runs.results import Goal, Result, best_and_last, written_names
+from launcher.runs.metrics import Survey, Values, finite, survey_metrics
+from launcher.runs.results import Divergence, Goal, Result, best_and_last, divergence, final_results
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.status import Status
 
@@ -31,8 +32,35 @@ class Row:
     label: str  # its path below the folder that holds all the runs
     settings: Record  # those that differ between the runs
     changes: list[Change]
+    survey: Survey | None  # for a script that writes its own metrics
     best: Result | None = None
     last: Result | None = None
+    divergence: Divergence | None = None
+
+    @property
+    def latest(self) -> Values:
+        return self.survey.latest if self.survey else self.status.metrics
+
+    @cached_property
+    def results(self) -> Record:
+        return final_results(self.status.run)
+
+    @property
+    def names(self) -> list[str]:
+        """Of all its numbers."""
+        own = [name for name, value in self.results.items() if finite(value) is not None] if self.survey else []
+        return [name for name in dict.fromkeys([*self.latest, *own]) if name != "step"]
+
+    @property
+    def left_out(self) -> list[str]:
+        """A sentence for each thing that a script has written and that cannot be used."""
+        found = []
+        if self.survey and (count := self.survey.unusable_lines):
+            lines = "1 line of metrics.jsonl is" if count == 1 else f"{count:,} lines of metrics.jsonl are"
+            found.append(f'{lines} left out. Make each a JSON object with a number as its "step".')
+        if self.survey and not self.results and self.status.run.results.exists():
+            found.append("results.json is left out. Make it a JSON object of names and values.")
+        return found
 
     @property
     def value(self) -> float | None:
@@ -48,7 +76,7 @@ class Row:
         run, hours = self.status.run, 0.0
         for submission, rank_hours in self._rank_hours_by_submission().items():
             own = run.submission_file(submission, "config.json")
-            if read_versioned(own if own.exists() else run.path / "config.json")["resources"]["gpus"]:
+            if read_versioned(own if own.exists() else run.first_config)["resources"]["gpus"]:
                 hours += rank_hours
         return hours
 
@@ -99,7 +127,7 @@ class Comparison:
             changes = [change for change in row.changes if shapes_results(change.key)]
             alike = repr(([row.settings[key] for key in self.group_keys], changes))
             groups.setdefault(alike, SeedGroup([])).rows.append(row)
-        return sorted(groups.values(), key=lambda group: self.goal.badness(group.mean) if self.goal else 0)
+        return sorted(groups.values(), key=lambda group: _place(self.goal, group.mean, group.rows))
 
 
 def compare(runs: Sequence[Run], by: str | None = None, mode: Mode | None = None) -> Comparison:
@@ -107,18 +135,27 @@ def compare(runs: Sequence[Run], by: str | None = None, mode: Mode | None = None
     configs = [run.config_values() for run in runs]
     settings = [settings_of(config) for config in configs]
     keys, home = differing(settings), os.path.commonpath([run.path.parent for run in runs])
-    goal = _choose_goal(found, [Tree(config) for config in configs], by, mode)
     rows = [
         Row(
             status,
             os.path.relpath(status.run.path, home),
             {key: own.get(key) for key in keys},
             read_changes(status.run, status.history),
-            *(best_and_last(status.run, goal) if goal else ()),
+            survey_metrics(status.run) if config.get("command") and not status.latest else None,
         )
-        for status, own in zip(found, settings, strict=True)
+        for status, config, own in zip(found, configs, settings, strict=True)
     ]
-    return Comparison(goal, keys, sorted(rows, key=lambda row: goal.badness(row.value) if goal else 0))
+    goal = _choose_goal(rows, [Tree(config) for config in configs], by, mode)
+    for row in rows:
+        if goal:
+            row.best, row.last = best_and_last(row.status.run, goal, survey=row.survey)
+        row.divergence = divergence(row.status.run, goal, row.latest, row.survey)
+    return Comparison(goal, keys, sorted(rows, key=lambda row: _place(goal, row.value, [row])))
+
+
+def _place(goal: Goal | None, value: float | None, rows: list[Row]) -> tuple[bool, bool, float]:
+    """The healthy by their value, then those that have diverged, then those with no value."""
+    return value is None, any(row.divergence for row in rows), goal.badness(value) if goal else 0
 
 
 def best_checkpoint(name: str | Path) -> Path:
@@ -161,11 +198,12 @@ def _with_the_best_checkpoint(runs: Sequence[Run]) -> Run:
     return min(runs, key=badness)
 
 
-def _choose_goal(found: list[Status], configs: list[Tree], by: str | None, mode: Mode | None) -> Goal | None:
-    names = Counter(name for status in found for name in list(status.metrics) or written_names(status.run))
+def _choose_goal(rows: list[Row], configs: list[Tree], by: str | None, mode: Mode | None) -> Goal | None:
+    names = Counter(name for row in rows for name in row.names)
     configured = Counter(filter(None, (config.get(("checkpoint", "best")) for config in configs)))
     if by and names and by not in names and by not in configured:
-        raise UserError(f"--by: no run has logged {by!r}. {suggestion(by, names)}")
+        left_out = next((f" In {row.label}, {row.left_out[0]}" for row in rows if row.left_out), "")
+        raise UserError(f"--by: no run has logged {by!r}. {suggestion(by, names)}{left_out}")
     if not (name := by or (configured.most_common()[0][0] if configured else _likeliest_result(names, configs[0]))):
         return None
     modes = [mode] if mode else list({each for config in configs if (each := direction(name, config))})

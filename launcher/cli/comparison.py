@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.actions.comparing import Comparison, Row, SeedGroup
-from launcher.cli.text import number, table
+from launcher.cli.text import number, plural, table
 from launcher.runs.files import Record
 from launcher.runs.goodput import duration
 
@@ -53,6 +53,13 @@ def as_table(comparison: Comparison, by_seed: bool) -> str:
     return f"{_heading(comparison)}\n\n{table(cells)}"
 
 
+def warnings(comparison: Comparison) -> list[str]:
+    """About the first run of which something is left out."""
+    rows = [row for row in comparison.rows if row.left_out]
+    more = [f"Something is left out of {plural(len(rows) - 1, 'other run')} too."] if len(rows) > 1 else []
+    return [f"{_shown(row.label)}: {sentence}" for row in rows[:1] for sentence in row.left_out] + more
+
+
 def _run_results(row: Row) -> tuple[object, ...]:
     return _number(row.value), row.best and row.best.step, row.last and number(row.last.value)
 
@@ -77,6 +84,7 @@ def _run_record(row: Row, common: Record) -> Record:
         "best_step": row.best and row.best.step,
         "last": row.last and row.last.value,
         "state": row.status.state,
+        "diverged_step": row.divergence and row.divergence.step,
         **_shared_fields([row]),
     }
 
@@ -105,8 +113,13 @@ def _shared_fields(rows: list[Row]) -> Record:
 
 
 def _states(rows: list[Row]) -> str:
-    states = Counter(row.status.state_for_people for row in rows)
+    states = Counter(map(_state, rows))
     return ", ".join(f"{count} {state}" if len(states) > 1 else state for state, count in states.items())
+
+
+def _state(row: Row) -> str:
+    state = row.status.state_for_people
+    return f"diverged at step {row.divergence.step} ({state})" if row.divergence else state
 
 
 def _changes(row: Row) -> str | None:

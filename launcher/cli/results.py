@@ -42,6 +42,8 @@ def compare(
         print(comparison.as_csv(comparison.as_records(found, seeds)), end="")
     else:
         print(comparison.as_table(found, seeds))
+    for warning in comparison.warnings(found):
+        warn(warning)
 
 
 def report(

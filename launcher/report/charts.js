@@ -1,25 +1,22 @@
-"use strict";
-// Draws the curves, shows their values on hover, and hides runs. Names reach the page only as text nodes.
+// Draws the curves, and shows their values under a pointer or a finger. Names reach the page only as text nodes.
 
 const { runs, charts } = JSON.parse(document.getElementById("data").textContent);
-const pictures = document.querySelectorAll(".chart svg");
+const figures = document.querySelectorAll(".chart");
 const boxes = [...document.querySelectorAll("#runs input")];
 const logarithmic = document.getElementById("logarithmic");
+const fitsAll = document.getElementById("fits-all");
 const tooltip = document.getElementById("tooltip");
 
-const MARGIN = { left: 56, right: 18, top: 12, bottom: 22 };
+const MARGIN = { left: 56, right: 18, top: 14, bottom: 22 };
+const CHARACTER_PIXELS = 7;
 const MOST_IN_TOOLTIP = 8;
+const MOST_NOTES = 4;
 const MOST_DOTS = 40;
 const NEAR_PIXELS = 6;
 
-const isShown = (run) => boxes[run]?.checked ?? true;
 const canDraw = (value) => value !== null && (value > 0 || !logarithmic.checked);
-
-function format(value, digits = 5) {
-  if (value === null) return "not finite";
-  const rounded = Number(value.toPrecision(digits));
-  return rounded && (Math.abs(rounded) >= 1e6 || Math.abs(rounded) < 1e-3) ? rounded.toExponential() : String(rounded);
-}
+const stepText = (step) => `step ${step.toLocaleString("en")}`;
+const extent = (values) => [quantile(values, 0), quantile(values, 1)];
 
 function add(parent, tag, attributes, text = "") {
   const element = document.createElementNS(parent.namespaceURI, tag);
@@ -28,68 +25,85 @@ function add(parent, tag, attributes, text = "") {
   return parent.appendChild(element);
 }
 
-/** Maps the range of `values` to the pixels `from` to `to`, and chooses round numbers to label. */
-function axis(values, from, to, { isLog = false, smallestTick = 0 } = {}) {
-  const warp = isLog ? Math.log10 : (value) => value;
-  let low = warp(values.reduce((one, other) => Math.min(one, other)));
-  let high = warp(values.reduce((one, other) => Math.max(one, other)));
-  if (low === high) {
-    const room = smallestTick || Math.abs(low) / 10 || 1;
-    [low, high] = [low - room, high + room];
-  }
-  const ticks = isLog ? roundPowers(low, high) : roundNumbers(low, high, smallestTick);
-  return { ticks, pixel: (value) => from + ((warp(value) - low) / (high - low)) * (to - from) };
+function addLine(parent, { colour, label }, text) {
+  const line = add(parent, "div", {});
+  add(line, "span", { class: "key", style: `background: ${colour}` });
+  add(line, "b", {}, text);
+  if (runs.length > 1) add(line, "bdi", {}, label);
 }
 
-function roundNumbers(low, high, smallestGap) {
-  const rough = Math.max((high - low) / 6, smallestGap);
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-  const first = Math.ceil(low / gap);
-  return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, index) => (first + index) * gap);
+function drawAll() {
+  charts.forEach((chart, index) => draw(chart, ...figures[index].querySelectorAll("svg, .notes")));
 }
 
-function roundPowers(low, high) {
-  if (high - low < 1) return roundNumbers(10 ** low, 10 ** high, 0);
-  const factors = high - low < 2.5 ? [1, 2, 5] : [1];
-  return roundNumbers(Math.floor(low), high, 1)
-    .flatMap((power) => factors.map((factor) => factor * 10 ** power))
-    .filter((value) => value >= 10 ** low && value <= 10 ** high);
-}
-
-function draw(chart, svg) {
+function draw(chart, svg, notes) {
+  const curves = chart.curves.filter((curve) => boxes[curve.run]?.checked ?? true);
+  const range = valueRange(curves, chart.mode);
   const [right, bottom] = [svg.clientWidth - MARGIN.right, svg.clientHeight - MARGIN.bottom];
-  const curves = chart.curves.filter((curve) => isShown(curve.run));
-  const values = curves.flatMap((curve) => curve.values.filter(canDraw));
   svg.replaceChildren();
-  svg.onpointermove = null;
-  if (!values.length) {
+  svg.onpointermove = svg.onpointerdown = null;
+  writeNotes(notes, curves, range);
+  if (!range) {
     add(svg, "text", { x: MARGIN.left, y: bottom / 2 }, "Nothing to show");
     return;
   }
-  const x = axis(curves.flatMap((curve) => curve.steps), MARGIN.left, right, { smallestTick: 1 });
-  const y = axis(values, bottom, MARGIN.top, { isLog: logarithmic.checked });
-  for (const value of y.ticks) {
-    add(svg, "line", { class: "rule", x1: MARGIN.left, x2: right, y1: y.pixel(value), y2: y.pixel(value) });
-    add(svg, "text", { x: MARGIN.left - 6, y: y.pixel(value) + 4, "text-anchor": "end" }, format(value, 6));
-  }
+  const y = axis(range, bottom, MARGIN.top, { isLog: logarithmic.checked });
+  const labels = y.ticks.map((value) => format(value, 9));
+  const left = Math.max(MARGIN.left, ...labels.map((label) => 8 + CHARACTER_PIXELS * label.length));
+  const steps = extent(curves.flatMap((curve) => curve.steps));
+  const mostTicks = Math.min(6, (right - left) / (CHARACTER_PIXELS * (format(steps[1], 3).length + 3)));
+  const x = axis(steps, left, right, { smallestTick: 1, mostTicks });
+  y.ticks.forEach((value, index) => {
+    add(svg, "line", { class: "rule", x1: left, x2: right, y1: y.pixel(value), y2: y.pixel(value) });
+    add(svg, "text", { x: left - 6, y: y.pixel(value) + 4, "text-anchor": "end" }, labels[index]);
+  });
   for (const step of x.ticks) {
     add(svg, "text", { x: x.pixel(step), y: bottom + 16, "text-anchor": "middle" }, format(step, 12));
   }
+  const [top, height] = [MARGIN.top - 3, bottom - MARGIN.top + 6];
+  const plot = add(svg, "svg", { y: top, height, viewBox: `0 ${top} ${svg.clientWidth} ${height}` }); // it clips
   for (const curve of curves.slice().reverse()) { // the best on top
-    drawMarks(svg, runs[curve.run], x, right, bottom);
-    drawCurve(svg, curve, x, y);
+    drawEvents(svg, runs[curve.run], x, steps, bottom);
+    drawCurve(plot, curve, x, y);
+    drawFaults(svg, curve, x, range, bottom);
   }
-  const dot = add(svg, "circle", { r: 0 });
-  svg.onpointermove = (event) => showValues(event, svg, dot, curves, x, y);
-  svg.onpointerleave = () => {
-    tooltip.hidden = true;
-    dot.setAttribute("r", 0);
-    choose(svg, null);
-  };
+  const dot = add(svg, "circle", { r: 0, class: "pointed" });
+  svg.onpointermove = svg.onpointerdown = (event) => showValues(event, svg, dot, curves, x, y);
+  svg.onpointerleave = (event) => event.pointerType === "touch" || hideValues();
 }
 
-function drawCurve(svg, { run, steps, values }, x, y) {
+function valueRange(curves, mode) {
+  const drawable = curves
+    .map(({ run, values }) => ({ values: values.filter(canDraw), hasDiverged: runs[run].diverged !== null }))
+    .filter(({ values }) => values.length);
+  if (!drawable.length) return null;
+  return fitsAll.checked ? extent(drawable.flatMap(({ values }) => values)) : healthyRange(drawable, mode);
+}
+
+/** The indices at which a curve goes out of the range. */
+function exits({ values }, [low, high]) {
+  const isOutside = (value) => canDraw(value) && (value < low || value > high);
+  return [...values.keys()].filter((index) => isOutside(values[index]) && !isOutside(values[index - 1] ?? null));
+}
+
+function writeNotes(element, curves, range) {
+  const notes = curves.flatMap((curve) => {
+    const [exit] = range ? exits(curve, range) : [];
+    const count = Object.values(curve.gaps).reduce((sum, each) => sum + each, 0);
+    const texts = [];
+    if (exit !== undefined) {
+      const farthest = quantile(curve.values.filter(canDraw), Number(curve.values[exit] > range[1]));
+      texts.push(`leaves the axes by ${stepText(curve.steps[exit])}, for ${format(farthest, 2)}`);
+    }
+    if (count) texts.push(`${count.toLocaleString("en")} not finite, the first at ${stepText(curve.first_gap)}`);
+    return texts.length ? [[runs[curve.run], texts.join("; ")]] : [];
+  });
+  element.replaceChildren();
+  for (const note of notes.slice(0, MOST_NOTES)) addLine(element, ...note);
+  if (notes.length > MOST_NOTES) add(element, "div", {}, `and ${notes.length - MOST_NOTES} more`);
+}
+
+function drawCurve(plot, { run, steps, values }, x, y) {
   let [line, dots] = ["", ""];
   values.forEach((value, index) => {
     if (!canDraw(value)) return;
@@ -97,64 +111,88 @@ function drawCurve(svg, { run, steps, values }, x, y) {
     line += `${canDraw(values[index - 1] ?? null) ? "L" : "M"}${point}h0`;
     if (values.length < MOST_DOTS) dots += `M${point}h0`;
   });
-  const group = add(svg, "g", { class: "curve", "data-run": run, stroke: runs[run].colour });
+  const group = add(plot, "g", { class: "curve", "data-run": run, style: `stroke: ${runs[run].colour}` });
   add(group, "path", { d: line });
   add(group, "path", { d: dots, class: "dots" });
 }
 
-function drawMarks(svg, { restarts, changes, colour }, x, right, bottom) {
-  const inside = (steps) => [...new Set(steps)].map(x.pixel).filter((at) => at >= MARGIN.left && at <= right);
+/** Ticks where values are not finite, with a cross at the first, and an arrow where the curve leaves the axes. */
+function drawFaults(svg, curve, x, range, bottom) {
+  const style = `stroke: ${runs[curve.run].colour}`;
+  if (curve.first_gap !== null) {
+    const ticks = Object.keys(curve.gaps).map((index) => `M${x.pixel(curve.steps[index]).toFixed(1)} ${bottom}v5`);
+    add(svg, "path", { class: "gaps", style, d: ticks.join("") });
+    add(svg, "path", { class: "fault first-gap", style, d: `M${x.pixel(curve.first_gap) - 5} ${bottom - 3}l10 10m0 -10l-10 10` });
+  }
+  for (const index of exits(curve, range)) {
+    const [edge, inwards] = curve.values[index] > range[1] ? [MARGIN.top - 9, 6] : [bottom + 7, -6];
+    const d = `M${x.pixel(curve.steps[index]) - 5} ${edge + inwards}l5 ${-inwards}l5 ${inwards}`;
+    add(svg, "path", { class: "fault exit", style, d });
+  }
+}
+
+function drawEvents(svg, { restarts, changes, colour }, x, [first, last], bottom) {
+  const inside = (steps) => [...new Set(steps)].filter((step) => step >= first && step <= last).map(x.pixel);
   const upright = (at) => ({ x1: at, x2: at, y1: MARGIN.top, y2: bottom });
   if (runs.length === 1) {
     for (const at of inside(restarts)) add(svg, "line", { class: "restart", ...upright(at) });
   }
   for (const at of inside(changes.map((change) => change.step))) {
-    add(svg, "line", { class: "change", stroke: colour, ...upright(at) });
-    add(svg, "path", { d: `M${at} ${MARGIN.top}l-5 -9h10z`, fill: colour });
+    add(svg, "line", { class: "change", style: `stroke: ${colour}`, ...upright(at) });
+    add(svg, "path", { d: `M${at} ${MARGIN.top}l-5 -9h10z`, style: `fill: ${colour}` });
   }
 }
 
 /** Lists the runs whose points are nearest to the pointer, and the changes of settings beside it. */
 function showValues(event, svg, dot, curves, x, y) {
+  hideValues();
   const frame = svg.getBoundingClientRect();
   const [left, top] = [event.clientX - frame.left, event.clientY - frame.top];
   const across = (step) => Math.abs(x.pixel(step) - left);
-  const points = curves.map(({ run, steps, values, means }) => {
+  const height = (value) => Math.max(MARGIN.top, Math.min(frame.height - MARGIN.bottom, y.pixel(value)));
+  const points = curves.map((curve) => {
+    const { steps, values } = curve;
     const index = steps.reduce((best, step, each) => (across(step) < across(steps[best]) ? each : best), 0);
-    const [step, value] = [steps[index], values[index]];
-    const distance = canDraw(value) ? Math.hypot(across(step), y.pixel(value) - top) : Number.MAX_VALUE;
-    return { run, step, value, means, distance };
+    const at = canDraw(values[index]) ? height(values[index]) : frame.height - MARGIN.bottom;
+    return { curve, index, at, distance: Math.hypot(across(steps[index]), at - top) };
   });
   const nearest = points.sort((one, other) => one.distance - other.distance).slice(0, MOST_IN_TOOLTIP);
-  const lines = nearest.map(({ run, step, value, means }) => ({
-    run,
-    text: `${format(value)} ${means ? "on average, up to" : "at"} step ${step.toLocaleString("en")}`,
-  }));
+  const lines = nearest.map(({ curve, index }) => [runs[curve.run], describe(curve, index)]);
   for (const { run } of curves) {
     for (const { step, text } of runs[run].changes) {
-      if (across(step) <= NEAR_PIXELS) lines.push({ run, text: `${text} at step ${step.toLocaleString("en")}` });
+      if (across(step) <= NEAR_PIXELS) lines.push([runs[run], `${text} at ${stepText(step)}`]);
     }
   }
-  showTooltip(event, lines.slice(0, 2 * MOST_IN_TOOLTIP));
-  const [{ run, step, value }] = nearest;
-  const place = canDraw(value) ? { r: 4, cx: x.pixel(step), cy: y.pixel(value), fill: runs[run].colour } : { r: 0 };
+  showTooltip(event, frame, lines.slice(0, 2 * MOST_IN_TOOLTIP));
+  const [{ curve, index, at }] = nearest;
+  const place = { r: 4, cx: x.pixel(curve.steps[index]), cy: at, style: `fill: ${runs[curve.run].colour}` };
   for (const [name, setting] of Object.entries(place)) dot.setAttribute(name, setting);
-  choose(svg, runs.length > 1 ? run : null);
+  choose(svg, runs.length > 1 ? curve.run : null);
 }
 
-function showTooltip({ clientX, clientY }, lines) {
+function describe({ steps, values, means, gaps }, index) {
+  const [value, step] = [values[index], stepText(steps[index])];
+  if (!means || value === null) return `${format(value)} at ${step}`;
+  return `${format(value)} on average, up to ${step}${gaps[index] ? `, and ${gaps[index]} not finite` : ""}`;
+}
+
+/** Beside a pointer. A finger would cover it there, so then it goes above or below the chart. */
+function showTooltip({ clientX, clientY, pointerType }, chart, lines) {
   tooltip.replaceChildren();
-  for (const { run, text } of lines) {
-    const line = add(tooltip, "div", {});
-    add(line, "span", { class: "key", style: `background: ${runs[run].colour}` });
-    add(line, "b", {}, text);
-    if (runs.length > 1) add(line, "bdi", {}, runs[run].label);
-  }
+  for (const line of lines) addLine(tooltip, ...line);
   tooltip.hidden = false;
   tooltip.style.left = "0"; // so that the window's edge does not narrow it
-  const beside = (at, size, room) => `${Math.max(0, at + 16 + size < room ? at + 16 : at - 16 - size)}px`;
-  tooltip.style.top = beside(clientY, tooltip.offsetHeight, innerHeight);
-  tooltip.style.left = beside(clientX, tooltip.offsetWidth, innerWidth);
+  const { offsetWidth: width, offsetHeight: height } = tooltip;
+  const beside = (at, size, room) => (at + 16 + size < room ? at + 16 : at - 16 - size);
+  const outside = chart.top > height ? chart.top - height : Math.min(chart.bottom, innerHeight - height);
+  tooltip.style.top = `${Math.max(0, pointerType === "touch" ? outside : beside(clientY, height, innerHeight))}px`;
+  tooltip.style.left = `${Math.max(0, beside(clientX, width, innerWidth))}px`;
+}
+
+function hideValues() {
+  tooltip.hidden = true;
+  for (const dot of document.querySelectorAll(".pointed")) dot.setAttribute("r", 0);
+  for (const chart of document.querySelectorAll("svg.has-chosen")) choose(chart, null);
 }
 
 /** Makes one run's curves stand out within `element`. */
@@ -165,27 +203,3 @@ function choose(element, run) {
     curve.parentNode.appendChild(curve.cloneNode(true)).setAttribute("class", "chosen"); // on top of the others
   }
 }
-
-function drawAll() {
-  charts.forEach((chart, index) => draw(chart, pictures[index]));
-}
-
-function showOnly(isWanted) {
-  boxes.forEach((box, run) => (box.checked = isWanted(run, box.closest("tr"))));
-  drawAll();
-}
-
-boxes.forEach((box, run) => {
-  box.onchange = drawAll;
-  box.closest("tr").onpointerenter = () => choose(document.body, box.checked ? run : null);
-  box.closest("tr").onpointerleave = () => choose(document.body, null);
-});
-for (const button of document.querySelectorAll("button[data-first]")) {
-  button.onclick = () => showOnly((run) => run < Number(button.dataset.first));
-}
-document.getElementById("filter")?.addEventListener("input", ({ target }) => {
-  showOnly((_, row) => row.textContent.toLowerCase().includes(target.value.toLowerCase()));
-});
-logarithmic?.addEventListener("change", drawAll);
-addEventListener("resize", drawAll);
-addEventListener("pageshow", drawAll); // by then a reload has restored the boxes

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +14,16 @@ from typing import Any
 import jinja2
 
 from launcher.actions.comparing import Comparison, Row
+from launcher.config.direction import direction
+from launcher.config.tree import Tree
 from launcher.errors import UserError
-from launcher.report.curves import read_curves
+from launcher.report.curves import as_curves
 from launcher.runs.disk import disk_use
 from launcher.runs.files import Record, publishing
 from launcher.runs.finding import locate
 from launcher.runs.goodput import duration
+from launcher.runs.metrics import finite, kept_metrics
+from launcher.runs.results import Goal
 
 MOST_RUNS_DRAWN = 200
 MOST_POINTS = 600  # of a curve
@@ -46,21 +51,22 @@ def write_report(comparison: Comparison, out: Path) -> None:
 
 
 def _render(comparison: Comparison) -> str:
-    rows, script = comparison.rows, (_HERE / "charts.js").read_text(encoding="utf-8")
-    drawn = rows[:MOST_RUNS_DRAWN]
+    rows, drawn = comparison.rows, comparison.rows[:MOST_RUNS_DRAWN]
+    script = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in ("axes.js", "charts.js", "controls.js"))
     shared = {
         "comparison": comparison,
         "title": os.path.basename(os.path.commonpath([row.status.run.path for row in rows])),
         "now": time.strftime("%Y-%m-%d %H:%M %Z"),
         "data": {
             "runs": [_run_data(row, index) for index, row in enumerate(drawn)],
-            "charts": _charts(drawn, comparison.goal.name if comparison.goal else None),
+            "charts": _charts(drawn, comparison.goal),
         },
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
     if len(rows) > 1:
-        return _templates().get_template("several.html").render(shared)
+        results = dict.fromkeys(name for row in rows if row.survey for name in row.results)
+        return _templates().get_template("several.html").render(shared, results=list(results))
     status = rows[0].status
     return (
         _templates()
@@ -91,37 +97,56 @@ def _templates() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
         "duration": duration,
-        "number": lambda value: "nan" if value is None else f"{value:.4g}",
+        "number": _number,
+        "result": lambda value: _number(value) if value is None or type(value) is float else _setting(value),
         "thousands": "{:,}".format,
         "percent": "{:.1%}".format,
         "clock": lambda seconds: time.strftime("%b %d %H:%M:%S", time.localtime(seconds)),
-        "setting": lambda value: value if isinstance(value, str) else "-" if value is None else json.dumps(value),
+        "setting": _setting,
     }
     return environment
 
 
+def _number(value: float | None) -> str:
+    if value is None or finite(value) is None:
+        return "nan"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def _setting(value: object) -> str:
+    return value if isinstance(value, str) else "-" if value is None else json.dumps(value)
+
+
 def _run_data(row: Row, index: int) -> Record:
-    attempts = row.status.history.attempts
+    restarts = [attempt.start_step for attempt in row.status.history.attempts[1:] if attempt.start_step]
     return {
         "label": row.label,
-        # Steps of the golden angle keep neighbours in the table far apart in hue.
-        "colour": f"hsl({(213 + 137.5 * index) % 360:.0f} 62% {(46, 34, 56)[index % 3]}%)",
-        "restarts": [attempt.start_step for attempt in attempts[1:] if attempt.start_step],
+        "colour": _colour(index),
+        "settings": {key: _setting(value) for key, value in row.settings.items() if value is not None},
+        "state": row.status.state_for_people,
+        "diverged": row.divergence and row.divergence.step,
+        "restarts": sorted(row.survey.restarts)[:MOST_POINTS] if row.survey else restarts,
         "changes": [{"step": change.step, "text": str(change)} for change in row.changes if change.step is not None],
     }
 
 
-def _charts(rows: list[Row], first: str | None) -> list[Record]:
-    charts: dict[str, Record] = {}
+def _colour(index: int) -> str:
+    """Steps of the golden angle keep neighbours in the table far apart in hue."""
+    return f"hsl({(213 + 137.5 * index) % 360:.0f} 62% calc({(46, 34, 56)[index % 3]}% + var(--lighter)))"
+
+
+def _charts(rows: list[Row], goal: Goal | None) -> list[Record]:
+    curves: defaultdict[str, list[Record]] = defaultdict(list)
     for index, row in enumerate(rows):
-        for name, curve in read_curves(row.status.run, min(MOST_POINTS, POINTS_PER_CHART // len(rows))).items():
-            chart = charts.setdefault(name, {"name": name, "curves": []})
-            chart["curves"].append({"run": index, **curve.as_dict()})
+        lines = kept_metrics(row.status.run, row.survey)
+        for name, curve in as_curves(lines, min(MOST_POINTS, POINTS_PER_CHART // len(rows))).items():
+            curves[name].append({"run": index, **curve.as_dict()})
+    modes = {name: goal.mode if goal and name == goal.name else direction(name, Tree()) for name in curves}
 
     def place(name: str) -> tuple[object, ...]:
-        return name != first, _SECTIONS.get(name.partition("/")[0], 2), not name.endswith("loss")
+        return name != (goal and goal.name), _SECTIONS.get(name.partition("/")[0], 2), not name.endswith("loss"), name
 
-    return [charts[name] for name in sorted(charts, key=place)]
+    return [{"name": name, "mode": modes[name], "curves": curves[name]} for name in sorted(curves, key=place)]
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

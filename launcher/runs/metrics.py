@@ -1,9 +1,12 @@
 """Reads metrics.jsonl, which may have millions of lines, and is never held whole."""
 
+import io
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import msgspec
@@ -19,24 +22,63 @@ BLOCK_BYTES = 2**18
 
 def read_metrics(run: Run, name: str | None = None) -> Iterator[Record]:
     """Each line that has a step. With `name`, only those that hold it, which is quicker."""
-    wanted = json.dumps(name).encode() if name and name.isascii() else b""
-    try:
-        file = run.metrics.open("rb")
-    except FileNotFoundError:
-        return
-    with file:
+    with _open(run) as file:
+        yield from _records(file, name)
+
+
+@dataclass
+class Survey:
+    """What is in a file that a script has written itself, and that nobody has cut off at a restart."""
+
+    latest: Values = field(default_factory=dict)
+    restarts: set[int] = field(default_factory=set)  # the steps that it has gone back to
+    has_one_count: bool = True  # false if some names count epochs, say, or come late
+    unusable_lines: int = 0
+
+
+def survey_metrics(run: Run) -> Survey:
+    survey, last_steps, before = Survey(), dict[str, float](), -math.inf
+    with _open(run) as file:
         for line in file:
-            if wanted in line and (record := _parse(line)) and (name is None or name in record):
-                yield record
+            if (record := _parse(line)) is None:
+                survey.unusable_lines += line.endswith(b"\n") and not line.isspace()
+                continue
+            step, numbers = record["step"], _numbers(record, by_script=True)
+            if numbers and step < before:
+                if all(last_steps.get(name, -math.inf) >= step for name in numbers):
+                    survey.restarts.add(step)
+                else:
+                    survey.has_one_count = False
+            before = step if numbers else before
+            last_steps |= dict.fromkeys(numbers, step)
+            survey.latest |= numbers
+    return survey
+
+
+def kept_metrics(run: Run, survey: Survey | None, name: str | None = None) -> Iterator[tuple[int, Values]]:
+    """Steps with their values, from the last to the first. `survey` is None for a file that launcher has written.
+
+    A value is discarded if its name comes again at the same or an earlier step. Where all names count the same
+    steps, so is all that lies beyond a step that the script has gone back to.
+    """
+    goes_back = survey is not None and survey.has_one_count and bool(survey.restarts)
+    lowest, lowest_of = math.inf, dict[str, float]()
+    with _open(run) as file:
+        for record in _records((line for _, line in _lines_backwards(file)), None if goes_back else name):
+            step = record["step"]
+            if goes_back and step > lowest:
+                continue
+            numbers = _numbers(record if goes_back or name is None else {name: record[name]}, survey is not None)
+            kept = {each: value for each, value in numbers.items() if step < lowest_of.get(each, math.inf)}
+            lowest = step if numbers else lowest
+            lowest_of |= dict.fromkeys(kept, step)
+            if name in kept if name else kept:
+                yield step, kept
 
 
 def read_metrics_from(run: Run, first_step: int) -> Iterator[Record]:
     """The lines from that step on that are there now. The last may get more values, so it is worth reading again."""
-    try:
-        file = run.metrics.open("rb")
-    except FileNotFoundError:
-        return
-    with file:
+    with _open(run) as file:
         start = end = file.seek(0, os.SEEK_END)
         for offset, line in _lines_backwards(file):
             if (record := _parse(line)) and record["step"] < first_step:
@@ -86,7 +128,31 @@ def drop_steps_from(run: Run, first_step: int) -> tuple[Record, Values]:
 
 def finite(value: Any) -> float | None:
     """The value if it is a finite number, or else None. A command that writes the file may put anything there."""
-    return value if type(value) in (int, float) and -math.inf < value < math.inf else None
+    return value if type(value) in (int, float) and abs(value) <= sys.float_info.max else None
+
+
+def _open(run: Run) -> IO[bytes]:
+    try:
+        return run.metrics.open("rb")
+    except FileNotFoundError:
+        return io.BytesIO()
+
+
+def _records(lines: Iterable[bytes], name: str | None) -> Iterator[Record]:
+    # Some libraries escape a slash, and some all that is not ASCII.
+    wanted = json.dumps(name.rpartition("/")[2])[1:].encode() if name and name.isascii() else b""
+    for line in lines:
+        if wanted in line and (record := _parse(line)) and (name is None or name in record):
+            yield record
+
+
+def _numbers(record: Record, by_script: bool) -> Values:
+    """launcher writes null for a value that is not finite. A script writes NaN, and null where it has no value."""
+    return {
+        name: finite(value)
+        for name, value in record.items()
+        if name != "step" and (type(value) in (float, int) or (value is None and not by_script))
+    }
 
 
 def _parse(line: bytes) -> Record | None:

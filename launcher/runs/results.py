@@ -1,26 +1,25 @@
-"""The result that runs are judged by, and a run's best value of it."""
+"""The result that runs are judged by, a run's best value of it, and whether the run has diverged."""
 
 import json
-import re
-from collections.abc import Container, Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
 
+from launcher.config.direction import Mode
 from launcher.runs.directory import Run
 from launcher.runs.files import Record
-from launcher.runs.metrics import finite, read_metrics
+from launcher.runs.metrics import Survey, Values, finite, kept_metrics, read_metrics
 
-Mode = Literal["min", "max"]
-
-_LOWER_IS_BETTER = re.compile(r"loss|perplexity|(?<![a-z])(err|errors?)(?![a-z])")
-_HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|reward|score|per_second"
-    r"|(?<![a-z])(acc|auc|auroc|m?ap|m?iou|f1|r2|top_?\d+|dice|psnr|ssim|bleu|rouge\w?|return)(?![a-z])"
-)
+EXPLOSION = 1e6  # times a loss's first value, or times 1 if that is less
 
 
 class Result(NamedTuple):
     value: float | None  # None if it was not finite
     step: int | None
+
+
+class Divergence(NamedTuple):
+    step: int  # where it began
+    name: str
 
 
 class Goal(NamedTuple):
@@ -37,48 +36,58 @@ class Goal(NamedTuple):
         return value if self.mode == "min" else -value
 
 
-def usual_mode(name: str) -> Mode | None:
-    """Whether a result of this name is usually minimised or maximised, by the last part of it that is known."""
-    for part in reversed(name.lower().split("/")):
-        if _LOWER_IS_BETTER.search(part):
-            return "min"
-        if _HIGHER_IS_BETTER.search(part):
-            return "max"
-    return None
-
-
-def best_and_last(run: Run, goal: Goal, steps: Container[int] | None = None) -> tuple[Result | None, Result | None]:
+def best_and_last(
+    run: Run, goal: Goal, steps: Container[int] | None = None, survey: Survey | None = None
+) -> tuple[Result | None, Result | None]:
     """A run's best result and its last. Of equal ones the earliest is the best. With `steps`, only those count."""
     best = last = None
-    for record in _records_with(run, goal.name):
-        if steps is None or record.get("step") in steps:
-            last = Result(finite(record[goal.name]), record.get("step"))
-            if goal.badness(last.value) < goal.badness(best.value if best else None):
-                best = last
+    for result in _results_backwards(run, goal.name, survey):
+        if steps is None or result.step in steps:
+            last = last or result
+            if result.value is not None and (best is None or goal.badness(result.value) <= goal.badness(best.value)):
+                best = result
     return best, last
 
 
-def written_names(run: Run) -> list[str]:
-    """The names of all the numbers in metrics.jsonl and results.json, for a command that writes those itself."""
-    names: dict[str, None] = {}
-    for records in (read_metrics(run), [final_results(run)]):
-        for record in records:
-            names.update((name, None) for name in record if name not in names and finite(record[name]) is not None)
-    return [name for name in names if name != "step"]
+def divergence(run: Run, goal: Goal | None, latest: Values, survey: Survey | None) -> Divergence | None:
+    """Where the goal's result or a loss has stopped being finite for good, or a loss has exploded for good."""
+    found = []
+    for name, value in latest.items():
+        is_loss = "loss" in name.lower()
+        if (is_loss or (goal and name == goal.name)) and (value is None or (is_loss and abs(value) > EXPLOSION)):
+            first = next(filter(None, (finite(record[name]) for record in read_metrics(run, name))), 1)
+            if (step := _start_of_the_end(run, name, EXPLOSION * max(1, abs(first)), survey)) is not None:
+                found.append(Divergence(step, name))
+    return min(found, default=None)
 
 
 def final_results(run: Run) -> Record:
-    """What results.json has. Empty if a command has written something else under that name."""
+    """What results.json has, by dotted name. Empty if a command has written something else than an object."""
     try:
         values = json.loads(run.results.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (OSError, ValueError):
         return {}
-    return values | {"step": finite(values.get("step"))} if isinstance(values, dict) else {}
+    return dict(_flat(values)) if isinstance(values, dict) else {}
 
 
-def _records_with(run: Run, name: str) -> Iterable[Record]:
-    record = None
-    for record in read_metrics(run, name):
-        yield record
-    if record is None and name in (results := final_results(run)):
-        yield results
+def _flat(values: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
+
+
+def _start_of_the_end(run: Run, name: str, limit: float, survey: Survey | None) -> int | None:
+    """The first of the last steps, if those have no value within the limit."""
+    start = None
+    for step, values in kept_metrics(run, survey, name):
+        if (value := values[name]) is not None and abs(value) <= limit:
+            break
+        start = step
+    return start
+
+
+def _results_backwards(run: Run, name: str, survey: Survey | None) -> Iterable[Result]:
+    values = None
+    for step, values in kept_metrics(run, survey, name):
+        yield Result(values[name], step)
+    if values is None and name in (results := final_results(run)):
+        yield Result(finite(results[name]), results["step"] if finite(results.get("step")) is not None else None)
