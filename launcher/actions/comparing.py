@@ -19,7 +19,7 @@ from launcher.runs.directory import SWEEP_FILE, Run, read_versioned
 from launcher.runs.files import Record
 from launcher.runs.finding import gather_runs, locate
 from launcher.runs.metrics import Survey, Values, finite, survey_metrics
-from launcher.runs.results import Divergence, Goal, Result, best_and_last, divergence, final_results
+from launcher.runs.results import Goal, Result, best_and_last, diverged_step, final_results
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.status import Status
 
@@ -35,7 +35,11 @@ class Row:
     survey: Survey | None  # for a script that writes its own metrics
     best: Result | None = None
     last: Result | None = None
-    divergence: Divergence | None = None
+    diverged_step: int | None = None
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.diverged_step is not None
 
     @property
     def latest(self) -> Values:
@@ -149,13 +153,13 @@ def compare(runs: Sequence[Run], by: str | None = None, mode: Mode | None = None
     for row in rows:
         if goal:
             row.best, row.last = best_and_last(row.status.run, goal, survey=row.survey)
-        row.divergence = divergence(row.status.run, goal, row.latest, row.survey)
+        row.diverged_step = diverged_step(row.status.run, goal, row.latest, row.survey)
     return Comparison(goal, keys, sorted(rows, key=lambda row: _place(goal, row.value, [row])))
 
 
 def _place(goal: Goal | None, value: float | None, rows: list[Row]) -> tuple[bool, bool, float]:
     """The healthy by their value, then those that have diverged, then those with no value."""
-    return value is None, any(row.divergence for row in rows), goal.badness(value) if goal else 0
+    return value is None, any(row.has_diverged for row in rows), goal.badness(value) if goal else 0
 
 
 def best_checkpoint(name: str | Path) -> Path:

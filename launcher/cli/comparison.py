@@ -84,7 +84,7 @@ def _run_record(row: Row, common: Record) -> Record:
         "best_step": row.best and row.best.step,
         "last": row.last and row.last.value,
         "state": row.status.state,
-        "diverged_step": row.divergence and row.divergence.step,
+        "diverged_step": row.diverged_step,
         **_shared_fields([row]),
     }
 
@@ -119,7 +119,7 @@ def _states(rows: list[Row]) -> str:
 
 def _state(row: Row) -> str:
     state = row.status.state_for_people
-    return f"diverged at step {row.divergence.step} ({state})" if row.divergence else state
+    return f"diverged at step {row.diverged_step} ({state})" if row.has_diverged else state
 
 
 def _changes(row: Row) -> str | None:

@@ -14,16 +14,18 @@ function format(value, digits = 5) {
   return rounded && (Math.abs(rounded) >= 1e6 || Math.abs(rounded) < 1e-3) ? rounded.toExponential() : String(rounded);
 }
 
-/** The lowest and the highest value to show, so that a few far values do not flatten all the others. */
+/** The lowest and the highest value to show, so that a few far values do not flatten all the others.
+ *  A curve's `healthy` values are those from before its run diverged. */
 function healthyRange(curves, mode) {
   const side = (best) => (mode ? FAR[mode === best ? "better" : "worse"] : FAR.unknown);
-  const mirrored = curves.map((curve) => ({ ...curve, values: curve.values.map((value) => -value) }));
+  const negated = (values) => values.map((value) => -value);
+  const mirrored = curves.map(({ values, healthy }) => ({ values: negated(values), healthy: negated(healthy) }));
   return ascending([-healthyTop(mirrored, side("min")), healthyTop(curves, side("max"))]);
 }
 
 function healthyTop(curves, far) {
-  const healthy = curves.filter((curve) => !curve.hasDiverged).map((curve) => curve.values);
-  const usual = healthy.length ? healthy : curves.map(({ values }) => values.slice(0, Math.ceil(values.length / 100)));
+  const healthy = curves.map((curve) => curve.healthy).filter((values) => values.length);
+  const usual = healthy.length ? healthy : curves.map(({ values }) => values.slice(0, 1));
   const middle = quantile(usual.map((values) => Math.max(values[0], quantile(values, 0.9))), 0.5);
   const bottom = quantile(usual.map((values) => quantile(values, 0.1)), 0.5);
   const room = Math.max(middle - bottom, Math.abs(middle), Math.abs(bottom)) || Infinity;

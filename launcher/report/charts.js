@@ -74,7 +74,10 @@ function draw(chart, svg, notes) {
 
 function valueRange(curves, mode) {
   const drawable = curves
-    .map(({ run, values }) => ({ values: values.filter(canDraw), hasDiverged: runs[run].diverged !== null }))
+    .map(({ run, steps, values }) => ({
+      values: values.filter(canDraw),
+      healthy: values.filter((value, index) => canDraw(value) && steps[index] < (runs[run].diverged ?? Infinity)),
+    }))
     .filter(({ values }) => values.length);
   if (!drawable.length) return null;
   return fitsAll.checked ? extent(drawable.flatMap(({ values }) => values)) : healthyRange(drawable, mode);

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -66,7 +66,8 @@ def _render(comparison: Comparison) -> str:
     }
     if len(rows) > 1:
         results = dict.fromkeys(name for row in rows if row.survey for name in row.results)
-        return _templates().get_template("several.html").render(shared, results=list(results))
+        states = Counter("diverged" if row.has_diverged else row.status.state_for_people for row in rows)
+        return _templates().get_template("several.html").render(shared, results=list(results), states=states)
     status = rows[0].status
     return (
         _templates()
@@ -124,7 +125,7 @@ def _run_data(row: Row, index: int) -> Record:
         "colour": _colour(index),
         "settings": {key: _setting(value) for key, value in row.settings.items() if value is not None},
         "state": row.status.state_for_people,
-        "diverged": row.divergence and row.divergence.step,
+        "diverged": row.diverged_step,
         "restarts": sorted(row.survey.restarts)[:MOST_POINTS] if row.survey else restarts,
         "changes": [{"step": change.step, "text": str(change)} for change in row.changes if change.step is not None],
     }

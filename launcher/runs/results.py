@@ -1,6 +1,7 @@
 """The result that runs are judged by, a run's best value of it, and whether the run has diverged."""
 
 import json
+import math
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,17 +10,13 @@ from launcher.runs.directory import Run
 from launcher.runs.files import Record
 from launcher.runs.metrics import Survey, Values, finite, kept_metrics, read_metrics
 
-EXPLOSION = 1e6  # times a loss's first value, or times 1 if that is less
+# In units of a loss's first value, or of 1 if that is more.
+EXPLODED, EXPLODING = 1e6, 10
 
 
 class Result(NamedTuple):
     value: float | None  # None if it was not finite
     step: int | None
-
-
-class Divergence(NamedTuple):
-    step: int  # where it began
-    name: str
 
 
 class Goal(NamedTuple):
@@ -49,15 +46,17 @@ def best_and_last(
     return best, last
 
 
-def divergence(run: Run, goal: Goal | None, latest: Values, survey: Survey | None) -> Divergence | None:
+def diverged_step(run: Run, goal: Goal | None, latest: Values, survey: Survey | None) -> int | None:
     """Where the goal's result or a loss has stopped being finite for good, or a loss has exploded for good."""
     found = []
     for name, value in latest.items():
         is_loss = "loss" in name.lower()
-        if (is_loss or (goal and name == goal.name)) and (value is None or (is_loss and abs(value) > EXPLOSION)):
+        if (is_loss or (goal and name == goal.name)) and (value is None or (is_loss and abs(value) > EXPLODED)):
             first = next(filter(None, (finite(record[name]) for record in read_metrics(run, name))), 1)
-            if (step := _start_of_the_end(run, name, EXPLOSION * max(1, abs(first)), survey)) is not None:
-                found.append(Divergence(step, name))
+            unit = max(1, abs(first)) if is_loss else math.inf
+            is_beyond = value is None or abs(value) > EXPLODED * unit
+            if is_beyond and (step := _start_of_the_end(run, name, EXPLODING * unit, survey)) is not None:
+                found.append(step)
     return min(found, default=None)
 
 
