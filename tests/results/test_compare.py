@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from launcher import UserError
 from launcher.actions.run_settings import settings_of
-from tests.support.results import curve, finished, resumed, with_rate
+from tests.support.results import curve, finished, resumed, scripted, with_rate
 
 
 @pytest.fixture
@@ -26,11 +27,11 @@ def test_runs_come_best_first_with_what_differs_and_what_they_cost(tmp_path, com
     finished(tmp_path / "runs/a", curve("val/a/fit", [1, 3, 3, 2]), **with_rate(0.1), **best)
     finished(tmp_path / "runs/b", curve("val/a/fit", [None, None]), **with_rate(9.0), **best)
     more = {"train": {"order": "fixed"}, "resources": {"nodes": 2, "gpus": 4}}
-    finished(tmp_path / "runs/c", curve("val/a/fit", [4, None]), hours=2, **with_rate(0.1), **best, **more)
+    finished(tmp_path / "runs/c", curve("val/a/fit", [4, None, 1]), hours=2, **with_rate(0.1), **best, **more)
     c, a, b = records = compare("a", "b", "c", "runs/a")
     assert names(records) == ["c", "a", "b"]
     assert [(each["best"], each["best_step"], each["last"]) for each in records] == [
-        (4, 10, None),
+        (4, 10, 1),
         (3, 20, 2),
         (None,) * 3,
     ]
@@ -41,10 +42,10 @@ def test_runs_come_best_first_with_what_differs_and_what_they_cost(tmp_path, com
         "resources.gpus": None,
     }
     assert (c["seconds"], c["gpu_hours"], a["gpu_hours"], a["rank_hours"], b["state"]) == (7200, 16, 0, 1, "completed")
-    assert names(compare("runs", "--min")) == ["a", "c", "b"]
+    assert names(compare("b", "a", "c", "--min")) == ["a", "c", "b"]
     lines = command("compare", "runs").splitlines()
     assert lines[0] == "By val/a/fit, highest first."
-    assert lines[3].split()[-7:] == ["4", "10", "nan", "completed", "2h", "00m", "16.00"]
+    assert lines[3].split()[-7:] == ["4", "10", "1", "completed", "2h", "00m", "16.00"]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,39 @@ def test_an_unknown_or_disputed_direction_is_asked_for(tmp_path, command, compar
     finished(tmp_path / "runs/contradicts", curve("fit", [0.5]), checkpoint={"best": "fit", "best_mode": "min"})
     with pytest.raises(UserError, match="The runs disagree"):
         command("compare", "runs")
+
+
+@pytest.mark.parametrize(
+    ("losses", "step"),
+    [
+        ([3, 0.1, math.nan, math.inf], 30),
+        ([3, 0.1, 5, 50, 1e5, 1e38], 40),
+        ([3, 0.1, 50, math.nan], 30),
+        ([math.nan], 10),
+        ([3, math.nan, 1e38, 0.1], None),
+        ([4e7, 5e7], None),
+        ([0, 1e-9, 20], None),
+        ([3, 0.1, None], None),  # a script's word for "no value"
+    ],
+)
+def test_a_run_whose_loss_ends_beyond_bounds_has_diverged_and_comes_last(tmp_path, command, compare, losses, step):
+    scripted(tmp_path / "runs/tried", [{"step": 5, "val_acc": 0.9}, *curve("loss", losses)])
+    scripted(tmp_path / "runs/sound", curve("val_acc", [0.5]))
+    assert [(each["best"], each["diverged_step"]) for each in compare("runs")] == (
+        [(0.5, None), (0.9, step)] if step else [(0.9, None), (0.5, None)]
+    )
+    assert (f"diverged at step {step} (completed)" in command("compare", "runs")) == bool(step)
+
+
+def test_a_job_has_diverged_where_it_wrote_null(run, compare):
+    finished(run, curve("val/a/accuracy", [0.5, None, 0.9, None, None]))
+    assert compare(run)[0]["diverged_step"] == 40
+
+
+def test_what_a_script_has_written_in_vain_is_named(tmp_path, cli):
+    scripted(tmp_path / "runs/a", [{"epoch": 1, "val_loss": 2}, {"step": "2", "val_loss": 1}], results=[0.9])
+    warnings = cli("compare", "runs").stderr
+    assert "a: 2 lines of metrics.jsonl are left out" in warnings and "a: results.json is left out" in warnings
 
 
 def test_seeds_are_grouped_unless_a_run_was_steered(tmp_path, command, compare):

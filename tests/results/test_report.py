@@ -1,13 +1,17 @@
 import json
+import tempfile
 from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import launcher
-from launcher.report.curves import read_curves
-from tests.support.results import HOSTILE, curve, finished, resumed, with_rate
+from launcher.report.curves import as_curves
+from launcher.runs.metrics import kept_metrics, survey_metrics
+from tests.support.results import HOSTILE, curve, finished, resumed, scripted, with_rate
 from tests.support.runs import EXTRAS, make_run
 
 
@@ -57,10 +61,53 @@ def test_several_runs_share_their_charts_and_show_their_changes(tmp_path, comman
     assert {"Changes of settings", "optimizers.default.lr", "20"} <= set(Page(command("report", run.path)).texts)
 
 
-def test_a_long_curve_becomes_the_means_of_even_stretches(run):
+def test_a_long_curve_becomes_the_means_of_even_stretches():
     values = np.random.RandomState(0).rand(12_800)
     values[256:512] = np.nan
-    lines = [{"step": step, "loss": None if np.isnan(value) else value} for step, value in enumerate(values.tolist())]
-    points = read_curves(finished(run, lines), most_points=60)["loss"].as_dict()
+    values[[700, 12_000]] = np.nan
+    lines = [(step, {"loss": None if np.isnan(value) else value}) for step, value in enumerate(values.tolist())]
+    points = as_curves(reversed(lines), most_points=60)["loss"].as_dict()
     assert points["steps"] == list(range(255, 12_800, 256)) and points["last"] == values[-1]
-    np.testing.assert_allclose(np.array(points["values"], float), values.reshape(-1, 256).mean(1), rtol=1e-5)
+    assert (points["gaps"], points["first_gap"]) == ({1: 256, 2: 1, 46: 1}, 256)
+    means = np.ma.masked_invalid(values.reshape(-1, 256)).mean(1).filled(np.nan)
+    np.testing.assert_allclose(np.array(points["values"], float), means, rtol=1e-5)
+
+
+def drawn(command, run):
+    data = Page(command("report", run.path)).data
+    curves = {chart["name"]: chart["curves"][0] for chart in data["charts"]}
+    points = {name: dict(zip(each["steps"], each["values"], strict=True)) for name, each in curves.items()}
+    return points, data["runs"][0]["restarts"]
+
+
+@given(st.lists(st.tuples(st.integers(2, 30), st.floats(0, 0.99)), min_size=1, max_size=5), st.integers(1, 9))
+def test_steps_that_a_script_has_discarded_count_nowhere(attempts, validate_every):
+    """Each attempt takes some steps, and the next goes back over some of the steps so far."""
+    lines, kept, start = [], [], 1
+    for attempt, (length, share_kept) in enumerate(attempts):
+        kept = [line for line in kept if line["step"] < start]
+        for step in range(start, start + length):
+            names = ["loss"] + ["val_loss"] * (step % validate_every == 0)
+            new = [{"step": step, name: attempt + step / 1000} for name in names]
+            lines, kept = lines + new, kept + new
+        start = max(1, int(share_kept * step))
+    with tempfile.TemporaryDirectory() as folder:
+        run = scripted(Path(folder), lines)
+        found = [{"step": step, **values} for step, values in kept_metrics(run, survey_metrics(run))]
+    assert found[::-1] == kept
+
+
+def test_a_restart_is_marked_and_what_it_discarded_is_neither_drawn_nor_the_best(run, command):
+    lost = [*curve("loss", [3, 2, 0.001]), {"step": 30, "val_loss": 0.001}]
+    run = scripted(run, [{"step": 10, "val_loss": 4}, *lost, *curve("loss", [1], start=10)])
+    assert drawn(command, run) == ({"loss": {10: 3, 20: 1}, "val_loss": {10: 4}}, [20])
+    for name, best in (("loss", 1), ("val_loss", 4)):
+        assert json.loads(command("compare", run.path, "--json", "--by", name))[0]["best"] == best
+
+
+def test_names_that_count_their_own_steps_discard_nothing_of_each_other(run, command):
+    def epoch(number, value):
+        return [{"step": 100 * number, "loss": value}, {"step": number, "val_loss": value}]
+
+    run = scripted(run, [*epoch(1, 5), *epoch(2, 9), *epoch(3, 9), *epoch(2, 4), *epoch(3, 3)])
+    assert drawn(command, run)[0] == {"loss": {100: 5, 200: 4, 300: 3}, "val_loss": {1: 5, 2: 4, 3: 3}}

@@ -6,7 +6,7 @@ from launcher.config.schema import Config
 from launcher.config.validation import parse
 from launcher.runs.directory import Run, write_config
 from launcher.runs.events import record_event
-from launcher.runs.protocol import Ended, Started, Submitted
+from launcher.runs.protocol import Ended, Failure, Started, Submitted
 
 HOSTILE = [
     "<script>window.hacked=1<\\script>",
@@ -21,6 +21,20 @@ def finished(path, lines, hours=1.0, **config):
     """`lines` are those of metrics.jsonl."""
     run = Run.create(path, parse(Config, config if "command" in config else {"job": "my:Job", **config}))
     add_attempt(run, 1, 0, lines, hours)
+    return run
+
+
+def scripted(path, lines, results=None, error=None, **options):
+    """The run of a script without a Session, which has written `lines` itself."""
+    words = ["train", *(f"--{name}={value}" for name, value in options.items())]
+    run = Run.create(path, parse(Config, {"command": {"words": words, "folder": "/"}}))
+    run.metrics.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    if results is not None:
+        run.results.write_text(json.dumps(results))
+    record_event(run.submission_file(1), Submitted(time=0, backend="local"))
+    record_event(run.attempt_file(1), Started(time=0, submission=1, ranks=1, is_command=True))
+    end = {"action": "fail", "reason": "crashed", "failure": Failure("crashed", error)} if error else {}
+    record_event(run.attempt_file(1), Ended(**{"action": "finish", "reason": "completed", "end_time": 60} | end))
     return run
 
 
