@@ -100,7 +100,7 @@ class SeedGroup:
 
     @property
     def values(self) -> list[float]:
-        return [row.value for row in self.rows if row.value is not None]
+        return [row.value for row in self.rows if row.value is not None and not row.has_diverged]
 
     @property
     def mean(self) -> float | None:
@@ -131,7 +131,7 @@ class Comparison:
             changes = [change for change in row.changes if shapes_results(change.key)]
             alike = repr(([row.settings[key] for key in self.group_keys], changes))
             groups.setdefault(alike, SeedGroup([])).rows.append(row)
-        return sorted(groups.values(), key=lambda group: _place(self.goal, group.mean, group.rows))
+        return sorted(groups.values(), key=lambda group: self.goal.badness(group.mean) if self.goal else 0)
 
 
 def compare(runs: Sequence[Run], by: str | None = None, mode: Mode | None = None) -> Comparison:
@@ -154,12 +154,12 @@ def compare(runs: Sequence[Run], by: str | None = None, mode: Mode | None = None
         if goal:
             row.best, row.last = best_and_last(row.status.run, goal, survey=row.survey)
         row.diverged_step = diverged_step(row.status.run, goal, row.latest, row.survey)
-    return Comparison(goal, keys, sorted(rows, key=lambda row: _place(goal, row.value, [row])))
+    return Comparison(goal, keys, sorted(rows, key=lambda row: _place(row, goal)))
 
 
-def _place(goal: Goal | None, value: float | None, rows: list[Row]) -> tuple[bool, bool, float]:
+def _place(row: Row, goal: Goal | None) -> tuple[bool, bool, float]:
     """The healthy by their value, then those that have diverged, then those with no value."""
-    return value is None, any(row.has_diverged for row in rows), goal.badness(value) if goal else 0
+    return row.value is None, row.has_diverged, goal.badness(row.value) if goal else 0
 
 
 def best_checkpoint(name: str | Path) -> Path:

@@ -27,11 +27,11 @@ def test_runs_come_best_first_with_what_differs_and_what_they_cost(tmp_path, com
     finished(tmp_path / "runs/a", curve("val/a/fit", [1, 3, 3, 2]), **with_rate(0.1), **best)
     finished(tmp_path / "runs/b", curve("val/a/fit", [None, None]), **with_rate(9.0), **best)
     more = {"train": {"order": "fixed"}, "resources": {"nodes": 2, "gpus": 4}}
-    finished(tmp_path / "runs/c", curve("val/a/fit", [4, None, 1]), hours=2, **with_rate(0.1), **best, **more)
+    finished(tmp_path / "runs/c", curve("val/a/fit", [4, None, 2]), hours=2, **with_rate(0.1), **best, **more)
     c, a, b = records = compare("a", "b", "c", "runs/a")
     assert names(records) == ["c", "a", "b"]
     assert [(each["best"], each["best_step"], each["last"]) for each in records] == [
-        (4, 10, 1),
+        (4, 10, 2),
         (3, 20, 2),
         (None,) * 3,
     ]
@@ -42,10 +42,10 @@ def test_runs_come_best_first_with_what_differs_and_what_they_cost(tmp_path, com
         "resources.gpus": None,
     }
     assert (c["seconds"], c["gpu_hours"], a["gpu_hours"], a["rank_hours"], b["state"]) == (7200, 16, 0, 1, "completed")
-    assert names(compare("b", "a", "c", "--min")) == ["a", "c", "b"]
+    assert names(compare("runs", "--min")) == ["a", "c", "b"]
     lines = command("compare", "runs").splitlines()
     assert lines[0] == "By val/a/fit, highest first."
-    assert lines[3].split()[-7:] == ["4", "10", "1", "completed", "2h", "00m", "16.00"]
+    assert lines[3].split()[-7:] == ["4", "10", "2", "completed", "2h", "00m", "16.00"]
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,7 @@ def test_seeds_are_grouped_unless_a_run_was_steered(tmp_path, command, compare):
     for name, lr, seed, loss in [("a0", 0.1, 0, 1), ("a1", 0.1, 1, 5), ("a2", 0.1, 2, None), ("b0", 0.2, 0, 2)]:
         site = {"time": "01:00:00"} if seed else {}
         finished(tmp_path / "runs" / name, curve("loss", [loss]), train={"seed": seed}, slurm=site, **with_rate(lr))
+    finished(tmp_path / "runs/b1", curve("loss", [0, None]), train={"seed": 1}, **with_rate(0.2))
     steered = finished(tmp_path / "runs/c3", curve("loss", [9]), train={"seed": 3}, **with_rate(0.5))
     resumed(steered, curve("loss", [8], start=10), **with_rate(0.1))
     b, a, c = compare("runs", "--seeds")
