@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import IO, Any
 
 import msgspec
@@ -18,6 +19,7 @@ from launcher.runs.history import read_history
 Values = dict[str, float | None]  # by name; None for one that is not finite
 
 BLOCK_BYTES = 2**18
+_LARGEST = sys.float_info.max
 
 
 def read_metrics(run: Run, name: str | None = None) -> Iterator[Record]:
@@ -50,7 +52,7 @@ def survey_metrics(run: Run) -> Survey:
                 else:
                     survey.has_one_count = False
             before = step if numbers else before
-            last_steps |= dict.fromkeys(numbers, step)
+            last_steps.update((name, step) for name in numbers)
             survey.latest |= numbers
     return survey
 
@@ -66,14 +68,17 @@ def kept_metrics(run: Run, survey: Survey | None, name: str | None = None) -> It
     with _open(run) as file:
         for record in _records((line for _, line in _lines_backwards(file)), None if goes_back else name):
             step = record["step"]
-            if goes_back and step > lowest:
+            values = _numbers(record if goes_back or name is None else {name: record[name]}, survey is not None)
+            if not values or (goes_back and step > lowest):
                 continue
-            numbers = _numbers(record if goes_back or name is None else {name: record[name]}, survey is not None)
-            kept = {each: value for each, value in numbers.items() if step < lowest_of.get(each, math.inf)}
-            lowest = step if numbers else lowest
-            lowest_of |= dict.fromkeys(kept, step)
-            if name in kept if name else kept:
-                yield step, kept
+            if step < lowest:
+                lowest = step
+            else:
+                values = {each: value for each, value in values.items() if step < lowest_of.get(each, math.inf)}
+            for each in values:
+                lowest_of[each] = step
+            if name in values if name else values:
+                yield step, values
 
 
 def read_metrics_from(run: Run, first_step: int) -> Iterator[Record]:
@@ -128,7 +133,7 @@ def drop_steps_from(run: Run, first_step: int) -> tuple[Record, Values]:
 
 def finite(value: Any) -> float | None:
     """The value if it is a finite number, or else None. A command that writes the file may put anything there."""
-    return value if type(value) in (int, float) and abs(value) <= sys.float_info.max else None
+    return value if type(value) in (int, float) and -_LARGEST <= value <= _LARGEST else None
 
 
 def _open(run: Run) -> IO[bytes]:
@@ -148,10 +153,11 @@ def _records(lines: Iterable[bytes], name: str | None) -> Iterator[Record]:
 
 def _numbers(record: Record, by_script: bool) -> Values:
     """launcher writes null for a value that is not finite. A script writes NaN, and null where it has no value."""
+    kinds = (float, int) if by_script else (float, int, NoneType)
     return {
-        name: finite(value)
+        name: value if value is not None and -_LARGEST <= value <= _LARGEST else None
         for name, value in record.items()
-        if name != "step" and (type(value) in (float, int) or (value is None and not by_script))
+        if type(value) in kinds and name != "step"
     }
 
 
