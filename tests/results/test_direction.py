@@ -1,5 +1,7 @@
 """One rule says whether a result is best when lowest or when highest."""
 
+import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
 from launcher.config.validation import parse
+from tests.support.results import scripted
 
 NAMES = {
     "min": "val_loss val/unseen/loss Loss/val eval_loss val_loss_epoch val_loss/dataloader_idx_1 dice_loss reward_loss"
@@ -82,3 +85,22 @@ def test_a_stored_run_keeps_the_directions_that_it_had(name):
     assert modes(stored) == ["min"] * 3
     assert resumed(stored) == stored
     assert modes(resumed(stored, "optimizers.default.lr=0.5", f"checkpoint.best={name}")) == ["min"] * 3
+
+
+@pytest.mark.slow
+def test_a_script_keeps_the_weights_of_its_highest_accuracy(tmp_path, cli):
+    (tmp_path / "train.py").write_text(
+        "import torch, launcher\n"
+        "session = launcher.Session(model=torch.nn.Linear(1, 1))\n"
+        "for step in session.steps(5):\n"
+        "    session.log(val_accuracy=[0.2, 0.4, 0.8, 0.6, 0.5][step])\n"
+    )
+    cli("run", "--local", "--run-dir=out", "checkpoint.best=val_accuracy", "--", sys.executable, "train.py")
+    assert (tmp_path / "out/checkpoints/best.pt").resolve(strict=True).name == "step-000000003.pt"
+
+
+def test_final_results_are_ranked_in_their_direction(tmp_path, command):
+    for value in (0.1, 0.9):
+        scripted(tmp_path / f"runs/{value}", [], results={"val_spearman": value, "test": {"wer": value}})
+    for name, best in (("val_spearman", 0.9), ("test.wer", 0.1)):
+        assert json.loads(command("compare", "runs", "--json", "--by", name))[0]["best"] == best
