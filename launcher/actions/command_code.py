@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.actions.shell_text import ShellReader
 from launcher.config.interpreter import search_path
 from launcher.config.placeholders import BUILT_IN, fill, names_in
 from launcher.config.schema import Command, Config
 from launcher.config.words import is_python, module_of, program_index, script_index
 from launcher.errors import UserError, suggestion
-from launcher.runs import importable, redirect
-from launcher.runs.sources import Sources, is_apart
+from launcher.runs import importable
+from launcher.runs.sources import Sources, is_apart, project_of
 
 
 def check_command(config: Config, has_copy: bool = False) -> Iterator[str]:
@@ -45,36 +46,28 @@ def check_command(config: Config, has_copy: bool = False) -> Iterator[str]:
         yield from _check_script(words[index or 0], folder, may_be_elsewhere=in_container or has_own_python)
     elif (module := module_of(words)) and not (differs_there or has_own_python) and program_index(words) == 0:
         _check_module(module, _python_of(words, folder), folder)
-    for word in words[1:]:
-        name = word.rpartition("=")[2]
-        is_config = name.endswith((".yaml", ".yml", ".toml", ".gin")) and not name.startswith((os.sep, ".."))
-        if is_config and os.path.isfile(folder / name):
-            yield f"{name} is read anew at each start. For the run's own copy, write {{code}}/{name}."
 
 
 def command_sources(configs: Sequence[Config]) -> Sources:
-    """The folder that the command runs in, its script's, and the editable packages that they name."""
+    """The project that the command runs in, its script's folder, and the editable packages that they name."""
     commands = list(dict.fromkeys(tuple(_words_and_folder(config)[0]) for config in configs))
     folder = _command(configs[0]).folder.resolve()
-    scripts = list(dict.fromkeys(filter(None, (_own_script(words, folder) for words in commands))))
-    sources = Sources()
-    if scripts and not any(script.is_relative_to(folder) for script in scripts):
-        sources.add_if_small(folder, ".")
-    else:
-        sources.add(folder, ".")
-    for script in scripts:
-        place = sources.place_for(script.parent)
-        sources.add(script.parent, place)
-        sources.add(script, f"{place}/{script.name}")
-        if re.search(rb"PYTHONPATH=(?!.*\$\{?PYTHONPATH)", script.read_bytes()) and script.suffix != ".py":
-            sources.remarks.append(f"{script.name} replaces PYTHONPATH, so edits reach the run. Keep $PYTHONPATH in it")
-    for file in {file for config in configs for file in config.named_files()} - set(sources.files.values()):
-        sources.add(file, file.name)
+    scripts = [_own_script(words, folder) for words in commands]
+    sources = Sources(folder=folder)
+    sources.has_links = any("code" in names_in(word) for config in configs for word in _command(config).words)
+    sources.add(project_of(folder), ".")
+    for script in dict.fromkeys(filter(None, scripts)):
+        if script not in sources.files.values() and (place := sources.place_for(script.parent)) != ".":
+            sources.add(script.parent, place)
+        sources.files.setdefault(sources.place_for(script), script)
+    for file in {file for config in configs for file in config.named_files()}:
+        if sources.files.get(sources.place_for(file)) != file or sources.place_for(file).startswith(".elsewhere"):
+            sources.add(file, file.name)
     text = " ".join(word for words in commands for word in words)
-    if re.search(r"PYTHONPATH=(?!.*\$\{?PYTHONPATH)", text):
-        sources.remarks.append("the command replaces PYTHONPATH, so edits may reach the run. Export it beforehand")
-    sources.add_mentioned(_ask(_python_of(commands[0], folder), folder).get("editable", {}), text)
-    sources.files[f"{redirect.SITE}/sitecustomize.py"] = Path(redirect.__file__)
+    texts = [script.read_text(errors="replace") for script in set(scripts) if script and script.suffix != ".py"]
+    sources.add_named(_ask(_python_of(commands[0], folder), folder).get("editable", {}), text, "\n".join(texts))
+    for words, script in zip(commands, scripts, strict=True):
+        ShellReader(sources, folder).read_command(words, script)
     return sources
 
 

@@ -11,9 +11,10 @@ from launcher.config.interpreter import can_be_imported_from, children_importing
 from launcher.config.schema import Config
 from launcher.errors import UserError
 from launcher.job.trainer import Trainer
+from launcher.runs import workspace
 from launcher.runs.adoption import adopt_checkpoint
 from launcher.runs.changes import inherit_settings
-from launcher.runs.directory import SWEEP_FILE, Run, write_config
+from launcher.runs.directory import LAUNCHER_COPY, SWEEP_FILE, Run, write_config
 from launcher.runs.events import record_event
 from launcher.runs.files import write_json
 from launcher.runs.metrics import drop_steps_from
@@ -77,9 +78,11 @@ def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | 
                 continue
             if not wait_here(run, numbers[run]):
                 continue
+            if command := planned.config.command:
+                workspace.prepare(run, command.folder)
             with display(run), children_importing(copy):
                 ranks = LocalRanks(run, planned.config)
-                supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config), ranks)
+                supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config, run), ranks)
                 supervisor()
             if not plan.is_sweep and not supervisor.has_its_run():
                 raise UserError(f"{run.path} was deleted or replaced while it ran, so its ranks were ended.")
@@ -95,13 +98,13 @@ def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | 
 
 
 def _place_for_launcher(plan: Plan) -> Path | None:
-    return plan.home / f".lib-{uuid.uuid4().hex[:8]}" if can_be_imported_from(plan.home) else None
+    return plan.home / f"{LAUNCHER_COPY}{uuid.uuid4().hex[:8]}" if can_be_imported_from(plan.home) else None
 
 
 def _carry_launcher(plan: Plan, copy: Path | None, undo: ExitStack) -> None:
     """Gives the submission a copy of its own, so that no upgrade reaches it."""
-    if not (plan.folder / SWEEP_FILE).exists():  # other runs of a sweep may still use an earlier one
-        for earlier in plan.home.glob(".lib-*"):
+    if not plan.is_sweep:  # other runs of a sweep may still use an earlier one
+        for earlier in plan.home.glob(f"{LAUNCHER_COPY}*"):
             shutil.rmtree(earlier, ignore_errors=True)
     if copy:
         undo.callback(shutil.rmtree, copy, ignore_errors=True)
@@ -154,8 +157,13 @@ def _claim_all(plan: Plan, backend: str, undo: ExitStack) -> dict[Run, int]:
         write_config(changes := run.submission_file(number, "config.json"), planned.config)
         undo.callback(changes.unlink)
         if plan.code is not None:
-            undo.callback(shutil.rmtree, target := run.code_of(number), ignore_errors=True)
-            snapshot = _copy_code(plan.code, snapshot, target)
+            earlier, target = run.code(), run.code_of(number)
+            undo.callback(shutil.rmtree, target, ignore_errors=True)
+            if workspace.runs_inside_its_copy(run):
+                take_snapshot(plan.code, target)
+                workspace.keep_what_was_written(earlier, target)
+            else:
+                snapshot = _copy_code(plan.code, snapshot, target)
     return numbers
 
 
@@ -164,7 +172,7 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
         folder.mkdir(exist_ok=True)
         undo.callback(_remove_if_empty, folder)
     try:
-        (plan.runs[0].run.events).mkdir(parents=True)  # of two commands with the same folder, one gets past this
+        (plan.runs[0].run.logs).mkdir(parents=True)  # of two commands with the same folder, one gets past this
     except FileExistsError:
         raise UserError(f"Another command has just made {plan.folder}. Choose another --run-dir.") from None
     undo.callback(_empty, plan.folder)
@@ -175,14 +183,17 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
             snapshot = _copy_code(plan.code, snapshot, run.code())
         elif planned.parent:
             share_snapshot(planned.parent.code(), run.code())
+        if planned.has_own_folder:
+            workspace.give_own_folder(run, planned.left_out)
         if planned.checkpoint:
+            run.make_session_files()
             adopt_checkpoint(run, planned.checkpoint, planned.checkpoint_step, with_best=planned.trains)
         if planned.earlier_metrics and planned.earlier_metrics.exists():
             shutil.copyfile(planned.earlier_metrics, run.metrics)
             drop_steps_from(run, planned.checkpoint_step + 1)
         if planned.wait:
             write_wait(run, planned.wait)
-        if planned.parent and planned.trains:
+        if planned.parent and planned.checkpoint and planned.trains:
             inherit_settings(run, planned.parent, planned.checkpoint_step)
     if plan.is_sweep:
         write_json(plan.folder / SWEEP_FILE, {"format": 1, "runs": [planned.run.name for planned in plan.runs]})

@@ -24,7 +24,7 @@ from launcher.config.secrets import keys_with_secrets
 from launcher.config.section import dotted
 from launcher.config.validation import absolute
 from launcher.errors import UserError
-from launcher.runs.directory import Run, is_run
+from launcher.runs.directory import HOME, Run, is_run
 from launcher.runs.finding import RUNS, find_runs, locate
 from launcher.runs.sources import Sources, job_sources
 from launcher.runs.waits import Wait
@@ -50,6 +50,8 @@ class PlannedRun:
     scaling: str | None = None
     trains: bool = True  # an evaluation does not
     wait: Wait | None = None
+    has_own_folder: bool = False  # for a new run of a command
+    left_out: Sequence[str] = ()  # of that folder
 
     @property
     def total_steps(self) -> int | None:
@@ -79,7 +81,10 @@ class Plan:
     @property
     def home(self) -> Path:
         """The folder for what its runs share: the batch script, and the copy of launcher."""
-        return self.folder if self.is_sweep else self.runs[0].run.home
+        first = self.runs[0]
+        if self.is_sweep:
+            return self.folder
+        return self.folder / HOME if first.config.command and first.status is None else first.run.home
 
     @property
     def is_local(self) -> bool:
@@ -87,7 +92,7 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        found = [*self.doubts, *(f"{remark}." for remark in (self.code.remarks if self.code else []))]
+        found = [*self.doubts]
         found += [] if self.is_local else warnings_about_request(self.runs[0].config)
         for key in keys_with_secrets(self.runs[0].config):
             found.append(f"{dotted(key)} seems to hold a key or token, which the run directory will store.")
@@ -148,7 +153,7 @@ def run_paths(folder: Path, variants: Sequence[Sequence[Override]]) -> list[Path
     if not variants[0]:
         return [folder]
     digits = len(str(len(variants) - 1))
-    labels = ("_".join(f"{each.key.rpartition('.')[2]}={each.text}" for each in variant) for variant in variants)
+    labels = ("_".join(f"{each.key.rpartition('.')[2]}_{each.text}" for each in variant) for variant in variants)
     return [folder / f"{index:0{digits}}-{_plain(label)}" for index, label in enumerate(labels)]
 
 
@@ -185,7 +190,8 @@ def _name_of(config: str | Path | Mapping[str, Any]) -> str:
 
 
 def _plain(text: str) -> str:
-    return re.sub(r"[^\w.=+-]+", "-", text).strip("-.")[:80]
+    """What is safe in a word of the shell, argparse and Hydra."""
+    return re.sub(r"[^\w.+-]+", "-", text, flags=re.ASCII).strip("-.")[:80]
 
 
 def new_folder(given: str | Path | None, home: Path, name: str) -> Path:

@@ -21,9 +21,10 @@ from launcher.config.schema import Config, Notify
 from launcher.config.section import dotted, leaves
 from launcher.config.stored import read_stored
 from launcher.errors import UserError, suggestion
-from launcher.runs.directory import SWEEP_FILE, Run, is_run
+from launcher.runs.directory import Run, is_run, is_sweep
 from launcher.runs.finding import RUNS, find_run, find_runs, locate
 from launcher.runs.waits import LateEvaluation, Wait, read_wait
+from launcher.runs.workspace import runs_inside_its_copy
 from launcher.slurm.status import statuses
 from launcher.supervisor.claims import refuse_if_live
 
@@ -31,10 +32,9 @@ from launcher.supervisor.claims import refuse_if_live
 def plan_resume(name: str | Path, overrides: Overrides, flags: Flags, new_code: bool = False) -> Plan:
     """For a sweep, the runs that are neither live nor done. A plan without runs means that nothing is left to do."""
     plan = Plan(locate(name), [])
-    is_sweep = (plan.folder / SWEEP_FILE).exists()
     changes, requests = parse_overrides(overrides), []
     for status in statuses(find_runs(name)):
-        if is_sweep and status.is_live:
+        if is_sweep(plan.folder) and status.is_live:
             plan.notes.append(f"{status.run.name} is still {status.state}.")
             continue
         refuse_if_live(status)
@@ -77,6 +77,7 @@ def plan_branch(
         checkpoint_step=step,
         parent=parent,
         earlier_metrics=parent.metrics,
+        has_own_folder=parent.folder_link.is_symlink(),
     )
     plan = Plan(folder, [planned])
     _apply_changes(plan, [_resume_request(parent, old, parse_overrides(overrides), flags, new_code)], new_code)
@@ -105,7 +106,7 @@ def plan_eval(
         from launcher.job.weights.files import read_checkpoint  # imports torch
 
         checkpoint, state = read_checkpoint(best_checkpoint(name) if best else name, with_weights=False)
-        parent = Run(checkpoint.parents[1]) if (checkpoint.parents[1] / "config.json").is_file() else None
+        parent = Run(checkpoint.parents[1]) if Run(checkpoint.parents[1]).exists() else None
         old, step = parent.config() if parent else read_stored(state["config"], checkpoint), state["step"]
     changes = [*parse_overrides(overrides), *parse_overrides({"validation.only": True})]
     unwatched = old.model_copy(update={"loggers": [], "notify": Notify()})
@@ -205,6 +206,8 @@ def _change_commands(plan: Plan, configs: list[Config], new_code: bool) -> None:
         planned.config = config
     if new_code:
         plan.code = command_sources(configs)
+        if runs_inside_its_copy(plan.runs[0].run):
+            plan.code.has_links, plan.code.folder = True, None
 
 
 def _change(planned: PlannedRun, new: Config, reply: PreflightReply | None) -> None:

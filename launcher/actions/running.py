@@ -40,6 +40,8 @@ def plan_run(
     check_loggers(drafts)
     configs = [each.config for each in drafts]
     runs = [PlannedRun(Run(path), config) for path, config in zip(run_paths(folder, variants), configs, strict=True)]
+    for planned in runs:
+        planned.has_own_folder = bool(sweep)
     doubts = dict.fromkeys(doubt for config in configs for doubt in check_command(config))
     plan = Plan(folder, runs, command_sources(configs), doubts=list(doubts))
     plan.wait_for(wait_of(after))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 SHELLS = ("bash", "sh", "dash", "zsh")
 
-_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
 _OPTIONS_WITH_A_VALUE = ("-W", "-X", "-o", "--check-hash-based-pycs")
 
@@ -27,8 +27,8 @@ def script_index(words: Sequence[str]) -> int | None:
     """The word that names the file which the command runs. None for `python -m`, `bash -c` or an unknown program."""
     first = program_index(words)
     name = os.path.basename(words[first])
-    if name in _LAUNCHERS or module_of(words) in _LAUNCHER_MODULES:
-        start = first + 1 if name in _LAUNCHERS else _first_argument(words) + 2
+    if name in LAUNCHERS or module_of(words) in _LAUNCHER_MODULES:
+        start = first + 1 if name in LAUNCHERS else _first_argument(words) + 2
         for index in range(start, len(words)):
             if words[index] in ("-m", "--module"):
                 return None
@@ -47,6 +47,16 @@ def module_of(words: Sequence[str]) -> str | None:
     if is_python(words[program_index(words)]) and index + 1 < len(words) and words[index].endswith("m"):
         return words[index + 1] if words[index].startswith("-") else None
     return None
+
+
+def first_line_of(path: str | os.PathLike[str]) -> list[str]:
+    """The words after a file's `#!`, if it has them."""
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(512)
+    except OSError:
+        return []
+    return [word for word in os.fsdecode(line[2:]).split() if word != "-S"] if line.startswith(b"#!") else []
 
 
 def _first_argument(words: Sequence[str]) -> int:

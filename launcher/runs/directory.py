@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 FORMAT = 2  # the newest that can be read. Only a command's run needs it, so older launchers can open all others
 SWEEP_FILE = "sweep.json"
 HOME = ".launcher"
+LAUNCHER_COPY = ".lib-"  # how the name of a submission's copy of launcher begins
 COMPILE_CACHE = ".compile-cache"
 
 _CHECKPOINT = re.compile(r"step-(\d+)\.pt")
@@ -32,6 +33,8 @@ class Run:
     @classmethod
     def create(cls, path: Path, config: Config) -> Run:
         run = cls(path)
+        if config.command:
+            (path / HOME).mkdir(parents=True, exist_ok=True)
         run.make_folders()
         with publishing(run.home / "identity") as file:
             file.write(f"{uuid.uuid4().hex}\n".encode())
@@ -197,9 +200,14 @@ class Run:
         """Where a submission that brings new code keeps its snapshot."""
         return self.home / f"code-{submission:04}"
 
+    @property
+    def folder_link(self) -> Path:
+        """Leads to the working folder of a run that has one of its own."""
+        return self.home / "working-folder"
+
     def working_folder(self, submitted_from: Path) -> Path:
         """Where the run's command works: the folder that it was submitted from, unless it has one of its own."""
-        return own.resolve() if (own := self.home / "working-folder").is_symlink() else submitted_from
+        return self.folder_link.resolve() if self.folder_link.is_symlink() else submitted_from
 
     def config_file(self) -> Path:
         """The config of the latest submission."""
@@ -248,6 +256,10 @@ def is_run(path: Path | str) -> bool:
     if os.path.isfile(f"{path}/{HOME}/config.json"):
         return True
     return any(os.path.exists(f"{path}/{mark}") for mark in marks) and os.path.isfile(f"{path}/config.json")
+
+
+def is_sweep(path: Path) -> bool:
+    return (path / SWEEP_FILE).is_file() and not is_run(path)  # a script may write a file of that name
 
 
 def runs_under(folder: Path) -> list[Run]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.errors import UserError, suggestion
-from launcher.runs.directory import SWEEP_FILE, Run, is_run, read_versioned, runs_under
+from launcher.runs.directory import SWEEP_FILE, Run, is_run, is_sweep, read_versioned, runs_under
 
 RUNS = Path("runs")
 
@@ -13,7 +13,7 @@ RUNS = Path("runs")
 def locate(name: str | Path) -> Path:
     """The folder of a run or a sweep."""
     for path in (Path(os.path.expanduser(name)), RUNS / name):
-        if (path / "config.json").is_file() or (path / SWEEP_FILE).is_file():
+        if Run(path).exists() or (path / SWEEP_FILE).is_file():
             return path.resolve()
     known = [path.name for path in RUNS.glob("*")]
     hint = suggestion(Path(name).name, known) if known else "Give the path of a run directory."
@@ -23,7 +23,7 @@ def locate(name: str | Path) -> Path:
 def find_run(name: str | Path) -> Run:
     """The named run. A sweep is refused."""
     path = locate(name)
-    if (path / SWEEP_FILE).exists():
+    if is_sweep(path):
         raise UserError(f"{name} is a sweep. Name one of its runs, such as {find_runs(path)[0].path}.")
     return find_runs(path)[0]
 
@@ -31,9 +31,9 @@ def find_run(name: str | Path) -> Run:
 def find_runs(name: str | Path) -> list[Run]:
     """The named run, or all the runs of the named sweep."""
     path = locate(name)
-    if (path / SWEEP_FILE).exists():
+    if is_sweep(path):
         return [Run(path / member) for member in read_versioned(path / SWEEP_FILE)["runs"]]
-    read_versioned(path / "config.json")
+    read_versioned(Run(path).first_config)
     return [Run(path)]
 
 

@@ -1,30 +1,30 @@
-"""Makes Python import a run's copy of the code, wherever it would have found the original.
+"""Makes Python import from a copy of the code, wherever it would have found the original.
 
-A command's run holds this file as `sitecustomize.py`, on the PYTHONPATH, so it reaches every Python that the command
-starts. That may be an old one without launcher, so this file uses the standard library alone.
+The modules are then in the copy, by their `__file__` too. A command's Python loads this file, and may be an old one
+without launcher, so it uses the standard library alone.
 """
 
 from __future__ import annotations
 
 import json
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 ORIGINS = ".origins.json"
-SITE = ".site"
 SHIELD = "LAUNCHER_SHIELD"  # set if the command's first Python must outlive the scheduler's TERM
+FILES = "LAUNCHER_FILES"  # for a command's sitecustomize: where the run's copy and its working folder are
 
 
 class Redirect:
     """A finder for `sys.meta_path`."""
 
-    def __init__(self, code: str) -> None:
+    def __init__(self, code: str, origins: dict | None = None) -> None:
         self.code = os.path.realpath(code)
-        with open(os.path.join(code, ORIGINS), encoding="utf-8") as file:
-            origins = json.load(file)
+        if origins is None:
+            with open(os.path.join(code, ORIGINS), encoding="utf-8") as file:
+                origins = json.load(file)
         self.copies: dict[str, str] = origins["copies"]  # the place in the copy of each original file or folder
         self.editable: dict[str, str] = origins["editable"]  # folders of packages that are not on sys.path, by name
         self._real_folders: dict[str, str] = {}
@@ -60,52 +60,3 @@ class Redirect:
         if folder not in self._real_folders or not os.path.isabs(folder):
             self._real_folders[folder] = os.path.realpath(folder)
         return self._real_folders[folder]
-
-
-def _restart_from_copy(redirect: Redirect) -> None:
-    """Starts Python again on the copy of its script, so that `python train.py` in a shell script runs the copy."""
-    script = sys.argv[0]
-    copy = None if script in ("", "-", "-c", "-m") else redirect.copy_of(os.path.realpath(script))
-    if copy and copy != os.path.realpath(script):
-        with open("/proc/self/cmdline", "rb") as file:
-            words = file.read().split(b"\0")[:-1]
-        words[-len(sys.argv)] = os.fsencode(copy)
-        os.execv(sys.executable, words)
-
-
-def _outlive_term() -> None:
-    """Ignores TERM, which some sites send to every process of a job, so that the script gets its own signal."""
-
-    def do_nothing(number: int, frame: object) -> None:
-        pass
-
-    def hand_back() -> None:
-        if signal.getsignal(signal.SIGTERM) is do_nothing:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-
-    signal.signal(signal.SIGTERM, do_nothing)
-    os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}),
-        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM}),
-        after_in_child=hand_back,
-    )
-
-
-def _run_hidden_sitecustomize() -> None:
-    """Runs the sitecustomize that Python would have run without this one."""
-    others = [folder for folder in sys.path if os.path.basename(folder) != SITE]
-    spec = PathFinder.find_spec("sitecustomize", others)
-    if spec and spec.loader:
-        from importlib.util import module_from_spec
-
-        spec.loader.exec_module(module_from_spec(spec))
-
-
-if __name__ == "sitecustomize":
-    _redirect = Redirect(os.path.dirname(os.path.dirname(__file__)))
-    _restart_from_copy(_redirect)
-    _redirect.install()
-    if os.environ.pop(SHIELD, None):
-        _outlive_term()
-    _run_hidden_sitecustomize()

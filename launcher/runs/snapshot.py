@@ -1,34 +1,38 @@
 """A copy of the user's code, so that later edits do not reach a run that is already queued."""
 
+import functools
 import hashlib
-import json
 import os
 import platform
 import shutil
-import subprocess
+from collections.abc import Collection
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from launcher.runs import redirect
 from launcher.runs.files import Record, write_json
-from launcher.runs.sources import Sources
+from launcher.runs.redirect import ORIGINS
+from launcher.runs.sources import MODULES, Sources, git, tracked_files
+
+ENVIRONMENT = ".environment.json"
 
 
-def describe_environment(folder: Path) -> Record:
-    """The commit of the code in `folder`, and the versions of everything installed."""
-
-    def git(*words: str) -> str | None:
-        if not shutil.which("git"):
-            return None
-        done = subprocess.run(["git", "-C", folder, *words], capture_output=True, text=True, check=False)
-        return done.stdout.strip() if done.returncode == 0 else None
-
-    commit = git("rev-parse", "HEAD")
+def describe_environment(folder: Path, files: Collection[Path]) -> Record:
+    """The commit in `folder`, whether it holds these files as they are, and the versions of everything installed."""
+    commit, is_changed, untracked = git(folder, "rev-parse", "HEAD") or None, None, []
+    if commit:
+        top = Path(git(folder, "rev-parse", "--show-toplevel")).resolve()
+        names = {str(file.relative_to(top)) for file in map(Path.resolve, files) if file.is_relative_to(top)}
+        names -= tracked_files(top)
+        # What git ignores is mostly the output of other tools, but Python is never that.
+        ignored = git(top, "check-ignore", "-z", "--stdin", given="\0".join(names)).split("\0")
+        untracked = sorted(names - {name for name in ignored if not name.endswith(MODULES)})
+        is_changed = bool(untracked or git(top, "status", "--porcelain", "--untracked-files=no"))
     packages = {str(package.name): package.version for package in metadata.distributions()}
     return {
         "commit": commit,
-        "uncommitted_changes": bool(git("status", "--porcelain", "--untracked-files=no")) if commit else None,
+        "uncommitted_changes": is_changed,
+        "untracked": untracked,
         "python": platform.python_version(),
         "packages": dict(sorted(packages.items())),
     }
@@ -36,29 +40,42 @@ def describe_environment(folder: Path) -> Record:
 
 def take_snapshot(sources: Sources, folder: Path) -> None:
     folder.mkdir()
-    for name, path in sources.files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, folder / name)
-        if os.access(path, os.X_OK):
-            (folder / name).chmod(path.stat().st_mode & 0o777 | 0o700)
+    for place, path in sources.files.items():
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        _copy_no_more_readable(path, folder / place)
+    _may_pass.cache_clear()
     # So that `Path(__file__).parent / "data"` leads where it did. A link to the run's own home would make a circle.
-    for name, path in sources.links.items():
-        if not folder.is_relative_to(path.resolve()):
+    for place, path in sources.links() if sources.has_links else ():
+        if not (path.is_dir() and folder.is_relative_to(path.resolve())):
             with suppress(OSError):  # a copy is there, or the file system has no links
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).symlink_to(path)
-    origins = {"copies": sources.copies, "editable": sources.editable, "remarks": sources.remarks}
-    write_json(folder / redirect.ORIGINS, origins, durable=False)
-    home = next(iter(sources.files.values()), Path.cwd() / "_").parent
-    write_json(folder / ".environment.json", describe_environment(home), durable=False)
+                (folder / place).symlink_to(path)
+    origins: Record = {"copies": sources.copies, "editable": sources.editable}
+    if sources.folder:
+        origins |= {"folder": str(sources.folder), "files": list(sources.files)}
+        origins |= {"compared": sources.compared, "outputs": sources.outputs}
+    write_json(folder / ORIGINS, origins, durable=False)
+    home = sources.folder or next(iter(sources.files.values()), Path.cwd() / "_").parent
+    write_json(folder / ENVIRONMENT, describe_environment(home, sources.files.values()), durable=False)
 
 
-def remarks_on(code: Path) -> list[str]:
-    """The notes on code that a snapshot could not copy."""
-    try:
-        return json.loads((code / redirect.ORIGINS).read_bytes())["remarks"]
-    except FileNotFoundError:
-        return []
+def _copy_no_more_readable(source: Path, target: Path) -> None:
+    """The copy is closed to whoever cannot read the original, or cannot pass the folders above it."""
+    target.touch(0o600)
+    original, group, real = source.stat(), target.stat().st_gid, source.resolve()
+    shutil.copyfile(source, target)
+    os.utime(target, ns=(original.st_atime_ns, original.st_mtime_ns))  # by which an edit is told
+    others = original.st_mode & 0o5 if _may_pass(real.parent, None) else 0
+    members = original.st_mode >> 3 & 0o5 if original.st_gid == group and _may_pass(real.parent, group) else others
+    with suppress(PermissionError):  # a file system without modes
+        target.chmod(0o600 | (0o100 if os.access(source, os.X_OK) else 0) | members << 3 | others)
+
+
+@functools.cache
+def _may_pass(folder: Path, group: int | None) -> bool:
+    """Whether a member of that group, or anybody at all, can get into the folder."""
+    found = folder.stat()
+    is_open = bool(found.st_mode & (0o010 if found.st_gid == group else 0o001))
+    return is_open and (folder == folder.parent or _may_pass(folder.parent, group))
 
 
 class SameSnapshots:
@@ -70,7 +87,7 @@ class SameSnapshots:
 
     def first_like(self, code: Path) -> Path:
         try:
-            mark = (code / ".environment.json").stat()
+            mark = (code / ENVIRONMENT).stat()
         except FileNotFoundError:
             return code
         if (inode := (mark.st_dev, mark.st_ino)) not in self._by_inode:  # linked copies need not be read
@@ -91,10 +108,14 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
         os.link(Path(source).resolve(), target)
     except OSError:
-        shutil.copyfile(source, target)
+        _copy_no_more_readable(Path(source), Path(target))
 
 
 def share_snapshot(source: Path, target: Path) -> None:
     shutil.copytree(
         source, target, symlinks=True, copy_function=link_or_copy, ignore=shutil.ignore_patterns("__pycache__")
     )
+
+
+def remarks_on(code: Path) -> list[str]:
+    return []

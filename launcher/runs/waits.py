@@ -12,6 +12,7 @@ from launcher.runs.adoption import adopt_checkpoint
 from launcher.runs.directory import Run, read_versioned
 from launcher.runs.files import Record, write_json
 from launcher.runs.snapshot import share_snapshot
+from launcher.runs.workspace import inherit_writes
 
 
 class LateEvaluation(msgspec.Struct, frozen=True):
@@ -49,6 +50,8 @@ def end_wait(run: Run, wait: Wait, submission: int) -> None:
     """Takes what an evaluation has waited for, and removes the record. It is safe to call again after a kill."""
     if wait.evaluation:
         _take_what_to_evaluate(run, wait.evaluation, submission)
+    for awaited in wait.runs:
+        inherit_writes(run, awaited)
     run.wait_file.unlink()
 
 

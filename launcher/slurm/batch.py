@@ -12,6 +12,7 @@ from pathlib import Path
 
 from launcher.config.schema import Config
 from launcher.errors import UserError
+from launcher.runs import workspace
 from launcher.runs.directory import Run
 from launcher.runs.history import read_history
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE, Failure
@@ -89,6 +90,8 @@ def supervise(submitit_folder: str) -> int:
         return EXIT_FAILED
     try:
         config, remarks = after_setup(config)
+        if config.command:
+            workspace.prepare(run, config.command.folder)
     except UserError as error:
         OpenAttempt(run, submission, 0, allocation, True).close(failure=Failure("error", str(error)))
         return EXIT_FAILED
@@ -97,7 +100,7 @@ def supervise(submitit_folder: str) -> int:
     granted = config.on_nodes(allocation.node_count)
     ranks = SrunRanks(run, granted, config.resources.is_a_range)
     decision = Supervisor(
-        run, submission, program_of(granted, config.resources.is_a_range), ranks, allocation, remarks
+        run, submission, program_of(granted, run, config.resources.is_a_range), ranks, allocation, remarks
     )()
     if decision.action == "finish":
         shutil.rmtree(run.compile_cache, ignore_errors=True)

@@ -19,7 +19,7 @@ from launcher.config.durations import to_seconds
 from launcher.config.interpreter import search_path
 from launcher.config.schema import Resources, Slurm
 from launcher.errors import UserError
-from launcher.runs import protocol
+from launcher.runs import protocol, redirect
 from launcher.slurm import compile_cache
 from launcher.slurm.commands import SlurmError, call
 from launcher.slurm.setup_lines import watched
@@ -108,7 +108,7 @@ class Executor(EditingExecutor):
         keep = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"]
         keep += [f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in self._directives]
         kept = {name: os.environ[name] for name in keep if name in os.environ}
-        outer = [*protocol.RANK_VARIABLES, "TORCHELASTIC_RUN_ID"]
+        outer = [*protocol.RANK_VARIABLES, "TORCHELASTIC_RUN_ID", redirect.FILES]
         if "SLURM_JOB_ID" in os.environ:
             outer += ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"]
         if compile_cache.is_set_by_others():

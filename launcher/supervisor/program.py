@@ -10,6 +10,7 @@ import msgspec
 
 if TYPE_CHECKING:
     from launcher.config.schema import Config
+    from launcher.runs.directory import Run
 
 RESCUE_SECONDS = 300  # for the survivors of a fault to save
 
@@ -17,7 +18,7 @@ RESCUE_SECONDS = 300  # for the survivors of a fault to save
 class Script(msgspec.Struct, frozen=True):
     """The facts about a user's own command, which may know nothing of launcher."""
 
-    folder: str
+    folder: str  # where it works
     notice: str | None  # the name of the signal that asks it to save and leave
     per_node: bool
     nodes: int
@@ -49,7 +50,7 @@ class Program(msgspec.Struct, frozen=True):
         return msgspec.convert(json.loads(text), cls)
 
 
-def program_of(config: Config, was_a_range: bool = False) -> Program:
+def program_of(config: Config, run: Run, was_a_range: bool = False) -> Program:
     """The program that trains or evaluates a run."""
     command, resources = config.command, config.resources
     python = None if resources.local else config.slurm.python
@@ -57,9 +58,8 @@ def program_of(config: Config, was_a_range: bool = False) -> Program:
         return python_module("launcher.job", python=python)
     notice = None if command.signal == "none" else f"SIG{command.signal}"
     layout = command.per_node, resources.node_counts[0], resources.ranks_per_node
-    return Program(
-        tuple(command.words), Script(str(command.folder), notice, *layout, command.values, python, was_a_range)
-    )
+    folder = str(run.working_folder(command.folder))
+    return Program(tuple(command.words), Script(folder, notice, *layout, command.values, python, was_a_range))
 
 
 def through_shell(line: str) -> tuple[str, ...]:

@@ -1,0 +1,155 @@
+"""Stands between a command's Python and its files, for `as_submitted` and `links`.
+
+It wraps functions, since an audit hook would also run at each `id()`, and inside torch.compile. A command's Python
+loads this file, and may be an old one without launcher, so it uses the standard library alone.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import PathFinder, SourceFileLoader
+from typing import Any
+
+from . import links
+from .as_submitted import AsSubmitted, advice
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+
+
+class _Wrapper:
+    """Unlike a function, and like a built-in one, it does not become a method in a class."""
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._inner, self._around = getattr(owner, name), around
+        functools.update_wrapper(self, self._inner, updated=())
+        self.__module__, self._name = owner.__name__, name
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if self._inner in able:
+                able.add(self)
+        setattr(owner, name, self)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._around(self._inner, *args, **options)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+class FileHooks:
+    def __init__(self, submitted: AsSubmitted, run: str, has_own_folder: bool) -> None:
+        self.submitted, self.run, self.has_own_folder = submitted, run, has_own_folder
+
+    def install(self) -> None:
+        _Wrapper(builtins, "open", self._open)
+        io.open = builtins.open
+        _Wrapper(io, "open_code", self._read)
+        _Wrapper(os, "open", self._os_open)
+        _Wrapper(os, "stat", self._stat)
+        _Wrapper(os, "system", self._start)
+        for name in ("rename", "replace"):
+            _Wrapper(os, name, self._move)
+        for name in ("remove", "unlink", "rmdir"):
+            _Wrapper(os, name, self._remove)
+        if self.has_own_folder:
+            _Wrapper(os, "mkdir", self._make_folder)
+            _Wrapper(os.path, "realpath", self._realpath)
+        self._hook_imports()
+
+    def _hook_imports(self) -> None:
+        get_code, exec_module = SourceFileLoader.get_code, SourceFileLoader.exec_module
+
+        def code_as_submitted(loader: SourceFileLoader, name: str) -> Any:
+            if copy := self.submitted.copy_if_edited(loader.path):
+                return loader.source_to_code(loader.get_data(copy), loader.path)
+            return get_code(loader, name)
+
+        def exec_and_hook(loader: SourceFileLoader, module: Any) -> None:
+            exec_module(loader, module)
+            self._hook_library(module.__name__, module)
+
+        SourceFileLoader.get_code = code_as_submitted  # type: ignore[assignment, method-assign]
+        SourceFileLoader.exec_module = exec_and_hook  # type: ignore[assignment, method-assign]
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self.submitted)
+        for name, module in sys.modules.copy().items():
+            self._hook_library(name, module)
+
+    def _hook_library(self, name: str, module: Any) -> None:
+        if name == "shutil":
+            _Wrapper(module, "rmtree", self._remove)
+        elif name == "subprocess":
+            begin = module.Popen.__init__
+            module.Popen.__init__ = lambda process, args, *rest, **options: self._start(
+                functools.partial(begin, process), args, *rest, **options
+            )
+        elif name == "torch.serialization" and self.has_own_folder:  # these two open their files in compiled code
+            _Wrapper(module, "save", self._save)
+        elif name == "safetensors.torch" and self.has_own_folder:
+            _Wrapper(module, "save_file", self._save)
+
+    def _before_write(self, path: Any, keep_content: bool = False) -> None:
+        if isinstance(path, (str, bytes, os.PathLike)):
+            self.submitted.note_write(path)
+            links.make_own(os.path.abspath(os.fsdecode(path)), self.run, keep_content)
+
+    def _open(self, inner: Any, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        if set(mode) <= set("rbtU"):
+            return self._read(inner, file, mode, *args, **options)
+        self._before_write(file, keep_content="w" not in mode)
+        return inner(file, mode, *args, **options)
+
+    def _read(self, inner: Any, path: Any, *args: Any, **options: Any) -> Any:
+        return inner(self.submitted.copy_if_edited(path) or path, *args, **options)
+
+    def _os_open(self, inner: Any, path: Any, flags: int, *args: Any, **options: Any) -> Any:
+        if options.get("dir_fd") is None:
+            if not flags & _WRITING:
+                return self._read(inner, path, flags, *args, **options)
+            self._before_write(path, keep_content=not flags & os.O_TRUNC)
+        return inner(path, flags, *args, **options)
+
+    def _stat(self, inner: Any, path: Any, **options: Any) -> Any:
+        copy = None if options.get("dir_fd") is not None else self.submitted.copy_if_edited(path)
+        return inner(copy or path, **options)
+
+    def _move(self, inner: Any, src: Any, dst: Any, **options: Any) -> Any:
+        if not any(options.values()):
+            self._before_write(src, keep_content=True)
+            self._before_write(dst)
+        return inner(src, dst, **options)
+
+    def _remove(self, inner: Any, path: Any, *args: Any, **options: Any) -> Any:
+        if options.get("dir_fd") is None:
+            self.submitted.note_write(path)
+            whole = os.path.abspath(os.fsdecode(path))
+            links.make_own(whole if os.path.isdir(whole) else os.path.dirname(whole), self.run)
+        return inner(path, *args, **options)
+
+    def _make_folder(self, inner: Any, path: Any, *args: Any, **options: Any) -> Any:
+        """A script that makes a folder is about to write there, perhaps from compiled code."""
+        if options.get("dir_fd") is None:
+            links.make_own(os.path.abspath(os.fsdecode(path)), self.run, keep_content=True)
+        return inner(path, *args, **options)
+
+    def _save(self, inner: Any, *args: Any, **options: Any) -> Any:
+        self._before_write(args[1] if len(args) > 1 else options.get("f", options.get("filename")))
+        return inner(*args, **options)
+
+    def _realpath(self, inner: Any, path: Any, **options: Any) -> Any:
+        """It follows no link of launcher's, or a write to the result would leave the run's folder."""
+        real, whole = inner(path, **options), os.path.abspath(path)
+        return whole if links.first_link(os.fsdecode(whole), self.run) else real
+
+    def _start(self, inner: Any, command: Any, *args: Any, **options: Any) -> Any:
+        """Refuses to hand an edited file to a program other than Python, which would read it as it is now."""
+        parts = [command] if isinstance(command, (str, bytes, os.PathLike)) else (command := list(command))
+        words = [word.strip("\"';") for part in parts for word in os.fsdecode(part).split()]
+        if not any(os.path.basename(word).startswith(("python", "torchrun")) for word in words):
+            for path in (os.path.join(os.fsdecode(options.get("cwd") or ""), word) for word in words):
+                if self.submitted.has_changed(path):
+                    raise RuntimeError(advice(path))
+        return inner(command, *args, **options)
