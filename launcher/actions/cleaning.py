@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.errors import UserError
-from launcher.runs.directory import Run, runs_under
+from launcher.runs.adoption import checkpoints_named_in, readers_of
+from launcher.runs.directory import Run, is_sweep, runs_under
 from launcher.runs.finding import RUNS
+from launcher.runs.history import read_history
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.states import recorded_state
 from launcher.supervisor.status import Status
@@ -23,18 +25,25 @@ class Cleaning:
 
 
 def plan_cleaning(runs: Sequence[Run]) -> list[Cleaning]:
-    wanted = _weights_to_start_from(runs)
+    wanted = {path for other in _possible_readers(runs) for path in _paths_still_needed(other)}
     return [_plan(status, wanted) for status in statuses(runs)]
 
 
-def _weights_to_start_from(runs: Sequence[Run]) -> set[Path]:
-    """Those of `train.init_from`, for the runs beside these and under runs/ that have not saved yet."""
-    neighbours = [run for folder in {RUNS, *(run.path.parent for run in runs)} for run in runs_under(folder)]
-    named = []
-    for run in neighbours:
-        with suppress(UserError):  # a neighbour that cannot be read is not ours to judge
-            named += [] if run.checkpoint_steps() else [run.config_values().get("train", {}).get("init_from")]
-    return {Path(path).resolve() for path in named if path}
+def _possible_readers(runs: Sequence[Run]) -> set[Run]:
+    """The runs beside these and their sweeps, under runs/, and wherever one has said that it reads them."""
+    folders = {RUNS, *(run.path.parent for run in runs)}
+    folders |= {folder.parent for folder in folders if is_sweep(folder)}
+    return {run for folder in folders for run in runs_under(folder)} | {each for run in runs for each in readers_of(run)}
+
+
+def _paths_still_needed(run: Run) -> set[Path]:
+    with suppress(UserError):  # a neighbour that cannot be read is not ours to judge
+        if recorded_state(read_history(run)) != "completed":
+            config = run.config_values()
+            if run.checkpoint_steps():
+                config.pop("train", None)  # it has no more use for train.init_from
+            return checkpoints_named_in(config)
+    return set()
 
 
 def clean(cleaning: Cleaning) -> bool:

@@ -12,9 +12,9 @@ from launcher.config.schema import Config
 from launcher.errors import UserError
 from launcher.job.trainer import Trainer
 from launcher.runs import workspace
-from launcher.runs.adoption import adopt_checkpoint
+from launcher.runs.adoption import adopt_checkpoint, register_as_reader
 from launcher.runs.changes import inherit_settings
-from launcher.runs.directory import LAUNCHER_COPY, SWEEP_FILE, Run, write_config
+from launcher.runs.directory import LAUNCHER_COPY, SWEEP_FILE, Run, close_if_secret, write_config
 from launcher.runs.events import record_event
 from launcher.runs.files import write_json
 from launcher.runs.metrics import drop_steps_from
@@ -152,6 +152,8 @@ def _claim_all(plan: Plan, backend: str, undo: ExitStack) -> dict[Run, int]:
         run = planned.run
         numbers[run] = number = claim(planned.status or status_of(run), backend, total_steps=planned.total_steps)
         undo.callback(run.submission_file(number).unlink)
+        for folder in {plan.folder, run.path}:
+            close_if_secret(folder, planned.config)
         if planned.status is None:
             continue
         write_config(changes := run.submission_file(number, "config.json"), planned.config)
@@ -183,6 +185,7 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
             snapshot = _copy_code(plan.code, snapshot, run.code())
         elif planned.parent:
             share_snapshot(planned.parent.code(), run.code())
+        register_as_reader(run)
         if planned.has_own_folder:
             workspace.give_own_folder(run, planned.left_out)
         if planned.checkpoint:

@@ -9,7 +9,7 @@ from launcher.actions.drafts import Draft, draft_from_stored
 from launcher.config.interpreter import search_path
 from launcher.config.layers import Flags
 from launcher.config.overrides import Overrides, parse_overrides
-from launcher.config.secrets import keys_with_secrets, without_secrets
+from launcher.config.secrets import secrets_in, without_secrets
 from launcher.errors import UserError
 from launcher.runs.deliveries import logger_folders, read_delivery
 from launcher.runs.finding import find_runs
@@ -18,11 +18,13 @@ from launcher.supervisor.claims import refuse_if_live
 from launcher.supervisor.loggers import Loggers, logger_command
 
 
-def check_loggers(drafts: list[Draft], code: Path | None = None) -> None:
-    """And that a run with loggers or a notice would store no key or token."""
+def check_loggers(drafts: list[Draft], code: Path | None = None, is_new: bool = True) -> None:
+    """And that a new run with loggers or a notice would store no key or token."""
     objection = functools.cache(_objection)  # the runs of a sweep mostly share their loggers
     for tree, config in drafts:
-        for key in keys_with_secrets(config) if config.loggers or config.notify.command else ():
+        for key in secrets_in(config.model_dump(mode="json")) if config.loggers or config.notify.command else ():
+            if not is_new and key[0] not in ("loggers", "notify"):
+                continue  # the run has it already, and perhaps cannot change it
             raise tree.error(
                 key,
                 "this seems to hold a key, token or password, which would be stored in the run directory. "
@@ -48,7 +50,7 @@ def sync(name: str | Path, overrides: Overrides) -> list[tuple[str, str | None]]
         draft = draft_from_stored(run.config(), run.config_file(), changes, Flags())
         if not (entries := draft.config.loggers):
             raise UserError(f"{run.name} has no loggers. Name one, as in: launcher sync {name} 'loggers=[wandb]'")
-        check_loggers([draft], run.code())
+        check_loggers([draft], run.code(), is_new=False)
         Loggers(run, entries).close(attempts[-1].action if attempts else None, seconds=None)
         for folder in logger_folders(run, [entry.name for entry in entries]):
             outcomes.append((f"{run.name}: {folder.name}", read_delivery(folder).error))

@@ -20,7 +20,7 @@ from launcher.config.overrides import Override, Overrides, Sweep, parse_override
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.scaling import scaled
 from launcher.config.schema import Config
-from launcher.config.secrets import keys_with_secrets
+from launcher.config.secrets import secrets_in, without_secrets
 from launcher.config.section import dotted
 from launcher.config.validation import absolute
 from launcher.errors import UserError
@@ -94,8 +94,8 @@ class Plan:
     def warnings(self) -> list[str]:
         found = [*self.doubts]
         found += [] if self.is_local else warnings_about_request(self.runs[0].config)
-        for key in keys_with_secrets(self.runs[0].config):
-            found.append(f"{dotted(key)} seems to hold a key or token, which the run directory will store.")
+        for key in secrets_in(self.runs[0].config.model_dump(mode="json")):
+            found.append(f"{dotted(key)} seems to hold a key or token, so only you can open the run directory.")
         if self.is_local and self.runs[0].config.notify.mail:
             found.append("notify.mail is sent by SLURM, so a run on this machine sends none. Use notify.command.")
         if not can_be_imported_from(self.folder):
@@ -153,8 +153,13 @@ def run_paths(folder: Path, variants: Sequence[Sequence[Override]]) -> list[Path
     if not variants[0]:
         return [folder]
     digits = len(str(len(variants) - 1))
-    labels = ("_".join(f"{each.key.rpartition('.')[2]}_{each.text}" for each in variant) for variant in variants)
+    labels = ("_".join(map(_label, variant)) for variant in variants)
     return [folder / f"{index:0{digits}}-{_plain(label)}" for index, label in enumerate(labels)]
+
+
+def _label(override: Override) -> str:
+    name = override.key.rpartition(".")[2]
+    return f"{name}_{without_secrets(override.text, secrets_in({name: override.text}).get((name,), ()))}"
 
 
 def with_reply(config: Config, reply: PreflightReply) -> Config:

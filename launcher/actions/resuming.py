@@ -112,7 +112,7 @@ def plan_eval(
     unwatched = old.model_copy(update={"loggers": [], "notify": Notify()})
     tree, config = draft = draft_from_stored(unwatched, checkpoint or Path(name), changes, flags)
     request = PreflightRequest(tree, config, parent.code() if parent and not new_code else None, is_new=False)
-    check_loggers([draft], request.code)
+    check_loggers([draft], request.code, is_new=False)
     [reply] = run_preflight([request])
     home = parent.path / "evals" if parent and os.access(parent.path, os.W_OK) else RUNS
     folder = new_folder(run_dir, home, f"eval-step-{step}" if checkpoint else "eval-at-end")
@@ -177,7 +177,7 @@ def _resume_request(run: Run, old: Config, overrides: list[Override], flags: Fla
 def _apply_changes(plan: Plan, requests: list[PreflightRequest], new_code: bool) -> None:
     """Each planned run comes with its old config, and leaves with the new one."""
     if requests:
-        check_loggers([Draft(request.tree, request.config) for request in requests], requests[0].code)
+        check_loggers([Draft(request.tree, request.config) for request in requests], requests[0].code, is_new=False)
     if requests and requests[0].config.command:
         _change_commands(plan, [request.config for request in requests], new_code)
         return

@@ -61,6 +61,12 @@ def with_watch_implied(overrides: Sequence[Override], watch: str | None = None) 
     return [*parse_overrides({"command.watch": "output"} if asks else {}), *overrides]
 
 
+def text_of(override: Override) -> str:
+    """The value for a placeholder. A number stays as it was typed."""
+    value = override.layer.get(tuple(override.key.split(".")))
+    return value if isinstance(value, str) else override.text
+
+
 def _draft(
     words: Sequence[str], per_node: bool, shared: list[Override], variant: Sequence[Override], flags: Flags
 ) -> Draft:
@@ -71,8 +77,7 @@ def _draft(
         if each.key in (*BUILT_IN, "checkpoint"):
             raise UserError(f"--sweep {each.key}: launcher fills in {{{each.key}}} itself. Choose another name.")
         if each.key in named:
-            value = each.layer.get(tuple(each.key.split(".")))
-            values[each.key] = value if isinstance(value, str) else each.text  # a number stays as it was typed
+            values[each.key] = text_of(each)
         elif section not in Config.model_fields or section in JOB_SECTIONS:
             raise UserError(f"--sweep {each.key}: the command never uses it. Write {{{each.key}}} where it belongs.")
         if each.key not in named or section in _OWN_SECTIONS:

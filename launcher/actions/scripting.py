@@ -1,4 +1,4 @@
-"""`submit`, `create` and `resume` for scripts. Bad input raises `UserError`."""
+"""`submit`, `create` and `resume` for scripts. Bad input raises `UserError`, and a local run that fails `RuntimeError`."""
 
 import logging
 import signal
@@ -12,6 +12,8 @@ from launcher.actions.resuming import plan_resume
 from launcher.config.layers import Flags
 from launcher.config.overrides import Overrides
 from launcher.errors import UserError
+from launcher.slurm.status import statuses
+from launcher.supervisor.status import Status
 
 
 def submit(
@@ -54,6 +56,14 @@ def _start(plan: Plan) -> Path:
         for warning in plan.warnings:
             logging.getLogger(__name__).warning(warning)
         launching.submit_to_slurm(plan)
-    elif plan.runs and (number := launching.run_here(plan)) in (signal.SIGINT, signal.SIGTERM):
-        signal.raise_signal(number)  # the run is saved; the signal was meant for the script too
+    elif plan.runs:
+        if (number := launching.run_here(plan)) in (signal.SIGINT, signal.SIGTERM):
+            signal.raise_signal(number)  # the run is saved; the signal was meant for the script too
+        found = statuses([planned.run for planned in plan.runs])
+        if failures := [_why_it_failed(status) for status in found if status.state == "failed"]:
+            raise RuntimeError("\n".join(failures))
     return plan.folder
+
+
+def _why_it_failed(status: Status) -> str:
+    return f"{status.run.path} has failed: {status.failure.message if status.failure else status.detail}"

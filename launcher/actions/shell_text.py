@@ -8,7 +8,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from launcher.config.words import LAUNCHERS, SHELLS, first_line_of, is_python, program_index
-from launcher.runs.sources import CODE, MODULES, Sources, names_in
+from launcher.runs.as_submitted import CODE, MODULES
+from launcher.runs.sources import Sources, names_in
 
 _READ_NO_FILE = {"echo", "printf", "cd", "export", "local", "set", "test", "[", "[[", "mkdir", "dirname", "basename"}
 _BEFORE_A_PROGRAM = {"if", "then", "elif", "else", "do", "while", "until", "!", "{", "exec", "env", "time", "nohup"}

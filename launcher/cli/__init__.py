@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command(cls=start.RunCommand)(start.run)
 app.command()(start.submit)
 app.command()(start.resume)
+app.command()(start.rerun)
 app.command("eval")(start.evaluate)
 app.command()(inspect.status)
 app.command()(inspect.logs)

@@ -148,6 +148,28 @@ def resume(
     _start(plan, dry_run, follow)
 
 
+def rerun(
+    run: RunName,
+    overrides: Overrides = None,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
+    procs: Procs = None,
+    local: Local = False,
+    cluster: Cluster = None,
+    partition: Partition = None,
+    time: Time = None,
+    run_dir: RunDir = None,
+    dry_run: DryRun = False,
+    follow: Follow = False,
+) -> None:
+    """Start a new run from step 0, with another's code, config and resources."""
+    from launcher.actions.rerunning import plan_rerun
+    from launcher.config.layers import Flags
+
+    flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
+    _start(plan_rerun(run, overrides or (), flags, run_dir), dry_run, follow)
+
+
 def evaluate(
     run: Annotated[
         str, Argument(metavar="RUN|CHECKPOINT", help="A run, for its newest checkpoint, or a checkpoint file.")

@@ -12,6 +12,9 @@ from collections.abc import Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 
+MODULES = (".py", *EXTENSION_SUFFIXES)
+CODE = (*MODULES, ".sh", ".yaml", ".yml", ".toml")
+
 # As they are before the sitecustomize wraps them.
 _stat, _realpath, _open = os.stat, os.path.realpath, open
 
@@ -60,7 +63,7 @@ class AsSubmitted:
                 return None
         except OSError:
             pass
-        return None if os.access(self._mark(place), os.F_OK) else copy
+        return None if any(os.access(mark, os.F_OK) for mark in self._marks(place)) else copy
 
     def has_changed(self, path: str) -> bool:
         """By its content, for a file that cannot be served."""
@@ -73,18 +76,20 @@ class AsSubmitted:
             return True
 
     def note_write(self, path: object) -> None:
-        """From now on, and in every later attempt, that file or folder is the script's own."""
+        """From now on, that file or folder is the script's own. Only code is as submitted again at the next start."""
         if (top := self.place_of(path)) is None:
             return
         os.makedirs(self.marks, exist_ok=True)
         for place in self.files | self.folders if top in self.folders else [top]:
             if f"{place}/".startswith(f"{top}/"):
-                _open(self._mark(place), "a").close()
+                _open(self._marks(place)[place.endswith(CODE)], "a").close()
 
-    def _mark(self, place: str) -> str:
+    def _marks(self, place: str) -> tuple[str, str]:
+        """One that lasts, and one for this attempt."""
         from hashlib import sha256
 
-        return os.path.join(self.marks, sha256(os.fsencode(place)).hexdigest())
+        mark = os.path.join(self.marks, sha256(os.fsencode(place)).hexdigest())
+        return mark, f"{mark}.{os.environ.get('LAUNCHER_ATTEMPT')}"
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         """Finds a module whose original is gone, and an extension that was built anew, which Python does not read."""

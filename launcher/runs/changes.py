@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from launcher.runs.directory import Run, read_versioned
+from launcher.runs.directory import Run, read_shown, read_versioned
 from launcher.runs.files import Record, write_json
 from launcher.runs.history import History, read_history
 
@@ -53,7 +53,7 @@ def inherit_settings(branch: Run, parent: Run, step: int) -> None:
 
 
 def _stretches(run: Run, history: History) -> list[_Stretch]:
-    settings, stretches = training_settings(read_versioned(run.first_config)), []
+    settings, stretches = training_settings(read_shown(run.first_config)), []
     step: int | None = 0
     if run.inherited_settings.exists():
         inherited = read_versioned(run.inherited_settings)
@@ -63,7 +63,7 @@ def _stretches(run: Run, history: History) -> list[_Stretch]:
     stretches.append(_Stretch(step, settings))
     for submission in history.submissions:
         if (file := run.submission_file(submission.number, "config.json")).exists():
-            settings = training_settings(read_versioned(file))
+            settings = training_settings(read_shown(file))
         trained = [attempt for attempt in history.attempts_of(submission.number) if attempt.start_step is not None]
         # Until it starts, it is expected to go on from the last save.
         start = min((attempt.start_step or 0 for attempt in trained), default=step)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.config.secrets import hidden, secrets_in
 from launcher.errors import UserError
 from launcher.runs.files import RESERVE, RESERVE_BYTES, Record, publishing, write_json
 
@@ -33,8 +34,10 @@ class Run:
     @classmethod
     def create(cls, path: Path, config: Config) -> Run:
         run = cls(path)
+        path.mkdir(parents=True, exist_ok=True)
+        close_if_secret(path, config)
         if config.command:
-            (path / HOME).mkdir(parents=True, exist_ok=True)
+            (path / HOME).mkdir(exist_ok=True)
         run.make_folders()
         with publishing(run.home / "identity") as file:
             file.write(f"{uuid.uuid4().hex}\n".encode())
@@ -214,14 +217,18 @@ class Run:
         return max(self.events.glob("submission-*.config.json"), default=self.first_config)
 
     def config_values(self) -> Record:
-        """The config to look at. It may have keys that only a newer launcher knows."""
-        return {key: value for key, value in read_versioned(self.config_file()).items() if key != "format"}
+        """The config to look at, without its secrets. It may have keys that only a newer launcher knows."""
+        return read_shown(self.config_file())
+
+    def secrets(self) -> set[str]:
+        """Those in the config."""
+        return _secrets(read_versioned(self.config_file()))
 
     def config(self) -> Config:
         """The config to run with."""
         from launcher.config.stored import read_stored  # too slow to import for `status`
 
-        return read_stored(self.config_values(), self.config_file())
+        return read_stored(_settings(read_versioned(self.config_file())), self.config_file())
 
     def last_results(self) -> dict[str, float]:
         """The results of the validation that ended the run."""
@@ -234,7 +241,32 @@ class Run:
 
 
 def write_config(path: Path, config: Config) -> None:
-    write_json(path, {"format": 2 if config.command else 1, **config.model_dump(mode="json")})
+    """It lists its secrets, since a reader may lack the variables by which they were known."""
+    values = config.model_dump(mode="json")
+    listed = {"secrets": sorted(secrets)} if (secrets := _secrets(values)) else {}
+    write_json(path, {"format": 2 if config.command else 1, **values, **listed})
+    if secrets:
+        path.chmod(0o600)
+
+
+def close_if_secret(folder: Path, config: Config) -> None:
+    """Closes it to others as a whole, since a secret gets into batch scripts, logs and the script's own files too."""
+    if _secrets(config.model_dump(mode="json")):
+        folder.chmod(0o700)
+
+
+def read_shown(path: Path) -> Record:
+    """A stored config without its secrets."""
+    values = read_versioned(path)
+    return hidden(_settings(values), secrets) if (secrets := _secrets(values)) else _settings(values)
+
+
+def _settings(stored: Record) -> Record:
+    return {key: value for key, value in stored.items() if key not in ("format", "secrets")}
+
+
+def _secrets(stored: Record) -> set[str]:
+    return set(stored.get("secrets", ())).union(*secrets_in(_settings(stored)).values())
 
 
 def read_versioned(path: Path) -> Record:

@@ -10,9 +10,10 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from launcher.runs.as_submitted import MODULES
 from launcher.runs.files import Record, write_json
 from launcher.runs.redirect import ORIGINS
-from launcher.runs.sources import MODULES, Sources, git, tracked_files
+from launcher.runs.sources import Sources, git, tracked_files
 
 ENVIRONMENT = ".environment.json"
 

@@ -1,7 +1,7 @@
 """Chooses the files of a snapshot.
 
-It holds the Python, shell and YAML files, and every other small text file that git tracks or that the command or the
-code names.
+It holds the Python, shell, YAML and TOML files, and every other small text file that git tracks or that the command or
+the code names.
 """
 
 import os
@@ -13,11 +13,10 @@ from dataclasses import dataclass, field
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+from launcher.runs.as_submitted import CODE, MODULES
 from launcher.runs.directory import HOME, SWEEP_FILE, is_run
 
 MAX_TEXT_BYTES = 2**20  # a corpus or a table is text too, and a script names it just as it names its config
-MODULES = (".py", *EXTENSION_SUFFIXES)
-CODE = (*MODULES, ".sh", ".yaml", ".yml")
 
 _NAME = re.compile(r"[\w.-]*\w")
 # How code or a config names a module: `import x`, `from x`, `"x"` or `x.y`.

@@ -100,8 +100,9 @@ def keep_what_was_written(earlier: Path, code: Path) -> None:
 
 def inherit_writes(run: Run, awaited: Run) -> None:
     """What a run has written to the project is no edit, to the run that has waited for it."""
-    if (awaited.home / "written").is_dir() and run.home != run.path:
-        shutil.copytree(awaited.home / "written", run.home / "written", dirs_exist_ok=True)
+    for mark in (awaited.home / "written").glob("*") if run.home != run.path else ():
+        (run.home / "written").mkdir(exist_ok=True)
+        (run.home / "written" / mark.stem).touch()
 
 
 def give_own_folder(run: Run, left_out: Sequence[str]) -> None:
@@ -158,8 +159,8 @@ def _update_code(own: Path, top: str, places: list[str], code: Path, earlier: Pa
             shutil.copy2(code / place, own / place)
 
 
-def written_by(run: Run, start: float, end: float) -> list[str]:
-    """The paths in the project of the files that were written in that time, while the run worked there."""
+def written_by(run: Run, spans: Sequence[tuple[float, float]]) -> list[str]:
+    """The paths in the project of the files that were written in those times, while the run worked there."""
     if run.folder_link.is_symlink():
         return json.loads((run.home / "work.json").read_bytes())["left_out"]
     project = _project(_origins(run.code()), Path(run.config_values()["command"]["folder"]))
@@ -167,7 +168,8 @@ def written_by(run: Run, start: float, end: float) -> list[str]:
     for folder, folders, names in os.walk(project):
         folders[:] = [name for name in folders if name[0] != "." and not is_apart(Path(folder, name))]
         for path in (f"{folder}/{name}" for name in names):
-            if start <= os.lstat(path).st_mtime <= end:
+            changed = os.lstat(path).st_mtime
+            if any(start <= changed <= end for start, end in spans):
                 found.append(os.path.relpath(path, project))
     return found
 

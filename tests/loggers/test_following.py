@@ -16,7 +16,7 @@ from launcher.config.files import load_config
 from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
-from launcher.config.secrets import keys_with_secrets
+from launcher.config.secrets import secrets_in
 from launcher.config.validation import parse
 from launcher.core.metrics import MetricsWriter
 from launcher.loggers.follower import Follower, Superseded
@@ -194,7 +194,7 @@ def test_tensorboards_errors_end_no_run(run):
 )
 def test_secrets_in_settings_are_found(monkeypatch, word, is_secret):
     monkeypatch.setenv("HOOK_TOKEN", "from-the-shell")
-    assert bool(list(keys_with_secrets(config_of([word])))) == is_secret
+    assert bool(secrets_in(config_of([word]).model_dump(mode="json"))) == is_secret
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_projects_and_tags_are_refused_just_where_wandb_would_refuse_them_after_
 )
 def test_secrets_among_a_commands_words_are_found(words, is_secret):
     config = parse(Config, {"command": {"words": ["train", *words.split()], "folder": "/"}})
-    assert bool(list(keys_with_secrets(config))) == is_secret
+    assert bool(secrets_in(config.model_dump(mode="json"))) == is_secret
 
 
 def test_a_store_is_relative_to_where_it_is_named(tmp_path, monkeypatch):
