@@ -3,17 +3,19 @@
 import sys
 from importlib.machinery import PathFinder
 
+WAITS = ("synchronize", "wait_stream", "wait_event", "record_stream")  # the calls that order a GPU's work
+
 
 def install():
     if not any(isinstance(finder, _TorchFinder) for finder in sys.meta_path):  # Python reads a .pth file twice
         sys.meta_path.insert(0, _TorchFinder())
 
 
-def launched_kernels():
-    """How many kernels, and copies within a device, this process has launched."""
-    from cuda_standin.native import library
+def mark():
+    """Logs an event with the number of kernels, and of copies within a device, that this process has launched."""
+    from cuda_standin import native
 
-    return library.standin_launched_kernels()
+    native.log("mark", str(native.library.standin_launched_kernels()))
 
 
 class _TorchFinder:
@@ -39,10 +41,11 @@ class _TorchFinder:
 
 
 def _start(torch):
-    from cuda_standin import kernels, native, nccl, storage
+    from cuda_standin import kernels, mutation, native, nccl, storage
 
     native.start(nccl.on_event, nccl.are_peers_stalled)
     torch.cuda._device_count_nvml = lambda: -1  # so that torch asks the runtime
     kernels.register()
     storage.install()
     nccl.install()
+    mutation.install()

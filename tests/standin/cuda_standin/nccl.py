@@ -20,6 +20,7 @@ _ABORTING_MODES = ("1", "3")  # of TORCH_NCCL_ASYNC_ERROR_HANDLING, whose defaul
 _START_TIME = time.time()
 _backends = weakref.WeakKeyDictionary()  # by group, which would not keep the Python half of its backend alive
 _register_backend, _all_reduce = dist.ProcessGroup._register_backend, dist.all_reduce
+_object_to_tensor = c10d._object_to_tensor
 
 
 class ProcessGroupNCCL(extension.ProcessGroupGloo):
@@ -35,6 +36,7 @@ class ProcessGroupNCCL(extension.ProcessGroupGloo):
         mode = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", os.environ.get("NCCL_ASYNC_ERROR_HANDLING", "3"))
         self._watchdog_aborts = mode in _ABORTING_MODES
         log("group", f"deterministic={torch.are_deterministic_algorithms_enabled()}")
+        log("watchdog", mode)
 
     def get_error(self):
         return self._error
@@ -51,7 +53,7 @@ def install():
     extension.ProcessGroupNCCL = c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, timedelta(minutes=10)
     dist.ProcessGroup._register_backend = register_backend
-    dist.all_reduce = all_reduce
+    dist.all_reduce, c10d._object_to_tensor = all_reduce, object_to_tensor
     extension.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP's, which needs CUDA's timer
 
 
@@ -69,6 +71,12 @@ def all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
     _all_reduce(tensor, group=group)
     tensor //= dist.get_world_size(group)
     return None
+
+
+def object_to_tensor(value, device, group):
+    if torch.device(device).type == "cuda":
+        log("pickle", type(value).__name__)
+    return _object_to_tensor(value, device, group)
 
 
 def are_peers_stalled():

@@ -1,0 +1,112 @@
+"""Faults that give no notice, under NCCL, where a survivor's collective never ends and raises nothing."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import launcher
+from tests.support.ranks import complete_on_ranks
+from tests.support.runs import assert_same_bits, attempts, make_run, processes_of, start_cli
+from tests.support.scripts import ending
+from tests.support.toy import Toy
+from tests.support.training import named
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("two_gpus")]
+
+POOL_SIZE = 32  # torch's streams of one priority
+
+
+class Survivor(Toy):
+    """The toy with state of its own on each GPU. It leaves torch's pool where the next stream is the first, NCCL's."""
+
+    centre = None
+
+    def forward(self, batch):
+        for _ in range(POOL_SIZE):
+            if torch.cuda.Stream().stream_id == POOL_SIZE:
+                break
+        output = super().forward(batch)
+        if self.training:
+            mean = output.predictions.detach().mean()
+            self.centre = mean if self.centre is None else 0.5 * (self.centre + mean)
+            output.losses["centre"] = (output.predictions - self.centre).square().mean()
+        return output
+
+    def get_extra_state(self):
+        return {"centre": self.centre}
+
+    def set_extra_state(self, state):
+        self.centre = state["centre"]
+
+
+SETTINGS = {
+    "job": named(Survivor),
+    "params.width": 600,  # for tensors of over a megabyte
+    "resources.gpus": 2,
+    "train.deterministic": True,
+    "validation.every_steps": 100,
+    "recovery.checkpoints": False,
+}
+OPTIMIZERS = {
+    "mixed": {},  # with SGD, for which the host reads each step's numbers before its update
+    "adamw": {"optimizers.head": {"name": "adamw", "lr": 0.01}},  # the update is queued behind the collective
+}
+
+
+@contextmanager
+def supervised(run, settings):
+    command = start_cli("resume", make_run(run, settings))
+    try:
+        yield
+        code, output = ending(command)
+        assert code == 0, output
+    finally:
+        for process in (command, *processes_of(run)):
+            process.kill()
+
+
+def assert_nothing_was_lost(run, settings, steps, gpus):
+    assert [end for _, end, _ in attempts(run)] == [start for start, *_ in attempts(run)[1:]] + [12] == [*steps, 12]
+    assert not list(map(str, gpus.events("lazy-load")))  # on a GPU, that launch may wait for the stuck collective
+    assert_same_bits(run, complete_on_ranks(make_run(run.with_name("straight"), settings), 2))
+
+
+CASES = pytest.mark.parametrize(
+    ("rank", "optimizers"), [(1, "adamw"), pytest.param(0, "mixed", marks=pytest.mark.long)]
+)
+
+
+@CASES
+def test_a_kill_an_exception_and_a_hang_cost_no_step(run, orders, standin_control, rank, optimizers):
+    settings = SETTINGS | OPTIMIZERS[optimizers] | {"recovery.hang_timeout": "10s"}
+    orders.give("step-4", "die", 1 - rank)
+    orders.give("step-7", "raise", rank)
+    orders.give("step-10", "hold", rank)
+    with supervised(run, settings):
+        orders.arrival("step-10")
+        standin_control.stall()
+    killed, raised, hung, _ = (each["failure"] for each in launcher.status(run)["attempts"])
+    assert [each["rank"] for each in (killed, raised, hung)] == [1 - rank, rank, rank]
+    assert f"waited for rank {rank} on" in hung["message"]
+    assert_nothing_was_lost(run, settings, [4, 7, 10], standin_control)
+
+
+@CASES
+def test_a_lost_node_costs_no_step_though_nccls_watchdog_is_quick(run, orders, standin, monkeypatch, rank, optimizers):
+    """Nothing records the lost rank's end, so only NCCL knows of it."""
+    monkeypatch.setenv("STANDIN_WATCHDOG", "0")
+    settings = SETTINGS | OPTIMIZERS[optimizers]
+    orders.give("step-6", "hold", rank)
+    with supervised(run, settings):
+        os.kill(orders.arrival("step-6"), signal.SIGSTOP)
+        standin.cut_network()
+    assert_nothing_was_lost(run, settings, [6], standin)
+
+
+def test_the_users_own_choice_for_nccls_watchdog_holds(run, standin, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3")
+    complete_on_ranks(make_run(run, {"train.steps": 1}), 2)
+    assert [event.what for event in standin.events("watchdog")] == ["3"] * 2
