@@ -79,7 +79,7 @@ def test_a_default_step_adds_few_kernels_however_many_parameters_there_are(run, 
 
 def test_without_survivors_saves_torchs_own_check_finds_no_wait(run, gpus):
     settings = {"callbacks": [{"name": f"{EXTRAS}:ForbidSyncs", "first": 3, "last": 6}], "train.clip_grad_norm": 1}
-    settings |= {"train.workers": 1, "recovery.survivors_save": gpus == 1}
+    settings |= {"train.workers": 1, "recovery.survivors_save": gpus == 1, "validation.every_steps": 100}
     assert attempts(train(run, Line, DEFAULTS | settings, gpus)) == [(0, 8, "completed")]
 
 

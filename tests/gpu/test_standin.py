@@ -85,6 +85,7 @@ def test_it_reports_a_missing_wait_and_a_missing_record(standin, left_out, expec
     if left_out != "record":
         ones.record_stream(side)
     del ones
+    torch.zeros(3, device="cuda")
     assert [event.kind for event in standin.events("race", "early-free")] == expected
     standin.clear()
 

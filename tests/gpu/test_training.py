@@ -200,10 +200,7 @@ def test_a_trainer_that_fails_leaves_no_process_group_behind(run, orders):
     orders.give("step-2", "raise")
     with pytest.raises(ValueError, match="the toy broke"):
         train(run, OneGroup)
-    is_left = dist.is_initialized()
-    if is_left:
-        dist.destroy_process_group()
-    assert not is_left
+    assert not dist.is_initialized()
 
 
 def test_deterministic_mode_is_on_when_nccl_chooses_its_algorithms(run, standin):

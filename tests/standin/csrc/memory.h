@@ -23,19 +23,13 @@ struct Block {
   std::set<int> recorded;           // the streams of record_stream
 };
 
-bool may_be_in_use(const Block& block) {
-  Lock lock(state_mutex);
-  for (auto [stream, tick] : block.used_at) {
-    bool is_done = tick <= stream_clocks[block.home].ticks[stream] || tick <= host_clock.ticks[stream];
-    if (!is_done && !block.recorded.contains(stream)) return true;
-  }
-  return false;
-}
-
 void free_block(void* pointer) {
   auto* block = static_cast<Block*>(pointer);
-  if (!is_bad_fork && may_be_in_use(*block)) {
-    report("early-free", "freed while another stream may still use it, with no record_stream");
+  if (!is_bad_fork) {
+    Lock lock(state_mutex);
+    Clock uses;
+    for (auto [stream, tick] : block->used_at) uses.ticks[stream] = block->recorded.contains(stream) ? 0 : tick;
+    uses_of_freed_memory[block->home].join(uses);
   }
   delete block;
 }

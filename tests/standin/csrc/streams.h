@@ -36,6 +36,7 @@ struct QueuedCopy {
 
 Clock stream_clocks[STREAM_COUNT];
 Clock host_clock;
+Clock uses_of_freed_memory[STREAM_COUNT];  // which the stream's next work may be given, so it must follow these
 std::vector<QueuedCopy>& queued_copies = *new std::vector<QueuedCopy>;
 thread_local int current_stream = 0;
 
@@ -65,11 +66,21 @@ bool is_any_stream_stuck() {
 
 // Queues one piece of work on the current stream. Returns whether it would ever run.
 bool enqueue() {
-  Lock lock(state_mutex);
-  Clock& clock = stream_clocks[current_stream];
-  clock.join(host_clock);
-  clock.ticks[current_stream]++;
-  return !clock.is_stuck;
+  Clock clock, uses;
+  {
+    Lock lock(state_mutex);
+    stream_clocks[current_stream].join(host_clock);
+    stream_clocks[current_stream].ticks[current_stream]++;
+    clock = stream_clocks[current_stream];
+    std::swap(uses, uses_of_freed_memory[current_stream]);
+  }
+  if (clock.is_stuck) return false;
+  for (int other = 0; other < STREAM_COUNT; other++) {
+    if (uses.ticks[other] <= clock.ticks[other]) continue;
+    report("early-free", c10::str("stream ", current_stream, " may be given memory that was freed, with no ",
+                                  "record_stream, while stream ", other, " used it"));
+  }
+  return true;
 }
 
 // The host learns that all work up to the point is done, which finishes the copies before it.
