@@ -62,6 +62,11 @@ def curves(run):
     return [{key: value for key, value in line.items() if not key.startswith("speed/")} for line in lines]
 
 
+def results(run):
+    values = json.loads((run / "results.json").read_text())
+    return {key: value for key, value in values.items() if key != "step"}
+
+
 def checkpoint_steps(run):
     return sorted(int(path.stem.removeprefix("step-")) for path in run.glob("checkpoints/step-*.pt"))
 

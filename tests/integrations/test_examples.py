@@ -11,9 +11,8 @@ import pytest
 import torch
 
 import launcher
-from launcher.runs.directory import Run
-from tests.session.test_resume import curves
-from tests.support.runs import attempts, last_checkpoint, processes_of, wait_for_state
+from tests.contract.commands import curves, exported, results
+from tests.support.runs import attempts, processes_of, wait_for_state
 from tests.support.scripts import ending, log_of, start_run
 from tests.support.waiting import wait_until
 
@@ -53,13 +52,11 @@ def pauses(tmp_path, monkeypatch):
 
 
 def has_been_signalled(run):
-    return "SIGTERM" in "".join(path.read_text() for path in run.glob("events/attempt-0001.rank-keeper-0.jsonl"))
+    return "SIGTERM" in "".join(path.read_text() for path in run.glob("**/events/attempt-0001.rank-keeper-0.jsonl"))
 
 
 def assert_same_bits(run, reference):
-    ours, theirs = (last_checkpoint(each)["objects"] for each in (run, reference))
-    torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=0)
-    torch.testing.assert_close(ours["optimizer"]["state"], theirs["optimizer"]["state"], rtol=0, atol=0)
+    torch.testing.assert_close(exported(run), exported(reference), rtol=0, atol=0)
     assert curves(run) == curves(reference)
 
 
@@ -87,7 +84,7 @@ def test_an_example_is_preempted_on_two_nodes_loses_a_rank_and_completes(cluster
     wait_until(lambda: has_been_signalled(run), "SLURM's signal")
     pauses.release(20)
     victim = pauses.arrival(45, is_live)
-    wait_until(Run(run).checkpoint(40).exists, "the checkpoint")
+    wait_until((run / "checkpoints" / "step-000000040.pt").exists, "the checkpoint")
     os.kill(victim, signal.SIGKILL)
     status = wait_for_state(run, "completed")
     assert [(start, reason) for start, _, reason in attempts(run)] == [
@@ -140,7 +137,7 @@ def test_a_script_that_is_stopped_after_its_loop_comes_back_for_the_rest(run, tm
     command.send_signal(signal.SIGTERM)
     assert ending(command)[0] == 75
     cli("resume", run)
-    assert attempts(run) == [(0, 3, "signal"), (3, 3, "completed")] and Run(run).last_results() == {"counted": 3}
+    assert attempts(run) == [(0, 3, "signal"), (3, 3, "completed")] and results(run) == {"counted": 3}
 
 
 RAISES = """

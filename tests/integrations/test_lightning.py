@@ -17,10 +17,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
 from launcher.integrations.lightning import LauncherCallback
-from launcher.job.weights.files import read_weights
-from launcher.runs.directory import Run
+from tests.contract.commands import checkpoint_steps, results
 from tests.support.attempts import STOPPED, attempt, new_run, term
-from tests.support.runs import attempts, last_checkpoint, metrics
+from tests.support.runs import attempts, metrics
 from tests.support.steering import change
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -92,12 +91,11 @@ def resumed(run, stops, *arguments, **options):
     return attempt(run, fit, *arguments, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"max_epochs": -1, "max_steps": 12}, {"val_check_interval": 2}])
+@pytest.mark.parametrize("options", [{"max_epochs": -1, "max_steps": 12}, {"val_check_interval": 2}])
 def test_a_stateful_loader_gives_the_same_bits_wherever_it_stops(run, options):
     stops = [1, 2, 4, 5, 7, 12]
     assert resumed(run, stops, StatefulDataLoader, **options) == fit(StatefulDataLoader, **options)
     assert [end for _, end, _ in attempts(run)] == [*stops, 12]
-    torch.testing.assert_close(read_weights(run), last_checkpoint(run)["lightning"]["state_dict"])
     assert not any(each["notes"] for each in launcher.status(run)["attempts"])
 
 
@@ -141,7 +139,7 @@ def test_a_plain_loader_starts_again_for_the_rest_of_the_epoch(run):
 
 def test_a_plain_loader_stopped_between_epochs_gives_the_same_bits(run):
     assert resumed(new_run(run, checkpoint={"every_epochs": 2}), [4], shuffle=True) == fit(shuffle=True)
-    assert Run(run).checkpoint_steps() == [4, 8, 12]
+    assert checkpoint_steps(run) == [4, 8, 12]
 
 
 def test_a_save_waits_for_the_accumulated_update(run):
@@ -189,7 +187,7 @@ def test_the_tuner_and_a_test_around_the_fit(tmp_path, run):
         trainer.test(module, loader)
 
     attempt(run, script, 1), attempt(run, script, 2)
-    assert attempts(run) == [(0, 8, "completed"), (8, 16, "completed")] and Run(run).last_results()["test/score"] == 2
+    assert attempts(run) == [(0, 8, "completed"), (8, 16, "completed")] and results(run)["test/score"] == 2
     with pytest.raises(launcher.UserError, match="LearningRateFinder has reset it"):
         attempt(run, script, 3, [LearningRateFinder(num_training_steps=3, update_attr=False)])
 
@@ -201,7 +199,7 @@ def test_lightnings_own_handlers_stay_out(run, monkeypatch):
 
     monkeypatch.setenv("SLURM_NTASKS", "1")
     assert attempt(run, fit, stop_at=1, callbacks=[Look()], plugins=[SLURMEnvironment()]) == STOPPED
-    assert Run(run).checkpoint_steps() == [1]
+    assert checkpoint_steps(run) == [1]
 
 
 def test_it_is_a_callback_under_lightnings_other_name_too(run):

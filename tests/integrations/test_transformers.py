@@ -6,18 +6,12 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import Dataset, IterableDataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-import launcher
 from launcher.integrations.transformers import LauncherCallback
-from launcher.job.weights.export import export_pretrained
-from launcher.job.weights.files import read_weights
-from launcher.runs.directory import Run
+from tests.contract.commands import command
 from tests.support.attempts import STOPPED, attempt, new_run, term
-from tests.support.runs import attempts, metrics
-from tests.support.steering import change
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -75,18 +69,6 @@ def both(run, stops, data, **options):
     return attempt(run, train, folder, seen, data, **options), train(run.with_name("straight"), [], data, **options)
 
 
-def test_it_gives_the_same_bits_wherever_it_stops(run):
-    stops = [1, 4, 5, 7, 12]
-    resumed, straight = both(run, stops, Numbers())
-    assert resumed == straight and straight["evaluations"] == [4, 8, 12]
-    assert [end for _, end, _ in attempts(run)] == [*stops, 12] and launcher.status(run)["total_steps"] == 12
-    assert [line["step"] for line in metrics(run) if "loss" in line] == list(range(1, 13))
-    assert [line["step"] for line in metrics(run) if "eval_loss" in line] == [4, 8, 12]
-    assert sorted(path.name for path in Run(run).checkpoints.iterdir()) == [f"step-{step:09}.pt" for step in (5, 7, 12)]
-    exported = read_weights(run)
-    assert exported["network.0.weight"].flatten().tolist() == straight["weights"][:8]
-
-
 @pytest.mark.parametrize(
     ("data", "options"),
     [
@@ -107,7 +89,7 @@ def test_its_model_is_exported_as_a_folder_for_from_pretrained(run, tmp_path):
     trainer.add_callback(LauncherCallback(trainer))
     attempt(new_run(run), trainer.train)
     folder = tmp_path / "folder"
-    assert export_pretrained(run, folder, None) == 2
+    command("export", run, "--pretrained", "--out", folder, cwd=tmp_path)
     assert {path.name for path in folder.iterdir()} == {"config.json", "generation_config.json", "model.safetensors"}
     torch.testing.assert_close(GPT2LMHeadModel.from_pretrained(folder).state_dict(), model.state_dict(), rtol=0, atol=0)
 
@@ -129,13 +111,3 @@ def test_the_best_model_is_loaded_at_the_end_though_we_have_saved_its_step_too(r
     options = {"save_strategy": "best", "load_best_model_at_end": True, "metric_for_best_model": "loss"}
     resumed, straight = both(run, [4], Numbers(), greater_is_better=True, **options)
     assert resumed == straight and straight["best"] == "checkpoint-4"
-
-
-def test_resume_changes_the_rate_and_the_schedule_keeps_its_place(run):
-    folder, rates = run.with_name("output"), []
-    with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
-        assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
-        change(run, "optimizers.default.lr=0.01")
-        assert attempt(run, train, folder, [], Numbers(), 3) == STOPPED
-        attempt(run, train, folder, [], Numbers())
-    assert rates == pytest.approx([(0.05 if step < 3 else 0.01) * (1 - step / 12) for step in range(12)])

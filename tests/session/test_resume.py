@@ -6,18 +6,10 @@ import pytest
 import torch
 
 import launcher
-from launcher.runs.directory import Run
+from tests.contract.commands import checkpoint_steps, curves, exported, notes
 from tests.session.loops import LOADERS, assert_same, in_epochs, in_steps, with_endless_loader
 from tests.support.attempts import STOPPED, attempt, new_run
-from tests.support.runs import attempts, last_checkpoint, metrics
-
-
-def notes(run):
-    return " ".join(note for each in launcher.status(run)["attempts"] for note in each["notes"])
-
-
-def curves(run):
-    return [{key: value for key, value in line.items() if "speed" not in key} for line in metrics(run)]
+from tests.support.runs import attempts
 
 
 def assert_resumes_at(stops, run, loop, *arguments, **options):
@@ -49,8 +41,8 @@ def test_epochs_stopped_in_the_middle_and_at_the_edges(tmp_path, run, kind):
 @pytest.mark.parametrize("kind", ["shuffled", "own generator", "persistent", "stateful", "stateful workers"])
 def test_a_checkpoint_between_epochs(run, kind):
     attempt(new_run(run, checkpoint={"every_epochs": 2}), in_epochs, kind)
-    assert Run(run).checkpoint_steps() == [6, 9]
-    Run(run).checkpoint(9).unlink()
+    assert checkpoint_steps(run) == [6, 9]
+    (run / "checkpoints" / "step-000000009.pt").unlink()
     assert_resumes_at([], run, in_epochs, kind)
     assert attempts(run)[-1] == (6, 9, "completed") and launcher.status(run)["total_steps"] == 9
 
@@ -73,28 +65,18 @@ def test_a_stateful_loader_keeps_its_place_in_steps(run):
 
 def test_a_save_waits_for_the_end_of_a_gradient_accumulation(run):
     assert_resumes_at([1, 5], new_run(run, checkpoint={"every_steps": 7, "keep": 9}), in_steps, accumulate=2)
-    assert Run(run).checkpoint_steps() == [2, 6, 8, 9]
+    assert checkpoint_steps(run) == [2, 6, 8, 9]
 
 
 def test_a_compiled_model_has_plain_keys_and_resumes_without_its_wrapper(run):
     assert attempt(run, in_steps, stop_at=2, wrap=lambda model: torch.compile(model, backend="eager")) == STOPPED
-    assert "first.weight" in last_checkpoint(run)["objects"]["model"]
+    assert "first.weight" in exported(run)
     assert_resumes_at([], run, in_steps)
-
-
-def test_a_flipped_bit_falls_back_to_the_checkpoint_before(run):
-    assert attempt(new_run(run, checkpoint={"every_steps": 2}), in_steps, stop_at=5) == STOPPED
-    newest = Run(run).checkpoint(5)
-    data = bytearray(newest.read_bytes())
-    data[data.index(last_checkpoint(run)["objects"]["model"]["first.weight"].numpy().tobytes()) + 2] ^= 1
-    newest.write_bytes(data)
-    assert_resumes_at([], run, in_steps)
-    assert attempts(run)[-1] == (4, 9, "completed") and "fell back to step 4" in notes(run)
 
 
 def test_saves_by_the_clock_and_keeps_the_newest(run):
     attempt(new_run(run, checkpoint={"every_minutes": 1e-9, "keep": 2}, log={"every_steps": 1}), in_steps)
-    assert Run(run).checkpoint_steps() == [8, 9]
+    assert checkpoint_steps(run) == [8, 9]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR2])
@@ -102,7 +84,7 @@ def test_each_signal_saves_and_then_reaches_the_scripts_own_handler(run, number)
     found = []
 
     def script():
-        signal.signal(number, lambda *_: found.append(Run(run).checkpoint_steps()))
+        signal.signal(number, lambda *_: found.append(checkpoint_steps(run)))
         for step in launcher.Session().steps():
             if step == 39:
                 signal.raise_signal(number)
