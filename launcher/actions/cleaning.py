@@ -33,7 +33,9 @@ def _possible_readers(runs: Sequence[Run]) -> set[Run]:
     """The runs beside these and their sweeps, under runs/, and wherever one has said that it reads them."""
     folders = {RUNS, *(run.path.parent for run in runs)}
     folders |= {folder.parent for folder in folders if is_sweep(folder)}
-    return {run for folder in folders for run in runs_under(folder)} | {each for run in runs for each in readers_of(run)}
+    return {run for folder in folders for run in runs_under(folder)} | {
+        each for run in runs for each in readers_of(run)
+    }
 
 
 def _paths_still_needed(run: Run) -> set[Path]:

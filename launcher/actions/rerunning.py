@@ -35,6 +35,10 @@ def plan_rerun(name: str | Path, overrides: Overrides, flags: Flags, run_dir: st
     if old.command:
         planned.config = _command_config(parent, old, changes, flags)
         planned.has_own_folder, planned.left_out = True, _outputs_of(parent)
+        if count := len(planned.left_out):
+            plan.notes.append(
+                f"It starts without the {count:,} file(s) written to the project while {parent.name} ran."
+            )
         plan.doubts += check_command(planned.config, has_copy=True)
         return plan
     tree, config = draft = draft_from_stored(old, parent.config_file(), changes, flags)

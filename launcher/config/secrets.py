@@ -46,7 +46,9 @@ def secrets_in(config: Mapping[str, Any]) -> dict[Key, set[str]]:
     exported, found, previous = _in_environment(), {}, ""
     for key, text in texts_in(config):
         secrets = {secret for secret in exported if secret in text}
-        secrets.update(_TYPED.findall(text), _ISSUED.findall(text), (each for _, each in _PASSWORD_IN_URL.findall(text)))
+        secrets.update(
+            _TYPED.findall(text), _ISSUED.findall(text), (each for _, each in _PASSWORD_IN_URL.findall(text))
+        )
         is_named = _NAME.fullmatch(str(key[-1])) or (key[:2] == ("command", "words") and _OPTION.fullmatch(previous))
         if is_named and len(text) >= _SHORTEST and text[0] not in "/-<[{$":  # a path, an option, a tokenizer's mark
             secrets.add(text)

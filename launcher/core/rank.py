@@ -20,7 +20,6 @@ from launcher.core.stopwatch import Stopwatch
 from launcher.core.vote import Vote
 from launcher.core.world import World
 from launcher.runs.events import read_events
-from launcher.runs.files import write_json
 from launcher.runs.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
@@ -32,6 +31,7 @@ class RankSession:
     def __init__(self, attempt: RankAttempt, world: World, beat_on_log: bool = True) -> None:
         self.run, self.attempt, self.signals, self.world = attempt.run, attempt.number, attempt.signals, world
         self.rank_attempt = attempt
+        self.run.make_session_files()
         self.identity, self.config = attempt.identity, self.run.config()
         heartbeat = Heartbeat(self.run, to_seconds(self.config.recovery.hang_timeout))
         heartbeat.beat()
@@ -142,7 +142,7 @@ class RankSession:
     def write_results(self, step: int, results: Mapping[str, float]) -> None:
         if self.world.is_first:
             check_identity(self.run, self.identity)
-            write_json(self.run.results, {"step": step, **finite_or_none(results)})
+            self.run.write_results({"step": step, **finite_or_none(results)})
 
     def close(self) -> None:
         """After a crash too, a write in flight is worth finishing, and the last step worth reporting."""

@@ -45,11 +45,13 @@ class Run:
         return run
 
     def make_folders(self) -> None:
-        for folder in (self.events, self.checkpoints, self.logs):
+        for folder in (self.events, self.logs):
             folder.mkdir(parents=True, exist_ok=True)
+        if self.home == self.path:  # a script may take the folder for a sign that it has saved
+            self.checkpoints.mkdir(exist_ok=True)
 
     def make_session_files(self) -> None:
-        """For rank 0 of a Job or a Session, before it saves or logs."""
+        """For a Job or a Session, before it saves or logs."""
         self.checkpoints.mkdir(exist_ok=True)
         if self.home != self.path:
             (self.home / "metrics.jsonl").touch()

@@ -70,7 +70,9 @@ def _take_what_to_evaluate(run: Run, evaluation: LateEvaluation, submission: int
         shutil.rmtree(code := run.code_of(submission), ignore_errors=True)
         share_snapshot(parent.code(), code)
     config = read_versioned(run.config_file())
-    config["params"] = _with_later_changes(config["params"], evaluation.params, read_versioned(parent.config_file())["params"])
+    config["params"] = _with_later_changes(
+        config["params"], evaluation.params, read_versioned(parent.config_file())["params"]
+    )
     write_json(run.submission_file(submission, "config.json"), config)
 
 

@@ -77,8 +77,8 @@ def supervise(submitit_folder: str) -> int:
     allocation.wanted_time = config.slurm.min_time and config.slurm.time
     submission = history.submissions[-1].number
     attempts = tuple(history.attempts_of(submission))
-    if history.submissions[-1].job_id != allocation.job_id or (attempts and attempts[-1].action == "finish"):
-        log.info("%s has completed, or has been resumed elsewhere. There is nothing to do.", run.path)
+    if history.submissions[-1].job_id != allocation.job_id or (attempts and attempts[-1].action in ("finish", "fail")):
+        log.info("%s has ended, or has been resumed elsewhere. There is nothing to do.", run.path)
         return 0
     was_lost = bool(attempts) and attempts[-1].action is None  # a supervisor that recorded its end has judged already
     if history.submissions[-1].cancelled or (was_lost and fruitless_attempts(attempts) >= config.recovery.max_failures):
