@@ -1,4 +1,4 @@
-"""`submit`, `create` and `resume` for scripts. Bad input raises `UserError`, and a local run that fails `RuntimeError`."""
+"""`submit`, `create` and `resume` for scripts. Bad input raises `UserError`, and a failed local run `RuntimeError`."""
 
 import logging
 import signal

@@ -34,6 +34,8 @@ class AsSubmitted:
         self.editable: dict[str, str] = origins["editable"]
         self.files = set(origins.get("files", ()))
         self.folders = {file[:end] for file in self.files for end, mark in enumerate(file) if mark == "/"}
+        self.compared = set(origins.get("compared", ()))
+        self.spans: list[tuple[float, float]] = []  # in which programs ran that the script has started
         self._names = {os.path.basename(place) for place in self.files | self.folders}
 
     def place_of(self, path: object) -> str | None:
@@ -52,6 +54,11 @@ class AsSubmitted:
                         return place
         return None
 
+    def copy_to_read(self, path: object) -> str | None:
+        """A compared file was as submitted at the start, and the shell may have written it since."""
+        copy = self.copy_if_edited(path)
+        return None if copy and self.place_of(path) in self.compared else copy
+
     def copy_if_edited(self, path: object) -> str | None:
         """The copy of a file that somebody else has changed or removed, or of a folder that they have removed."""
         if (place := self.place_of(path)) is None:
@@ -61,6 +68,8 @@ class AsSubmitted:
             now, then = _stat(path), _stat(copy)  # type: ignore[arg-type]
             if place in self.folders or (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns):
                 return None
+            if any(start <= now.st_mtime <= end for start, end in self.spans):
+                self.note_write(path)
         except OSError:
             pass
         return None if any(os.access(mark, os.F_OK) for mark in self._marks(place)) else copy

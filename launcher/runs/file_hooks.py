@@ -11,12 +11,15 @@ import functools
 import io
 import os
 import sys
+import time
 from collections.abc import Callable
 from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any
 
 from . import links
 from .as_submitted import AsSubmitted, advice
+
+CLOCK_SECONDS = 0.01  # a file's time is taken from a coarser clock
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
@@ -50,7 +53,7 @@ class FileHooks:
         _Wrapper(io, "open_code", self._read)
         _Wrapper(os, "open", self._os_open)
         _Wrapper(os, "stat", self._stat)
-        _Wrapper(os, "system", self._start)
+        _Wrapper(os, "system", self._system)
         for name in ("rename", "replace"):
             _Wrapper(os, name, self._move)
         for name in ("remove", "unlink", "rmdir"):
@@ -82,14 +85,38 @@ class FileHooks:
         if name == "shutil":
             _Wrapper(module, "rmtree", self._remove)
         elif name == "subprocess":
-            begin = module.Popen.__init__
-            module.Popen.__init__ = lambda process, args, *rest, **options: self._start(
-                functools.partial(begin, process), args, *rest, **options
-            )
+            self._hook_processes(module.Popen)
         elif name == "torch.serialization" and self.has_own_folder:  # these two open their files in compiled code
             _Wrapper(module, "save", self._save)
         elif name == "safetensors.torch" and self.has_own_folder:
             _Wrapper(module, "save_file", self._save)
+
+    def _hook_processes(self, popen: Any) -> None:
+        begin, wait = popen.__init__, popen.wait
+
+        @functools.wraps(begin)
+        def checked_begin(process: Any, args: Any, *rest: Any, **options: Any) -> None:
+            process.launcher_start = time.time()
+            begin(process, self._checked(args, options.get("cwd")), *rest, **options)
+
+        @functools.wraps(wait)
+        def noted_wait(process: Any, *args: Any, **options: Any) -> int:
+            code = wait(process, *args, **options)
+            self._has_run_since(vars(process).pop("launcher_start", None))
+            return code
+
+        popen.__init__, popen.wait = checked_begin, noted_wait
+
+    def _system(self, inner: Any, command: Any) -> Any:
+        start = time.time()
+        code = inner(self._checked(command))
+        self._has_run_since(start)
+        return code
+
+    def _has_run_since(self, start: float | None) -> None:
+        """What changed while the script waited for a program is that program's work."""
+        if start is not None:
+            self.submitted.spans.append((start - CLOCK_SECONDS, time.time()))
 
     def _before_write(self, path: Any, keep_content: bool = False) -> None:
         if isinstance(path, (str, bytes, os.PathLike)):
@@ -103,7 +130,7 @@ class FileHooks:
         return inner(file, mode, *args, **options)
 
     def _read(self, inner: Any, path: Any, *args: Any, **options: Any) -> Any:
-        return inner(self.submitted.copy_if_edited(path) or path, *args, **options)
+        return inner(self.submitted.copy_to_read(path) or path, *args, **options)
 
     def _os_open(self, inner: Any, path: Any, flags: int, *args: Any, **options: Any) -> Any:
         if options.get("dir_fd") is None:
@@ -113,7 +140,7 @@ class FileHooks:
         return inner(path, flags, *args, **options)
 
     def _stat(self, inner: Any, path: Any, **options: Any) -> Any:
-        copy = None if options.get("dir_fd") is not None else self.submitted.copy_if_edited(path)
+        copy = None if options.get("dir_fd") is not None else self.submitted.copy_to_read(path)
         return inner(copy or path, **options)
 
     def _move(self, inner: Any, src: Any, dst: Any, **options: Any) -> Any:
@@ -144,12 +171,12 @@ class FileHooks:
         real, whole = inner(path, **options), os.path.abspath(path)
         return whole if links.first_link(os.fsdecode(whole), self.run) else real
 
-    def _start(self, inner: Any, command: Any, *args: Any, **options: Any) -> Any:
+    def _checked(self, command: Any, folder: Any = None) -> Any:
         """Refuses to hand an edited file to a program other than Python, which would read it as it is now."""
         parts = [command] if isinstance(command, (str, bytes, os.PathLike)) else (command := list(command))
         words = [word.strip("\"';") for part in parts for word in os.fsdecode(part).split()]
         if not any(os.path.basename(word).startswith(("python", "torchrun")) for word in words):
-            for path in (os.path.join(os.fsdecode(options.get("cwd") or ""), word) for word in words):
+            for path in (os.path.join(os.fsdecode(folder or ""), word) for word in words):
                 if self.submitted.has_changed(path):
                     raise RuntimeError(advice(path))
-        return inner(command, *args, **options)
+        return command

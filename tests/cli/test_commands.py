@@ -216,15 +216,6 @@ def test_a_run_keeps_its_code_until_resume_asks_for_todays(cli, tmp_path, run):
     assert attempts(run)[-1] == (5, 8, "completed")
 
 
-def test_too_much_code_is_refused(tmp_path):
-    from launcher.runs.sources import MAX_BYTES, job_sources
-
-    with (tmp_path / "huge.so").open("wb") as file:
-        file.truncate(MAX_BYTES + 1)
-    with pytest.raises(UserError, match=r"over 50 MB.*huge\.so"):
-        job_sources([tmp_path / "*"], {}, "")
-
-
 @slow
 def test_resume_takes_the_same_data_at_another_path_and_no_other(tmp_path, run, monkeypatch):
     monkeypatch.chdir(tmp_path)

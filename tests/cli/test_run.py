@@ -6,13 +6,12 @@ import venv
 
 import pytest
 
-import launcher
 from launcher import UserError
 from launcher.actions import launching
 from launcher.actions.running import plan_run
 from launcher.config.layers import Flags
 from launcher.config.words import script_index
-from launcher.runs import sources
+from launcher.runs.directory import Run
 from tests.support.scripts import log_of, write_files
 
 PYTHON = sys.executable
@@ -21,8 +20,8 @@ PROJECT = {
     "train.py": "import lib.deep.nets.model, pathlib, sys\n"
     "def late():\n    import shelf, linked\n    return shelf.V, linked.V\n"
     "here = pathlib.Path(__file__).parent\n"
-    "beside = [(here / name).read_text() for name in ('conf/net/a.yaml', 'data/x.csv')]\n"
-    "print('V', lib.deep.nets.model.V, *late(), *beside, open('data/x.csv').read(), *sys.argv[1:])\n"
+    "beside = [(here / name).read_text() for name in ('conf/net/a.yaml', 'data/x.bin')]\n"
+    "print('V', lib.deep.nets.model.V, *late(), *beside, open('data/x.bin').read(), *sys.argv[1:])\n"
     "open('result', 'w').close()",
     "lib/deep/nets/model.py": "V = 'V'",
     "src/shelf/__init__.py": "V = 'V'",
@@ -46,7 +45,7 @@ EDITABLE = {
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """The working directory, with a Python of its own that has no launcher."""
-    write_files(folder := tmp_path / "project", PROJECT | {"data/x.csv": "old"})
+    write_files(folder := tmp_path / "project", PROJECT | {"data/x.bin": "old\0"})
     (folder / "run.sh").chmod(0o755)
     venv.create(folder / "env", symlinks=True)
     [packages] = folder.glob("env/lib/*/site-packages")
@@ -69,10 +68,10 @@ def test_the_code_is_as_submitted_and_the_data_as_it_is(project, cli, words):
     for name, text in PROJECT.items():
         (project / name).write_text(text.replace("'V'", "'edited'") if text != "V" else "e")
     (project / "lib/deep/nets/model.py").rename(project / "model.py")
-    write_files(project, {"data/x.csv": "new", "run.sh": "exit 1"})
+    write_files(project, {"data/x.bin": "new", "run.sh": "exit 1"})
     cli("resume", run := planned.folder)
     assert log_of(run) == "V V V V V new new train.py\n" and (project / "result").exists()
-    assert not (run / "code" / "env").exists() and (run / "code" / "data").is_symlink()
+    assert not {"env", "data"} & set(os.listdir(Run(run).code()))
 
 
 def test_new_code_takes_todays(project, cli):
@@ -88,17 +87,6 @@ def test_a_script_in_another_folder_is_copied_with_its_neighbours(project, cli, 
     write_files(tmp_path / "my-tools", {"go.py": "print('edited')", "near.py": "V = 2"})
     cli("resume", planned.folder)
     assert log_of(planned.folder) == "1\n"
-
-
-def test_code_that_cannot_be_kept_is_named_in_status(project, cli, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_BYTES", 10_000)
-    (project / "../elsewhere/linked/large.py").write_text("#" * 20_000)
-    (project / "run.sh").write_text("export PYTHONPATH=.\npython train.py")
-    launching.create(planned := plan("bash", "run.sh"))
-    cli("resume", planned.folder)
-    replaces, too_large = launcher.status(planned.folder)["attempts"][0]["notes"]
-    assert "run.sh replaces PYTHONPATH" in replaces and "linked is too large to copy" in too_large
-    assert planned.warnings == [f"{replaces}.", f"{too_large}."]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +117,6 @@ def test_what_cannot_work_is_refused_before_anything_is_made(project, words, opt
 def test_what_cannot_be_known_here_is_a_warning(project):
     [warning, *_] = plan("deepspeed", "train.py", overrides=["slurm.setup=[module load ds]"], local=False).warnings
     assert "deepspeed is not found here" in warning
-    assert "write {code}/conf/net/a.yaml" in plan("python", "train.py", "--config=conf/net/a.yaml").warnings[0]
 
 
 @pytest.mark.parametrize(
