@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.directory import SWEEP_FILE
+from launcher.runs.directory import is_sweep
 from launcher.runs.disk import disk_use
 from launcher.runs.finding import find_runs, locate
 from launcher.slurm import commands
@@ -17,7 +17,7 @@ from launcher.supervisor.status import Status
 def status(run: str | Path) -> Any:
     """What `launcher status RUN --json` prints: a dict, or for a sweep a list of them."""
     found = statuses(find_runs(run))
-    if (locate(run) / SWEEP_FILE).exists():
+    if is_sweep(locate(run)):
         return [each.as_dict() for each in found]
     return found[0].as_dict() | {"disk": disk_use(found[0].run)._asdict()}
 

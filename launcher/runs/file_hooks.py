@@ -13,7 +13,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
 from . import links
@@ -21,6 +21,7 @@ from .as_submitted import AsSubmitted, advice
 
 CLOCK_SECONDS = 0.01  # a file's time is taken from a coarser clock
 
+_LIBRARIES = {"shutil", "subprocess", "torch.serialization", "safetensors.torch"}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
@@ -64,22 +65,31 @@ class FileHooks:
         self._hook_imports()
 
     def _hook_imports(self) -> None:
-        get_code, exec_module = SourceFileLoader.get_code, SourceFileLoader.exec_module
+        get_code = SourceFileLoader.get_code
 
         def code_as_submitted(loader: SourceFileLoader, name: str) -> Any:
             if copy := self.submitted.copy_if_edited(loader.path):
                 return loader.source_to_code(loader.get_data(copy), loader.path)
             return get_code(loader, name)
 
-        def exec_and_hook(loader: SourceFileLoader, module: Any) -> None:
-            exec_module(loader, module)
-            self._hook_library(module.__name__, module)
-
         SourceFileLoader.get_code = code_as_submitted  # type: ignore[assignment, method-assign]
-        SourceFileLoader.exec_module = exec_and_hook  # type: ignore[assignment, method-assign]
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), self.submitted)
-        for name, module in sys.modules.copy().items():
+        for finder in (self.submitted, self):
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
+        for name in sys.modules.keys() & _LIBRARIES:
+            self._hook_library(name, sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        """Hooks a library as soon as it has been imported."""
+        if name not in _LIBRARIES or not (spec := PathFinder.find_spec(name, path)) or not spec.loader:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_hook(module: Any) -> None:
+            execute(module)
             self._hook_library(name, module)
+
+        spec.loader.exec_module = execute_and_hook  # type: ignore[method-assign]
+        return spec
 
     def _hook_library(self, name: str, module: Any) -> None:
         if name == "shutil":
@@ -166,9 +176,9 @@ class FileHooks:
         self._before_write(args[1] if len(args) > 1 else options.get("f", options.get("filename")))
         return inner(*args, **options)
 
-    def _realpath(self, inner: Any, path: Any, **options: Any) -> Any:
+    def _realpath(self, inner: Any, filename: Any, **options: Any) -> Any:
         """It follows no link of launcher's, or a write to the result would leave the run's folder."""
-        real, whole = inner(path, **options), os.path.abspath(path)
+        real, whole = inner(filename, **options), os.path.abspath(filename)
         return whole if links.first_link(os.fsdecode(whole), self.run) else real
 
     def _checked(self, command: Any, folder: Any = None) -> Any:

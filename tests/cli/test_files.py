@@ -112,7 +112,7 @@ def test_what_a_script_or_its_programs_write_is_what_it_reads_also_with_new_code
         project, {"train.py": script.replace("s*.txt", "$(echo sco)re.txt"), "state.json": "0", "score.txt": "old"}
     )
     write_files(project, {"later.py": "print(open('state.json').read())"})
-    queue(run, "python", "train.py")
+    queue(run, "python", "train.py", settings=["command.checkpoints=none"])
     queue(later := run.with_name("later"), "python", "later.py", after=run)
     start(run), start(run), (project / "go").touch()
     assert [line for line in start(run, new_code=True).splitlines() if "own" in line] == [
@@ -132,7 +132,8 @@ def test_what_a_script_or_its_programs_write_is_what_it_reads_also_with_new_code
     ],
 )
 def test_a_replaced_pythonpath_keeps_the_copy(project, run, words):
-    shell = '#!/usr/bin/env bash\ncd "$(dirname "${BASH_SOURCE[0]}")/.."\nC=a.yaml\nPYTHONPATH=src python -m net $C | tee log.txt'
+    shell = '#!/usr/bin/env bash\ncd "$(dirname "${BASH_SOURCE[0]}")/.."\n'
+    shell += "C=a.yaml\nPYTHONPATH=src python -m net $C | tee log.txt"
     files = {"scripts/go.sh": shell, "src/net.py": "print('V', open('a.yaml').read())", "a.yaml": "V", "log.txt": ""}
     write_files(project, files)
     (project / "scripts/go.sh").chmod(0o755)
