@@ -49,7 +49,7 @@ fit(args.lr, json.load(open("config.json"))["target"], "out/last.ckpt", args.res
 }
 HYDRA = {
     "engine.py": FIT,
-    "conf/config.yaml": "defaults: [{task: small}, _self_]\nlr: 0\nhydra: {run: {dir: outputs/fit}, job: {chdir: true}}",
+    "conf/config.yaml": "defaults: [{task: small}, _self_]\nlr: 0\nhydra: {run: {dir: out/fit}, job: {chdir: true}}",
     "conf/task/small.yaml": "target: 2",
     "conf/task/large.yaml": "target: 1 ",
     "train.py": """
