@@ -64,6 +64,32 @@ def logs(
     live.print_log(find_run(run), rank, follow)
 
 
+def stacks(
+    run: RunName, rank: Annotated[int | None, Option(min=0, help="Show only this rank. Default: all.")] = None
+) -> None:
+    """Show where each rank of a running run is in its Python code. The run goes on."""
+    from launcher.cli import views
+    from launcher.errors import UserError
+    from launcher.runs.finding import find_run
+    from launcher.slurm.status import status_of
+    from launcher.supervisor.stacks import ask_for_stacks
+
+    found = status_of(find_run(run))
+    attempts = found.history.attempts
+    if found.state_for_people != "running" or not attempts or attempts[-1].action:
+        state = "between attempts" if found.state_for_people == "running" else found.state_for_people
+        raise UserError(f"{run} is {state}, so it has no stacks to show.")
+    if found.history.submissions[-1].backend == "external":
+        raise UserError(f"{run} was not started by launcher, so nothing there takes the request.")
+    ranks = attempts[-1].ranks or 1
+    if rank is not None and rank >= ranks:
+        raise UserError(f"--rank {rank}: {run} has the ranks 0 to {ranks - 1}.")
+    tasks = ranks // found.run.config().ranks_per_task
+    answers = ask_for_stacks(found.run, attempts[-1].number, tasks)
+    print(views.stacks(answers, tasks, rank))
+    raise Exit(0 if answers else 1)
+
+
 def cancel(run: RunName) -> None:
     """Save and stop a run or a sweep. `resume` continues it."""
     from launcher.actions.control import cancel_live, is_left_to_save

@@ -16,7 +16,7 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 def number(value: float | None) -> str:
     if value is None:
         return "nan"
-    return f"{value:,.0f}" if abs(value) >= 10_000 else f"{value:.4g}"
+    return f"{value:,.0f}" if 10_000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import shlex
 import textwrap
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,12 +17,16 @@ from launcher.config.placeholders import fill
 from launcher.runs.deliveries import logger_errors
 from launcher.runs.disk import DiskUse, size
 from launcher.runs.goodput import duration
+from launcher.runs.heartbeat import modification_time
+from launcher.runs.usage import Sample
 from launcher.supervisor.status import Status
 
 if TYPE_CHECKING:
     from launcher.actions.planning import Plan
+    from launcher.supervisor.stacks import Stack
 
 _LINES_BEFORE_A_KILL = 3
+_NODES_SHOWN = 4
 
 
 def plan(plan: Plan) -> str:
@@ -52,6 +58,8 @@ def plan(plan: Plan) -> str:
         watchdog = f"{own.watch}, {config.recovery.hang_timeout}" if own.watch else "off"
         rows += [("command", shlex.join(fill(word, own.values) for word in own.words)), ("folder", own.folder)]
         rows += [("ranks", f"{ranks}: {where}"), ("notice", notice), ("watchdog", watchdog)]
+        if own.resume_with:
+            rows.append(("resumes", f"with {own.resume_with}, once {own.checkpoints} exists"))
     else:
         rows += [("job", config.job), ("ranks", f"{ranks}: {where}")]
     if first.trains and not own:
@@ -114,7 +122,7 @@ def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) ->
     rows: list[tuple[object, ...]] = [("RUN", "STATE", "STEP", "ETA", "RESTARTS", "GOODPUT", "JOB", "LATEST")]
     for status in found:
         latest = [f"{key} {number(status.metrics[key])}" for key in _headlines(list(status.metrics))]
-        why = status.detail
+        why = _stall(status) or status.detail
         if status.state == "failed" and status.failure:
             why = status.failure.first_line
         goodput = status.time.goodput
@@ -150,14 +158,19 @@ def details(status: Status, disk: DiskUse | None = None) -> str:
     ]
     if status.has_steps:
         eta = f", about {duration(status.eta_seconds)} to go" if status.eta_seconds else ""
-        rows.append(("step", _progress(status) + eta))
+        since, stall = status.seconds_since_step, _stall(status)
+        last = "" if since is None or stall else f"; the last one {duration(since)} ago"
+        rows.append(("step", _progress(status) + eta + last))
+        if stall:
+            rows.append(("stuck?", f"{stall}. To see where: {command('stacks', status.run.path)}"))
+    elif status.state == "running" and (written := modification_time(status.run.rank_log(0))):
+        rows.append(("output", f"rank 0's last came {duration(max(0, time.time() - written))} ago"))
     if status.job_id:
         rows.append(("job", status.job_id))
     if spent.goodput is not None:
         uses = ", ".join(f"{use} {duration(seconds)}" for use, seconds in spent.seconds.items() if seconds >= 0.5)
         rows += [("goodput", f"{spent.goodput:.0%} of {duration(spent.allocated)}: {uses}")]
-    if status.advice:
-        rows.append(("advice", status.advice))
+    rows += _labelled("usage", _usage(status.usage)) + _labelled("advice", (status.advice or "").splitlines())
     if spent.queued:
         rows.append(("queued", duration(spent.queued)))
     if disk:
@@ -187,6 +200,77 @@ def details(status: Status, disk: DiskUse | None = None) -> str:
     return "\n\n".join([*blocks, *filter(None, [failure(status)])])
 
 
+def _labelled(label: str, lines: list[str]) -> list[tuple[str, object]]:
+    return [("" if index else label, line) for index, line in enumerate(lines)]
+
+
+def _stall(status: Status) -> str | None:
+    if not status.is_stalled:
+        return None
+    usual = f"; a step usually takes {seconds:.2g} s" if (seconds := status.usual_step_seconds) else ""
+    return f"nothing has moved for {duration(status.seconds_since_step or 0)}{usual}"
+
+
+def _usage(nodes: list[Sample]) -> list[str]:
+    """A line for each of a few nodes. Many share one, which gives ranges."""
+    lines = []
+    for group in [[node] for node in nodes] if len(nodes) <= _NODES_SHOWN else [nodes]:
+        first, gpus = group[0], [gpu for node in group for gpu in node.gpus]
+        limit = f" of {size(first.allocated_memory_bytes)}" if first.allocated_memory_bytes else ""
+        parts = [
+            f"{_range([node.cpus for node in group], '{:.1f}'.format)} of {plural(first.allocated_cpus, 'CPU')}",
+            f"memory {_range([node.memory_bytes for node in group], size)}{limit} at its peak",
+        ]
+        if gpus:
+            memory = (
+                f"{_range([gpu.memory_bytes for gpu in gpus], size)} of {_range([gpus[0].total_memory_bytes], size)}"
+            )
+            load, power = (
+                _range([gpu.load for gpu in gpus], "{:.0%}".format),
+                _range([gpu.watts for gpu in gpus], _watts),
+            )
+            parts.append(f"{plural(len(first.gpus), 'GPU')}: load {load}, memory {memory}, power {power}")
+        lines.append(f"{first.node if len(group) == 1 else f'each of {len(group)} nodes'}: {'; '.join(parts)}")
+    return lines
+
+
+def _watts(value: float) -> str:
+    return f"{value:.0f} W"
+
+
+def _range(values: Sequence[float | None], show: Callable[[float], str]) -> str:
+    known = [value for value in values if value is not None]
+    return " to ".join(dict.fromkeys(map(show, (min(known), max(known))))) if known else "unknown"
+
+
+def stacks(answers: Mapping[int, list[Stack]], tasks: int, only_rank: int | None) -> str:
+    """Ranks that are at the same place stand together, and the smallest group comes first."""
+    groups: dict[tuple[bool, str], list[Stack]] = {}
+    for stack in (stack for found in answers.values() for stack in found):
+        if only_rank in (None, stack.rank) and not stack.is_of_idle_worker:
+            lines = [f"  {each.file}:{each.line} in {each.function}" for each in reversed(stack.frames)]
+            groups.setdefault((stack.is_of_worker, "\n".join(lines) or f"  {stack.why_none}"), []).append(stack)
+    blocks = []
+    for (is_of_worker, text), group in sorted(groups.items(), key=lambda item: (item[0][0], len(item[1]))):
+        ranks, nodes = sorted({stack.rank for stack in group}), sorted({stack.node for stack in group})
+        who = f"{plural(len(group), 'loader worker')} of rank" if is_of_worker else "Rank"
+        where = ", ".join(nodes) if len(nodes) <= _NODES_SHOWN else plural(len(nodes), "node")
+        blocks.append(f"{who}{'s' * (len(ranks) > 1)} {_numbers(ranks)} on {where}:\n{text}")
+    if silent := [task for task in range(tasks) if task not in answers]:
+        blocks.append(
+            f"No answer from task {_numbers(silent)}: still starting, already done, or on a node that is down."
+        )
+    if idle := [task for task, found in sorted(answers.items()) if not found]:
+        blocks.append(f"No Python of the run's is at work in task {_numbers(idle)}.")
+    return "\n\n".join(blocks) or f"No process is rank {only_rank}."
+
+
+def _numbers(ascending: list[int]) -> str:
+    """As `0-3, 7`."""
+    runs = [[each for _, each in run] for _, run in groupby(enumerate(ascending), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
 def loggers_behind(status: Status) -> list[str]:
     fix = "" if status.is_live else f". To catch up: {command('sync', status.run.path)}"
     return [f"{name} is behind: {error.rstrip('.')}{fix}" for name, error in logger_errors(status.run).items()]
@@ -194,7 +278,8 @@ def loggers_behind(status: Status) -> list[str]:
 
 def outcome(status: Status) -> str:
     if status.state == "failed":
-        return "\n".join(filter(None, [failure(status), status.detail and f"Gave up: {status.detail}."]))
+        advice = status.advice and f"Advice: {status.advice}"
+        return "\n".join(filter(None, [failure(status), status.detail and f"Gave up: {status.detail}.", advice]))
     if not status.has_steps:
         return f"{status.state.capitalize()}."
     if status.state != "completed":

@@ -1,21 +1,39 @@
 """Writes and reads the protocol's records. What is read has been checked against its type."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from launcher.config.secrets import hidden
+from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import RESERVE, is_disk_full, publishing, read_records, write_json
-from launcher.runs.protocol import CLEAN_ENDS, AnyEvent, Event, Failed, Failure, ProgressRecord, RankEvent, Rescued
+from launcher.runs.protocol import (
+    CLEAN_ENDS,
+    AnyEvent,
+    Ended,
+    Event,
+    Failed,
+    Failure,
+    ProgressRecord,
+    RankEvent,
+    Rescued,
+)
 
 MAX_RANK_FILES = 16  # that a past attempt leaves in events/
 
 
 def record_event(path: Path, event: Event, *, first: bool = False) -> None:
     """Appends an event. With `first`, raises FileExistsError unless this call is the one that creates the file."""
-    line = _line(event)
+    secrets: Collection[str] | None = None
+    if isinstance(event, Failed | Ended):  # these quote a program's output
+        secrets = ()
+        with suppress(UserError):  # the config is gone, but the environment's secrets are still known
+            secrets = Run(path.parents[1]).secrets()
+    line = _line(event, secrets)
     try:
         with path.open("xb" if first else "ab") as file:
             file.write(line)
@@ -28,8 +46,10 @@ def record_event(path: Path, event: Event, *, first: bool = False) -> None:
             file.write(b"\n" + line)
 
 
-def _line(event: Event) -> bytes:
-    return json.dumps(msgspec.to_builtins(event)).encode() + b"\n"  # msgspec's own JSON refuses undecodable file names
+def _line(event: Event, secrets: Collection[str] | None = None) -> bytes:
+    record = msgspec.to_builtins(event)
+    # msgspec's own JSON refuses undecodable file names.
+    return json.dumps(record if secrets is None else hidden(record, secrets)).encode() + b"\n"
 
 
 def read_events(path: Path | str) -> list[Event]:

@@ -48,14 +48,14 @@ def time_spent(history: History, kept_step: int) -> TimeSpent:
     return TimeSpent(seconds, _queued(history), has_steps)
 
 
-def seconds_per_step(history: History) -> float | None:
-    """The pace of the latest attempt, or of as many of the latest as it takes to cover `MIN_PACE_SECONDS`."""
+def seconds_per_step(history: History, min_seconds: float = MIN_PACE_SECONDS) -> float | None:
+    """The pace of the latest attempt, or of as many of the latest as it takes to cover `min_seconds`."""
     steps, seconds = 0, 0.0
     for attempt in reversed(history.attempts):
         if done := (attempt.end_step or 0) - (attempt.start_step or 0):
             steps += done
             seconds += sum(spent for phase, spent in attempt.seconds.items() if phase != "start-up")
-            if seconds >= MIN_PACE_SECONDS:
+            if seconds >= min_seconds:
                 return seconds / steps
     return None
 

@@ -80,6 +80,8 @@ class Attempt:
     failure: Failure | None = None
     has_progressed: bool = False  # for a command that reports no steps, or in a long validation
     only_for_recovery: bool = False
+    step_time: float | None = None  # when it reached `end_step`
+    report_time: float | None = None  # when rank 0 last showed that work goes on, which a validation does too
 
     @property
     def made_progress(self) -> bool:
@@ -169,5 +171,6 @@ def _take_progress(attempt: Attempt, progress: ProgressRecord | Ended) -> None:
     attempt.saved_step, attempt.total_steps = progress.saved_step, progress.total_steps
     attempt.seconds, attempt.metrics = progress.seconds, progress.metrics
     attempt.only_for_recovery = progress.only_for_recovery
+    attempt.step_time, attempt.report_time = progress.step_time or progress.time, progress.time
     attempt.has_progressed |= progress.has_validated
     attempt.remarks = list(dict.fromkeys(attempt.remarks + progress.remarks))

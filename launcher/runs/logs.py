@@ -18,6 +18,13 @@ def log_plainly(level: int = logging.INFO) -> None:
     logging.getLogger().setLevel(level)
 
 
+def append_line(path: Path, text: str) -> None:
+    """On a line of its own, also after a progress bar or a process that was killed in mid-word."""
+    is_at_line_start = Tail(path).read(1) in ("", "\n")
+    with path.open("ab") as file:
+        file.write(os.fsencode(f"{text}\n" if is_at_line_start else f"\n{text}\n"))
+
+
 class Tail:
     """Reads what has been added to a file, which need not exist yet."""
 

@@ -18,8 +18,8 @@ RANK = "LAUNCHER_RANK"  # these two only for a local run
 RANKS = "LAUNCHER_RANKS"
 KEEPER = "LAUNCHER_KEEPER"  # the process id of this rank's keeper
 KEEPER_EVENTS = "LAUNCHER_KEEPER_EVENTS"  # the file in which that keeper records its events
-SETUP_FAILED = "LAUNCHER_SETUP_FAILED"  # from the batch script: the slurm.setup commands that failed, one a line
-PYTHON_BEFORE_SETUP = "LAUNCHER_PYTHON_BEFORE_SETUP"  # and the `python` that was on the PATH before them
+SETUP_FAILED = "LAUNCHER_SETUP_FAILED"  # from the batch script: the slurm.setup line that failed
+PYTHON_BEFORE_SETUP = "LAUNCHER_PYTHON_BEFORE_SETUP"  # and the `python` that was on the PATH before slurm.setup
 CLUSTER = "LAUNCHER_CLUSTER"  # the user's default profile
 NOTICE_RUN = "LAUNCHER_NOTICE_RUN"  # these three are for notify.command
 NOTICE_STATE = "LAUNCHER_NOTICE_STATE"
@@ -133,7 +133,11 @@ class Started(Event, kw_only=True):
 
 
 class Progressed(Event):
-    """A command that reports no steps has saved new work, as far as can be told from outside."""
+    """A command that reports no steps has saved new work. It may be a later attempt that finds this out."""
+
+
+class StacksRequested(Event):
+    """`launcher stacks` waits for the keepers' answers."""
 
 
 class NodesLost(Event, kw_only=True):
@@ -251,7 +255,7 @@ def keeper_poll_seconds(ranks: int) -> float:
 CLEAN_ENDS = (Completed, Stopped)
 AnyEvent = (
     (Submitted | Queued | Returned | Withdrawn)
-    | (Started | Progressed | NodesLost | Ending | Aborting | Ended)
+    | (Started | Progressed | StacksRequested | NodesLost | Ending | Aborting | Ended)
     | (Signalled | Completed | Stopped | Exited | Failed)
     | (Stalled | CanRescue | Rescuing | Rescued)
 )

@@ -41,6 +41,17 @@ def task_place() -> Place:
     return Place(task_rank(), int(os.environ["SLURM_LOCALID"]), int(os.environ["SLURM_NODEID"]), node_name())
 
 
+def node_allocation() -> tuple[int, int | None]:
+    """The step's CPUs on this node, and its memory in bytes if SLURM names a limit."""
+
+    def number(name: str) -> int:
+        return int(os.environ.get(f"SLURM_{name}") or 0)
+
+    cpus = number("CPUS_ON_NODE")
+    megabytes = number("MEM_PER_NODE") or number("MEM_PER_CPU") * cpus or number("MEM_PER_GPU") * number("GPUS_ON_NODE")
+    return cpus, megabytes * 2**20 or None
+
+
 def first_node_address() -> str:
     """Where a job's tasks reach its task 0."""
     nodes = node_names(os.environ["SLURM_JOB_NODELIST"])

@@ -20,15 +20,13 @@ from launcher.runs.protocol import (
     Ending,
     Failure,
     NodesLost,
-    Progressed,
     ProgressRecord,
     Started,
 )
-from launcher.runs.snapshot import remarks_on
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
 from launcher.supervisor.decision import Decision, Evidence, decide, is_brief, work_is_done
 from launcher.supervisor.notifications import notify
-from launcher.supervisor.script_signs import ScriptSigns
+from launcher.supervisor.script_progress import ScriptProgress
 
 REQUEUE_TRIES = 10
 REQUEUE_PAUSE_SECONDS = 5
@@ -61,7 +59,7 @@ class OpenAttempt:
         self.earlier = tuple(history.attempts_of(submission))
         self.notice: Notice | None = None
         started = Started(time=start_time or time.time(), submission=submission, ranks=ranks)
-        started.is_command, started.remarks = config.command is not None, [*remarks, *remarks_on(run.code())]
+        started.is_command, started.remarks = config.command is not None, list(remarks)
         if allocation:
             started.job_id, started.job_script, started.nodes = allocation.job_id, allocation.script, allocation.nodes
         run.make_folders()
@@ -75,8 +73,9 @@ class OpenAttempt:
                 break
             except FileExistsError:  # a stale listing on a network file system
                 continue
-        self.signs = ScriptSigns(run, self.number, config.command, self.tasks) if config.command else None
-        self._has_progressed = False
+        self.previous = history.attempts[-1] if history.attempts else None
+        self.script = config.command and ScriptProgress(run, self.number, config.command, history.attempts)
+        self._has_had_steps = any(attempt.end_step is not None for attempt in history.attempts)
         self._is_closed = threading.Event()
         if not supervised:
             threading.Thread(target=self._stop_when_cancelled, daemon=True).start()
@@ -92,15 +91,12 @@ class OpenAttempt:
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 
-    def note_progress(self, at_time_limit: bool = False) -> bool:
+    def note_progress(self) -> bool:
         """Whether a command that reports no steps has made progress. It is recorded, for the attempts that follow."""
-        if (signs := self.signs) and not self._has_progressed and read_progress(self.run, self.number) is None:
-            self._has_progressed = signs.has_saved() or (
-                signs.is_a_guess and (at_time_limit or signs.has_run_for_long())
-            )
-            if self._has_progressed:
-                record_event(self.run.attempt_file(self.number), Progressed())
-        return self._has_progressed
+        return bool(self.script and self._reports_no_steps() and self.script.update())
+
+    def _reports_no_steps(self) -> bool:
+        return bool(self.script) and not self._has_had_steps and read_progress(self.run, self.number) is None
 
     def requeue_if_job_is_ending(self) -> None:
         """Requeues while the ranks are still saving, since the scheduler's KILL may come before they are done."""
@@ -126,9 +122,6 @@ class OpenAttempt:
         decision, failure = self._decide(evidence), evidence.failure
         if failure and failure.kind != "error" and decision.reason in _OUTSIDE_REASONS:
             failure = None
-        is_unverified = evidence.progress_is_a_guess and decision == Decision("requeue", "time_limit")
-        if is_unverified and self.signs and not self.signs.has_saved():
-            decision = decision._replace(note="no new checkpoint was seen, so check that the command resumes")
         self._record_end(decision, failure)  # first, since a requeue ends this very process
         if decision.action == "requeue" and notice:
             outcome = self._requeue(decision, notice)
@@ -160,9 +153,10 @@ class OpenAttempt:
         events = rank_events(self.run, self.number)
         failure = first_failure(events) or fallback
         warned = self.is_warned or any(TIME_LIMIT_WARNING.name in event.signals for event in events)
-        at_time_limit = warned or bool(notice and notice.cause == "time_limit")
         progress = self._progress()
         completed = work_is_done(events, progress, bool(self.config.command), self.tasks if self.supervised else None)
+        made_progress = self._made_progress(progress, saving)
+        script = self.script if self._reports_no_steps() else None
         return Evidence(
             completed=completed,
             cancel_requested=self.is_cancelled,
@@ -171,10 +165,12 @@ class OpenAttempt:
             supervisor_signalled=signalled,
             warned=warned,
             failure=failure,
-            made_progress=self._made_progress(progress, saving, at_time_limit),
+            made_progress=made_progress,
             progress_is_slight=bool(progress and progress.only_for_recovery and is_brief(progress.seconds))
             and not saving,
-            progress_is_a_guess=bool(self.signs and self.signs.is_a_guess),
+            reports_no_steps=script is not None,
+            progress_shows_later=script is not None and script.command.checkpoints is None,
+            starts_over=script is not None and script.starts_over() and not (saving and script.command.checkpoints),
             node_can_be_spared=self._may_leave_node_of(failure),
             earlier=self.earlier,
             max_failures=self.config.recovery.max_failures,
@@ -184,9 +180,9 @@ class OpenAttempt:
         progress = read_progress(self.run, self.number)
         return progress and with_rescue(progress, rank_events(self.run, self.number))
 
-    def _made_progress(self, progress: ProgressRecord | None, saving: bool, at_time_limit: bool) -> bool:
+    def _made_progress(self, progress: ProgressRecord | None, saving: bool) -> bool:
         if progress is None:
-            return self.note_progress(at_time_limit) or (saving and self.signs is not None)
+            return self.note_progress() or (saving and self.script is not None)
         # With the ranks still saving, the steps that they have done are about to count.
         return progress.has_validated or (progress.end_step if saving else progress.saved_step) > progress.start_step
 

@@ -12,7 +12,7 @@ from launcher.supervisor.allocation import Notice
 FAILURES_BEFORE_LEAVING_A_NODE = 3
 BRIEF_SECONDS = 600  # of training. A run that lasts longer between its faults is making real progress
 BRIEF_ATTEMPTS_PER_FAILURE = 3  # of recovery.max_failures
-MAX_REPEATS_ON_A_GUESS = 10  # of one fault. A command that never resumes may look as if it made progress each time
+MAX_REPEATS_WITHOUT_STEPS = 20  # of one fault. A command may write another checkpoint each time, and get no further
 
 _REASONS = {"error": "error", "crashed": "crashed", "killed": "killed", "hung": "hung", "peer": "node_failure"}
 # Preemptions and signals are no fault of the run, so they never count towards recovery.max_failures.
@@ -30,7 +30,9 @@ class Evidence:
     failure: Failure | None = None
     made_progress: bool = False  # whether it saved a later step than it started from
     progress_is_slight: bool = False  # it was brief, and saved only recovery checkpoints
-    progress_is_a_guess: bool = False  # a command that reports no steps and has no command.checkpoints
+    reports_no_steps: bool = False  # a command without a Session
+    progress_shows_later: bool = False  # such a one without command.checkpoints: only the next attempt can tell
+    starts_over: bool = False  # such a one that has not been seen to go on from earlier work
     node_can_be_spared: bool = False  # whether the job could do without the failure's node
     earlier: tuple[Attempt, ...] = ()  # this submission's attempts before this one
     max_failures: int = 5
@@ -45,9 +47,23 @@ class Decision(NamedTuple):
 
 def decide(evidence: Evidence) -> Decision:
     decision = _decide_without_limits(evidence)
-    if decision.action in ("restart", "requeue") and decision.reason in _FAULTS and (why := _why_give_up(evidence)):
+    if decision.action not in ("restart", "requeue"):
+        return decision
+    if evidence.starts_over and not evidence.failure and (why := _why_starting_over_is_futile(evidence, decision)):
+        return Decision("fail", decision.reason, why)
+    if decision.reason in _FAULTS and (why := _why_give_up(evidence)):
         return Decision("fail", decision.reason, f"{why} (recovery.max_failures)")
     return decision
+
+
+def _why_starting_over_is_futile(evidence: Evidence, decision: Decision) -> str | None:
+    """A short command may start from nothing until it gets through. One that outlasts its allocation never will."""
+    if decision.reason == "time_limit" and any(attempt.reason == "time_limit" for attempt in evidence.earlier):
+        return "it has reached the time limit twice, and was not seen to go on from a checkpoint"
+    if len(evidence.earlier) >= evidence.max_failures:
+        count = len(evidence.earlier) + 1
+        return f"in {count} attempts it was not seen to go on from a checkpoint (recovery.max_failures)"
+    return None
 
 
 def work_is_done(
@@ -79,9 +95,12 @@ def _why_give_up(evidence: Evidence) -> str | None:
 
     Survivors save after each fault, so every attempt may gain a step. Quick faults therefore have a limit of their own.
     """
-    fruitless = 1 + fruitless_attempts(evidence.earlier)
+    earlier = fruitless_attempts(evidence.earlier)
+    # Where only the next attempt can tell, this one counts only as a fault that follows a fruitless attempt.
+    fruitless = earlier + (not evidence.progress_shows_later or bool(earlier and evidence.failure))
     if not evidence.made_progress and fruitless >= evidence.max_failures:
-        return f"{fruitless} attempts in a row saved nothing new"
+        what = "left nothing that a later one loaded" if evidence.progress_shows_later else "saved nothing new"
+        return f"{fruitless} attempt{'s in a row' * (fruitless > 1)} {what}"
     streak = takewhile(_gained_little, reversed(evidence.earlier))
     faults = 1 + sum(attempt.reason in _FAULTS for attempt in streak)
     gained_little = evidence.progress_is_slight or not evidence.made_progress
@@ -130,9 +149,8 @@ def _after_failure(evidence: Evidence, failure: Failure) -> Decision:
         return Decision("fail", reason)
     earlier = [attempt.failure for attempt in evidence.earlier if attempt.failure]
     repeats = 1 + sum(_fingerprint(other) == _fingerprint(failure) for other in earlier)
-    if evidence.progress_is_a_guess and repeats >= max(MAX_REPEATS_ON_A_GUESS, evidence.max_failures):
-        note = f"the same fault came {repeats} times; if it saves new work in between, set command.checkpoints"
-        return Decision("fail", reason, note)
+    if evidence.reports_no_steps and repeats >= max(MAX_REPEATS_WITHOUT_STEPS, evidence.max_failures):
+        return Decision("fail", reason, f"the same fault came {repeats} times (recovery.max_failures)")
     same = _same_crashes(evidence, failure)
     node_may_be_at_fault = (
         failure.hardware and evidence.node_can_be_spared and all(other.node == failure.node for other in same)
@@ -156,7 +174,7 @@ def _same_crashes(evidence: Evidence, failure: Failure) -> list[Failure]:
     recent = evidence.earlier if failure.step is not None else _since_progress(evidence.earlier)
     same = [each.failure for each in recent if each.failure and _fingerprint(each.failure) == _fingerprint(failure)]
     # Where no steps can be seen, only the very same output shows that the command got no further.
-    return [other for other in same if other.traceback == failure.traceback or not evidence.progress_is_a_guess]
+    return [other for other in same if other.traceback == failure.traceback or not evidence.progress_shows_later]
 
 
 def _fingerprint(failure: Failure) -> tuple[int | None, str]:

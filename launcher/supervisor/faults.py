@@ -5,6 +5,7 @@ import re
 from launcher.runs.protocol import Failure, RankEvent, Stalled
 
 MAX_NAMED = 4
+OUT_OF_MEMORY = "The process was killed by SIGKILL, as the kernel ran out of memory for it."
 
 # A kernel's bug comes to light in whichever call is next, so its words may stand inside NCCL's or cuDNN's error.
 _OF_THE_JOB = (

@@ -6,7 +6,7 @@ holds stop signals back until the rank listens, and delivers them past any wrapp
 
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -28,10 +28,13 @@ from launcher.runs.protocol import (
     Failed,
     RankEvent,
     Signalled,
+    StacksRequested,
     Stalled,
     Started,
 )
-from launcher.supervisor import nccl, processes
+from launcher.runs.usage import usage_folder
+from launcher.supervisor import nccl, probes, processes, stacks
+from launcher.supervisor.faults import OUT_OF_MEMORY
 from launcher.supervisor.program import Program
 
 _PARENT_DIED = signal.SIGHUP
@@ -53,16 +56,19 @@ class Keeper:
         self.received: set[int] = set()
         self.listeners: set[int] = set()  # the processes that have asked for the signals
         self._events_seen = 0  # of the attempt's file
+        self._earlier_oom_kills = processes.out_of_memory_kills()
 
-    def __call__(self) -> int:
+    def __call__(self, start_threads: Callable[[], None] = lambda: None) -> int:
         """Runs the rank to its end, and returns the exit code for whatever started the keeper."""
         processes.adopt_orphans()
         processes.signal_when_parent_dies(_PARENT_DIED)
         os.environ[protocol.KEEPER] = str(os.getpid())
         os.environ[protocol.KEEPER_EVENTS] = str(self.events)
+        self._prepare_probes()
         self.cleaner = _start_cleaner()
         if (child := os.fork()) == 0:
             self._become_rank()
+        start_threads()  # only after the forks
         self._look()
         try:
             return self._keep(child)
@@ -70,6 +76,14 @@ class Keeper:
             return EXIT_FAILED
         finally:
             processes.signal_descendants(os.getpid(), signal.SIGKILL)
+
+    def _prepare_probes(self) -> None:
+        stack_file = stacks.task_file(self.run, self.rank, "txt")
+        os.environ.update({probes.STACK_FILE: str(stack_file), probes.WAITS: f"{usage_folder(self.run)}/waits-"})
+        with suppress(OSError):  # a full disk is for the rank to report
+            for folder in (stack_file.parent, usage_folder(self.run)):
+                folder.mkdir(exist_ok=True)
+            stack_file.touch()
 
     def _keep(self, child: int) -> int:
         while (code := reap(child)) is None:
@@ -82,7 +96,7 @@ class Keeper:
         if failure := nccl.explain_abort(code, self.output.read(nccl.OUTPUT_BYTES)):
             self._record_failure(failure.kind, failure.message, failure.hardware)
         else:
-            self._record_failure(*describe_exit(code))
+            self._record_failure(*self._describe_exit(code))
         return EXIT_FAILED
 
     def _become_rank(self) -> NoReturn:
@@ -137,6 +151,9 @@ class Keeper:
             self._events_seen += 1
             if isinstance(event, Aborting) and event.is_hang:
                 self._report_hang()
+            elif isinstance(event, StacksRequested):
+                with suppress(OSError):
+                    stacks.publish_stacks(self.run, self.rank, stacks.Answer(event.time, self._collect_stacks()))
         ranks = next((event.ranks for event in events if isinstance(event, Started)), 1)
         signal.setitimer(signal.ITIMER_REAL, protocol.keeper_poll_seconds(ranks))
 
@@ -157,6 +174,21 @@ class Keeper:
             nccl.dump_flight_recorder(pid)
         for pid in pids:
             processes.dump_stacks(pid, processes.DUMP_SECONDS / len(pids))
+
+    def _collect_stacks(self) -> list[stacks.Stack]:
+        return stacks.collect_stacks(self.run, self.rank, self.node, self._rank_of)
+
+    def _describe_exit(self, code: int) -> tuple[str, str]:
+        """The kind of failure and its message."""
+        if (
+            code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+            and processes.out_of_memory_kills() > self._earlier_oom_kills
+        ):
+            return "killed", OUT_OF_MEMORY
+        if code >= 0:
+            return "crashed", f"The process exited with code {code} before the run had ended. See its log."
+        hint = " The usual cause is running out of memory." if code == -signal.SIGKILL else ""
+        return "killed", f"The process was killed by {signal.Signals(-code).name}.{hint}"
 
     def _live_listeners(self) -> set[int]:
         return {pid for pid in self.listeners if not processes.has_ended(pid)}
@@ -201,11 +233,3 @@ def reap(child: int) -> int | None:
             if ended[0] == child:
                 code = os.waitstatus_to_exitcode(ended[1])
     return code
-
-
-def describe_exit(code: int) -> tuple[str, str]:
-    """The kind of failure and its message."""
-    if code >= 0:
-        return "crashed", f"The process exited with code {code} before the run had ended. See its log."
-    hint = " The usual cause is running out of memory." if code == -signal.SIGKILL else ""
-    return "killed", f"The process was killed by {signal.Signals(-code).name}.{hint}"

@@ -115,6 +115,13 @@ def _is_in_mask(pid: int, number: int, *names: str) -> bool:
     return False
 
 
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed since it booted, for a cgroup's limit or for the machine's."""
+    with suppress(OSError), open("/proc/vmstat") as lines:
+        return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
+    return 0
+
+
 def signal_when_parent_dies(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 

@@ -6,6 +6,7 @@ It turns a stop signal into the notice that the command expects, and tells from 
 import os
 import re
 import signal
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,10 +27,11 @@ from launcher.runs.protocol import (
     Failed,
     Stopped,
 )
-from launcher.supervisor import nccl, processes
+from launcher.supervisor import nccl, probes, processes
 from launcher.supervisor.faults import HARDWARE, is_lost_peer
-from launcher.supervisor.keeper import Keeper, describe_exit, send
+from launcher.supervisor.keeper import Keeper, send
 from launcher.supervisor.program import Program, Script
+from launcher.supervisor.sampling import Allocated, start_sampling
 from launcher.supervisor.script_start import Place, set_variables, words_for
 
 LATE_SIGNAL_SECONDS = 0.2  # a signal to the whole job can end the command before it has reached its keeper
@@ -41,8 +43,10 @@ _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: ?)?([\w.]*(?:Error|Exception|Interrup
 _TORCHRUN_CAUSE = re.compile(r"Root Cause .*?rank +: (?P<rank>\d+).*?exitcode +: (?P<code>-?\d+)", re.DOTALL)
 
 
-def keeper_for(program: Program, place: Place) -> Keeper:
-    return ScriptKeeper(program, program.script, place) if program.script else Keeper(program, place.rank, place.node)
+def keep(program: Program, place: Place, allocated: Allocated) -> int:
+    """The whole life of a keeper, for a Job or a command."""
+    keeper = ScriptKeeper(program, program.script, place) if program.script else Keeper(program, place.rank, place.node)
+    return keeper() if place.local_rank else keeper(lambda: start_sampling(place.node, place.node_rank, allocated))
 
 
 class ScriptKeeper(Keeper):
@@ -63,6 +67,9 @@ class ScriptKeeper(Keeper):
         is_scheduled = protocol.RANK not in os.environ
         if is_scheduled and self.notice not in (signal.SIGTERM, None):
             os.environ[redirect.SHIELD] = "1"
+        os.environ[probes.PROBES] = probes.__file__
+        if self.place.rank:  # watching one task's files is enough
+            os.environ.pop(probes.LOADS, None)
         set_variables(self.script, self.run, self.attempt, self.place)
         try:
             os.chdir(self.script.folder)
@@ -111,6 +118,15 @@ class ScriptKeeper(Keeper):
         if (now := time.monotonic()) >= self._next_search:
             self._next_search = now + min(now - self._start_time, MAX_SEARCH_SECONDS)
             self._search_for_handler()
+
+    def _report_hang(self) -> None:
+        """A script without a Session has its stacks written to its log for it."""
+        super()._report_hang()
+        with suppress(OSError):
+            for stack in [] if self._live_listeners() else self._collect_stacks():
+                lines = [f'  File "{each.file}", line {each.line} in {each.function}' for each in stack.frames]
+                whose = "a loader worker" if stack.is_of_worker else f"rank {stack.rank}"
+                print(f"Stack of {whose} (most recent call first):", *lines, sep="\n", file=sys.stderr, flush=True)
 
     def _search_for_handler(self) -> None:
         """Also before the notice, which a scheduler may deliver first: a handler may begin by ignoring its signal."""
@@ -181,7 +197,7 @@ class ScriptKeeper(Keeper):
         output, rank = _last_lines(text[-OUTPUT_BYTES:]), self.first_rank
         if self.script.per_node and (cause := _TORCHRUN_CAUSE.search(output)):
             rank, code = int(cause["rank"]), int(cause["code"])
-        kind, message = describe_exit(code)
+        kind, message = self._describe_exit(code)
         if code == 0:
             message = f"The command of rank {rank} exited with code 0 before its Session's loop had ended."
         elif kind == "crashed":

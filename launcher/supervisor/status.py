@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+import msgspec
 
 from launcher.errors import UserError
 from launcher.runs.changes import Change, read_changes
@@ -14,8 +18,12 @@ from launcher.runs.directory import Run
 from launcher.runs.goodput import TimeSpent, seconds_per_step, time_spent
 from launcher.runs.history import Attempt, History
 from launcher.runs.protocol import Failure
-from launcher.supervisor.advice import note_on_loss, what_would_help
+from launcher.runs.usage import Sample, latest_attempt, merged, read_usage, read_waiting
+from launcher.supervisor import advice
 from launcher.supervisor.states import State
+
+STALL_STEPS, MIN_STALL_SECONDS = 10, 10.0  # a silence of that many usual steps, and at least that long, is a stall
+FIRST_STEP_SECONDS = 120.0
 
 _FAILURE_KEYS = ("message", "rank", "node", "step", "traceback")
 
@@ -86,10 +94,41 @@ class Status:
     @property
     def eta_seconds(self) -> float | None:
         """The running time that is left, with validations and saves. None until the pace can be told."""
-        if self.is_suspended or not (self.is_live and self.total_steps):
+        if self.is_suspended or self.is_stalled or not (self.is_live and self.total_steps):
             return None
         pace = seconds_per_step(self.history)
         return None if pace is None else max(0, self.total_steps - self.step) * pace
+
+    @property
+    def _training(self) -> Attempt | None:
+        return self.latest if self.latest and self._is_running(self.latest) else None
+
+    @property
+    def seconds_since_step(self) -> float | None:
+        """None unless an attempt that reports steps is running."""
+        step_time = self._training.step_time if self._training else None
+        return None if step_time is None else max(0.0, time.time() - step_time)
+
+    @property
+    def usual_step_seconds(self) -> float | None:
+        return seconds_per_step(self.history) or seconds_per_step(self.history, min_seconds=0)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether it has shown no work for far longer than a step usually takes."""
+        if self.is_suspended or not (attempt := self._training) or attempt.report_time is None:
+            return False
+        least = MIN_STALL_SECONDS if attempt.end_step != attempt.start_step else FIRST_STEP_SECONDS
+        return time.time() - attempt.report_time > max(least, STALL_STEPS * (self.usual_step_seconds or 0))
+
+    @cached_property
+    def _samples(self) -> list[list[Sample]]:
+        return read_usage(self.run)
+
+    @cached_property
+    def usage(self) -> list[Sample]:
+        """For each node, the whole of the last attempt that has samples."""
+        return [merged(samples) for samples in latest_attempt(self._samples)]
 
     @property
     def failure(self) -> Failure | None:
@@ -100,10 +139,26 @@ class Status:
     def time(self) -> TimeSpent:
         return time_spent(self.history, self.step)
 
-    @property
+    @cached_property
     def advice(self) -> str | None:
-        """None for a failed run, whose failure matters more."""
-        return None if self.state == "failed" else what_would_help(self.history, self.time)
+        """A line for each thing to do. For a failed run, only what helps with its failure."""
+        attempts = self.history.attempts_of(self.history.submissions[-1].number) if self.history.submissions else []
+        faults = [attempt for attempt in attempts if attempt.failure]
+        lines = [advice.after_out_of_memory(self.run, faults[-1], self._samples)] if faults else []
+        if self.state == "failed":
+            lines += [advice.how_to_resume(self.run, attempts[-1])] if attempts else []
+        else:
+            lines += [*self._advice_on_usage(attempts), advice.what_would_help(self.history, self.time)]
+        return "\n".join(filter(None, lines)) or None
+
+    def _advice_on_usage(self, attempts: list[Attempt]) -> Iterator[str | None]:
+        attempt = next((each for each in attempts if self.usage and each.number == self.usage[0].attempt), None)
+        if attempt is None:
+            return
+        yield advice.on_last_rank(read_waiting(self.run, attempt.number), attempt.ranks or 0)
+        is_whole_run = self.state == "completed" and len(self.history.attempts) == 1
+        with suppress(UserError):  # one run of a newer format must not spoil the list of all
+            yield from advice.on_usage(attempt, latest_attempt(self._samples), self.run.config_values(), is_whole_run)
 
     @property
     def changes(self) -> list[Change]:
@@ -140,7 +195,7 @@ class Status:
         attempts, saved = [], 0
         for attempt, lost in zip(self.history.attempts, self._lost_steps(), strict=True):
             on_nodes = attempt.lost_nodes and f"SLURM lost {attempt.lost_nodes}"
-            on_loss = None if self._is_running(attempt) else note_on_loss(attempt, lost)
+            on_loss = None if self._is_running(attempt) else advice.note_on_loss(attempt, lost)
             start, end = (saved, saved) if attempt.start_step is None else (attempt.start_step, attempt.end_step)
             saved = saved if attempt.saved_step is None else attempt.saved_step
             attempts.append(
@@ -161,6 +216,8 @@ class Status:
                 key: getattr(self, key)
                 for key in ("state", "detail", "step", "total_steps", "job_id", "eta_seconds", "metrics")
             },
+            "seconds_since_step": self.seconds_since_step,
+            "usage": [_usage_as_dict(node) for node in self.usage],
             "suspended": self.is_suspended,
             "goodput": self.time.goodput,
             "advice": self.advice,
@@ -169,3 +226,14 @@ class Status:
             "logger_errors": logger_errors(self.run),
             "attempts": attempts,
         }
+
+
+def _usage_as_dict(node: Sample) -> dict[str, Any]:
+    return {
+        "node": node.node,
+        "cpus_used": node.cpus,
+        "cpus": node.allocated_cpus,
+        "peak_memory_bytes": node.memory_bytes,
+        "memory_limit_bytes": node.allocated_memory_bytes,
+        "gpus": [msgspec.structs.asdict(gpu) for gpu in node.gpus],
+    }

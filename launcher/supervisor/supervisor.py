@@ -5,19 +5,22 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Protocol
 
 from launcher.runs import protocol
 from launcher.runs.directory import Run
+from launcher.runs.logs import append_line
 from launcher.runs.protocol import STOP_SIGNALS, TIME_LIMIT_WARNING
 from launcher.supervisor.allocation import Allocation
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import Decision
 from launcher.supervisor.loggers import LAST_SECONDS, Loggers
 from launcher.supervisor.program import Program
+from launcher.supervisor.usage_curves import UsageCurves
 from launcher.supervisor.watch import Process, Watch
 
 log = logging.getLogger(__name__)
@@ -57,11 +60,13 @@ class Supervisor:
     def __call__(self) -> Decision:
         with self._noting_signals():
             loggers, action = Loggers(self.run, self.run.config().loggers), None
+            (curves := UsageCurves(self.run)).start()
             try:
                 while (decision := self._attempt()).action == "restart" and self._is_in_charge():
                     pass
                 action = decision.action
             finally:
+                curves.ended.set()
                 loggers.close(action, LAST_SECONDS if self.has_its_run() else 0)
         return decision
 
@@ -74,10 +79,14 @@ class Supervisor:
             protocol.RUN_ID: self.identity or "",
             protocol.ATTEMPT: str(attempt.number),
         }
-        if self.program.script:
+        program = self.program
+        if attempt.script:
             variables |= {"MASTER_ADDR": self.ranks.address(), "MASTER_PORT": str(_free_port())}
+            variables |= attempt.script.probe_variables()
+            program = attempt.script.resuming(program)
+        _mark_start_in_logs(attempt, is_resuming=program is not self.program)
         watch = Watch(attempt, self.signals, self._is_in_charge)
-        processes = self.processes = self.ranks.start(self.program, variables)
+        processes = self.processes = self.ranks.start(program, variables)
         try:
             failure = watch.wait(processes)
         finally:
@@ -122,6 +131,18 @@ class Supervisor:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+def _mark_start_in_logs(attempt: OpenAttempt, is_resuming: bool) -> None:
+    """One line between the outputs of two attempts."""
+    if attempt.previous is None:
+        return
+    checkpoint = f", from {attempt.script.checkpoint}" if attempt.script and is_resuming else ""
+    line = f"--- launcher: attempt {attempt.number} starts at {time.strftime('%Y-%m-%d %H:%M:%S')}{checkpoint}"
+    line += f"; the last one ended: {attempt.previous.reason or 'lost'}"
+    for task in range(attempt.tasks):
+        with suppress(OSError):
+            append_line(attempt.run.rank_log(task), line)
 
 
 def _free_port() -> int:

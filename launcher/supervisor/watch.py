@@ -23,6 +23,7 @@ from launcher.runs.protocol import (
     RankEvent,
     Rescued,
     Rescuing,
+    StacksRequested,
     Stopped,
     keeper_poll_seconds,
 )
@@ -30,6 +31,7 @@ from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import work_is_done
 from launcher.supervisor.faults import describe_hang
 from launcher.supervisor.program import RESCUE_SECONDS
+from launcher.supervisor.stacks import request_file
 
 POLL_SECONDS = 0.05
 LOOK_SECONDS = 0.5  # between looks at the run directory
@@ -51,6 +53,7 @@ class Watch:
         self.attempt, self.run, self.signals, self.is_in_charge = attempt, attempt.run, signals, is_in_charge
         self.hang_seconds = to_seconds(attempt.config.recovery.hang_timeout)
         self.command = attempt.config.command
+        self._stacks_asked = modification_time(request_file(self.run))
         self._signs: object = None
         self._next_signs, self._next_search = 0.0, time.monotonic() + SEARCH_SECONDS
         self.watchdog = Watchdog(self._stamp, self.hang_seconds)
@@ -90,6 +93,9 @@ class Watch:
             self._kill_within(0)
             return
         self.heartbeat.beat()
+        if (asked := modification_time(request_file(self.run))) != self._stacks_asked:
+            self._stacks_asked = asked
+            record_event(self.run.attempt_file(self.attempt.number), StacksRequested())
         if not self.is_cancelled and self.attempt.is_cancelled:
             self.is_cancelled = True
             if self.attempt.allocation is None:
@@ -153,13 +159,13 @@ class Watch:
 
     def _stamp(self) -> object:
         """The latest sign of life. A command's own are read seldom, since that may open a file for every rank."""
-        if self.attempt.signs is None:
+        if self.attempt.script is None:
             return modification_time(self.run.heartbeat)
         if self._has_watchdog() and time.monotonic() >= self._next_signs:
             self._next_signs = time.monotonic() + self.hang_seconds / 20
             progress = read_progress(self.run, self.attempt.number)
             of_session = progress and (progress.end_step, modification_time(self.run.heartbeat))
-            self._signs = of_session, self.attempt.signs.stamp()
+            self._signs = of_session, self.attempt.script.sign_of_life(self.attempt.tasks)
         return self._signs
 
     def _has_watchdog(self) -> bool:

@@ -20,8 +20,9 @@ from tests.support.scripts import PUPPET, log_of, submit_puppet, write_files
 @pytest.mark.parametrize(
     ("lines", "failed"),
     [
-        (["true", "source no-such-env/bin/activate", "true"], ["source no-such-env/bin/activate"]),
-        (["cd nowhere && source activate"], ["cd nowhere && source activate"]),
+        (["true", "source no-such-env/bin/activate", "touch oops"], ["source no-such-env/bin/activate"]),
+        (["for _ in 1 2; do", "false", "done", "touch oops"], ["false"]),
+        (["cd nowhere && source activate", "touch oops"], ["cd nowhere && source activate"]),
         (["true\nfalse '$(touch oops)'\ntrue"], ["false '$(touch oops)'"]),
         (["if false && true; then", "false", "fi", "false || true", "[ -f absent ] && source absent"], []),
         (["echo 'false; true' > noisy.sh", "source noisy.sh", "true && true # remark", "true && \\", "true"], []),
@@ -34,11 +35,11 @@ def test_which_setup_lines_count_as_failed(tmp_path, lines, failed):
 
 
 @pytest.mark.slurm
-def test_a_setup_line_that_fails_is_named_and_the_run_goes_on(cluster, run, cli):
-    submit_puppet(run, "slurm.setup=[module load no-such-thing, 'true']")
-    [attempt] = wait_for_state(run, "completed")["attempts"]
-    assert attempt["notes"] == ["slurm.setup failed at `module load no-such-thing`, and the run went on"]
-    assert attempt["notes"][0] in cli("status", run).stdout
+def test_nothing_runs_after_a_setup_line_that_fails(cluster, run, cli, tmp_path):
+    submit_puppet(run, f"slurm.setup=[module load no-such-thing, 'touch {tmp_path}/oops']")
+    wait_for_state(run, "failed")
+    assert "slurm.setup failed at `module load no-such-thing`" in cli("status", run).stdout
+    assert not log_of(run) and not (tmp_path / "oops").exists()
 
 
 @pytest.mark.slurm
@@ -55,8 +56,8 @@ def test_an_environment_that_setup_activates_is_used_if_it_can_be(cluster, tmp_p
     )
     full, bare = sorted(sweep.glob("[01]-*"))
     assert "from slurm.setup" in wait_for_state(full, "completed")["attempts"][0]["notes"][0]
-    assert "or set slurm.python" in wait_for_state(bare, "completed")["attempts"][0]["notes"][0]
-    assert f"runs in {tmp_path}/full\n" in log_of(full) and f"runs in {sys.prefix}\n" in log_of(bare)
+    assert f"slurm.python={sys.executable}" in wait_for_state(bare, "failed")["attempts"][0]["failure"]["message"]
+    assert f"runs in {tmp_path}/full\n" in log_of(full) and not log_of(bare)
 
 
 @pytest.mark.slurm

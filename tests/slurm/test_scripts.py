@@ -77,7 +77,7 @@ def test_an_example_is_preempted_loses_a_rank_and_completes(cluster, run, cli, t
     assert not processes_of(run)
 
 
-def test_time_limits_never_use_up_the_budget_of_a_script_whose_checkpoints_are_unseen(
+def test_time_limits_never_use_up_the_budget_of_a_script_that_is_seen_to_resume(
     cluster, run, orders, cli, tmp_path, monkeypatch
 ):
     """The test cluster signals every process of a job, so the script must outlive USR2 and TERM to get its USR1."""
@@ -90,9 +90,31 @@ def test_time_limits_never_use_up_the_budget_of_a_script_whose_checkpoints_are_u
     cluster("scancel", "--signal=USR2", launcher.status(run)["job_id"])
     orders.arrival("step-5")
     cluster.preempt()
-    status = wait_for_state(run, "completed")
+    wait_for_state(run, "completed")
     assert (starts(run), reasons(run)) == ([0, 3, 6], ["time_limit", "preempted", "completed"])
-    assert "no new checkpoint was seen" in status["attempts"][0]["notes"][0]
+
+
+@pytest.mark.parametrize("settings", [[], pytest.param(["command.checkpoints=out"], marks=pytest.mark.long)])
+def test_a_script_that_saves_and_never_loads_is_stopped_with_the_line_that_mends_it(
+    cluster, run, cli, tmp_path, settings
+):
+    script = """
+import os, pathlib, signal, sys
+if sys.argv[1:]:
+    sys.exit(print("resumed from", pathlib.Path(sys.argv[2]).read_text()))
+os.makedirs("out", exist_ok=True)
+pathlib.Path("out/model.pt").write_text(os.environ["LAUNCHER_ATTEMPT"])
+os.system("scancel --signal=USR2 $SLURM_JOB_ID")
+signal.pause()
+"""
+    write_files(tmp_path, {"train.py": script})
+    cli("run", *settings, "--run-dir", run, "--", sys.executable, "train.py")
+    status = wait_for_state(run, "failed")
+    assert reasons(run) == ["time_limit"] * 2 and "not seen to go on from a checkpoint" in status["detail"]
+    assert f"launcher resume {run} 'command.checkpoints=" in cli("status", run).stdout
+    cli("resume", run, "command.checkpoints=out/*.pt", "--resume-with=--resume {checkpoint}")
+    wait_for_state(run, "completed")
+    assert log_of(run).endswith("resumed from 2\n")
 
 
 def test_a_sweep_is_an_array_and_each_rank_knows_its_place(cluster, run, cli):

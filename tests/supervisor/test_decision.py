@@ -31,6 +31,9 @@ def crawled(times, seconds=5.0):
 
 
 RESCUED = {"failure": KILL, "made_progress": True, "progress_is_slight": True}
+UNSEEN = {"reports_no_steps": True, "progress_shows_later": True}
+STARTS_OVER = UNSEEN | {"starts_over": True}
+PREEMPTED = (Attempt(1, reason="preempted"),)
 
 TABLE = [
     ("restart killed", Evidence(**RESCUED, earlier=crawled(13))),
@@ -78,10 +81,17 @@ TABLE = [
     ("fail crashed", Evidence(failure=AT_START, earlier=timed_out(1, saved=50_000) + after(AT_START))),
     ("fail crashed", Evidence(failure=BUG, earlier=after(BUG, saved=4))),
     ("restart crashed", Evidence(failure=AT_START, earlier=after(AT_START), made_progress=True)),
-    ("fail crashed", Evidence(failure=EXIT, earlier=after(EXIT), progress_is_a_guess=True)),
-    ("restart crashed", Evidence(failure=EXIT, earlier=after(EXIT, traceback="epoch 1"), progress_is_a_guess=True)),
-    ("restart killed", Evidence(failure=KILL, earlier=after(*[KILL] * 8, saved=1), progress_is_a_guess=True)),
-    ("fail killed", Evidence(failure=KILL, earlier=after(*[KILL] * 9, saved=1), progress_is_a_guess=True)),
+    ("fail crashed", Evidence(failure=EXIT, earlier=after(EXIT), **UNSEEN)),
+    ("restart crashed", Evidence(failure=EXIT, earlier=after(EXIT, traceback="epoch 1"), **UNSEEN)),
+    ("restart killed", Evidence(failure=KILL, earlier=after(*[KILL] * 18, saved=1), **UNSEEN)),
+    ("fail killed", Evidence(failure=KILL, earlier=after(*[KILL] * 19, saved=1), **UNSEEN)),
+    ("restart killed", Evidence(failure=KILL, max_failures=1, **UNSEEN)),
+    ("fail killed", Evidence(failure=KILL, earlier=after(KILL), max_failures=1, **UNSEEN)),
+    ("requeue time_limit", Evidence(notice=RUNNING, warned=True, earlier=after(*[KILL] * 4), **STARTS_OVER)),
+    ("fail time_limit", Evidence(notice=RUNNING, warned=True, earlier=timed_out(1, saved=0), **STARTS_OVER)),
+    ("requeue preempted", Evidence(notice=Notice("preempted"), earlier=PREEMPTED * 4, **STARTS_OVER)),
+    ("fail preempted", Evidence(notice=Notice("preempted"), earlier=PREEMPTED * 5, **STARTS_OVER)),
+    ("requeue preempted", Evidence(notice=Notice("preempted"), earlier=PREEMPTED * 50, **UNSEEN)),
     ("restart hung", Evidence(failure=Failure("hung", "no progress"))),
 ]
 

@@ -73,7 +73,18 @@ os.abort()
 
 
 def test_the_blame_goes_to_the_rank_with_the_broken_gpu_though_it_aborts_last(run):
-    words = ("--procs", 2, "recovery.max_failures=1", "--", sys.executable, "-c", ABORTING, REMOTE, ECC)
+    words = (
+        "--procs",
+        2,
+        "recovery.max_failures=1",
+        "command.checkpoints=none",
+        "--",
+        sys.executable,
+        "-c",
+        ABORTING,
+        REMOTE,
+        ECC,
+    )
     assert ending(start_run(run, *words))[0] == 1
     [attempt] = launcher.status(run)["attempts"]
     assert (attempt["reason"], attempt["failure"]["rank"]) == ("crashed", 1)

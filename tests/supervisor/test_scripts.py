@@ -123,18 +123,20 @@ def test_a_script_that_always_fails_gives_up_and_status_has_the_rank_and_its_out
 def test_a_rank_that_only_lost_its_peer_is_not_blamed(run):
     script = "import os, sys, time\nif os.environ['RANK'] == '1': time.sleep(3); sys.exit('KeyError: the cause')\n"
     script += "sys.exit('RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer')"
-    ending(start_run(run, "--procs", 2, "recovery.max_failures=1", "--", PYTHON, "-c", script))
+    ending(
+        start_run(run, "--procs", 2, "recovery.max_failures=1", "command.checkpoints=none", "--", PYTHON, "-c", script)
+    )
     assert launcher.status(run)["attempts"][0]["failure"]["rank"] == 1
 
 
 @pytest.mark.parametrize(
     ("checkpoint", "settings", "expected"),
     [
-        ("out/last.ckpt", [], [0, 4, 8]),
+        ("out/count", [], [0, 4, 8]),
         ("out/count", ["command.checkpoints=out"], [0, 4, 8]),
         ("out/last.ckpt", ["command.checkpoints={run}/elsewhere"], [0]),
     ],
-    ids=["guessed", "named", "named and never written"],
+    ids=["seen to be loaded", "named", "named and never written"],
 )
 def test_a_new_checkpoint_renews_the_budget(run, orders, tmp_path, monkeypatch, checkpoint, settings, expected):
     (tmp_path / "out").mkdir()

@@ -1,0 +1,120 @@
+"""What only a rank's own Python can tell: its stack, whether it loads earlier work, and how it meets the other ranks.
+
+A command's `sitecustomize` runs this file in every Python that the command starts. That may be an old one without
+launcher, so it uses the standard library alone.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+# Variables, from the keeper. A probe whose variable is unset stays off.
+PROBES = "LAUNCHER_PROBES"  # this file
+STACK_FILE = "LAUNCHER_STACK_FILE"
+LOADS = "LAUNCHER_LOADS"  # the arguments of `_note_first_load`, as JSON; or empty
+WAITS = "LAUNCHER_WAITS"  # the path of each rank's record of its waiting, but for the rank's number
+
+WRITE_STACK = signal.SIGRTMIN + 2
+WAIT_SAMPLE_SECONDS = 0.25
+
+_WAITS_FOR_OTHERS = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/launcher/core/")
+_NO_GROUP = (
+    "Rank {rank} has taken an optimizer step without a process group, so all ranks would train the same model, into "
+    "the same files. Ask for one rank, or call init_process_group() and use DistributedDataParallel. If the ranks are "
+    "meant to work apart, start the command with `env WORLD_SIZE=1`."
+)
+
+
+def install() -> None:
+    with suppress(KeyError, OSError):
+        descriptor = os.open(os.environ[STACK_FILE], os.O_WRONLY | os.O_APPEND)
+        # Only the thread that the signal has interrupted: reading a running thread's frames can crash the process.
+        faulthandler.register(WRITE_STACK, file=descriptor, all_threads=False)
+    with suppress(KeyError, ValueError, OSError):
+        _note_first_load(**json.loads(os.environ[LOADS]))
+    if WAITS in os.environ:
+        sys.meta_path.insert(0, _FirstStep())
+
+
+def _note_first_load(record: str, since: float, until: float, ours: list[str]) -> None:
+    """Appends to `record` the time of the first file to be read that was written between `since` and `until`."""
+    with open(record, "a"):  # its being there says that a Python has run
+        pass
+    no_checkpoints = ("/proc/", "/sys/", "/dev/", *ours)
+    is_noted = False
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        nonlocal is_noted
+        if is_noted or event != "open" or isinstance(arguments[0], int) or arguments[2] & (os.O_WRONLY | os.O_TRUNC):
+            return
+        with suppress(OSError, ValueError, TypeError):
+            path = os.path.abspath(os.fsdecode(arguments[0]))
+            if path.startswith(no_checkpoints) or path.endswith((".py", ".pyc")) or not os.path.isfile(path):
+                return
+            if since < (written := os.path.getmtime(path)) <= until:
+                is_noted = True
+                with open(record, "a") as file:
+                    file.write(f"{written}\n")
+
+    sys.addaudithook(hook)
+
+
+class _FirstStep:
+    """Acts at the first step of any of torch's optimizers. As a finder it finds nothing, but sees torch arrive."""
+
+    def __init__(self) -> None:
+        self._is_registered = self._has_stepped = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        module = None if self._is_registered else sys.modules.get("torch.optim.optimizer")
+        if register := getattr(module, "register_optimizer_step_pre_hook", None):
+            self._is_registered = True
+            register(self._before_step)
+
+    def _before_step(self, *arguments: object) -> None:
+        torch = sys.modules["torch"]
+        if self._has_stepped or getattr(getattr(torch, "compiler", None), "is_compiling", bool)():
+            return
+        self._has_stepped = True
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            _refuse_rank_without_group()
+        elif torch.distributed.get_world_size() > 1:
+            path = f"{os.environ[WAITS]}{torch.distributed.get_rank()}.json"
+            threading.Thread(target=_sample_waiting, args=(path, threading.get_ident()), daemon=True).start()
+
+
+def _refuse_rank_without_group() -> None:
+    """Rank 0 is left alone, since it may train something on the side. A Session, Horovod and MPI need no group."""
+    size = int(os.environ.get("WORLD_SIZE") or os.environ.get("GROUP_WORLD_SIZE") or 1)
+    rank = int(os.environ.get("RANK") or os.environ.get("GROUP_RANK") or 0)
+    if size == 1 or rank == 0 or any(name in sys.modules for name in ("launcher.core", "horovod", "mpi4py")):
+        return
+    node, message = os.environ.get("SLURMD_NODENAME") or os.uname().nodename, _NO_GROUP.format(rank=rank)
+    event = {"event": "failed", "time": time.time(), "kind": "error", "message": message, "rank": rank, "node": node}
+    with open(os.environ["LAUNCHER_KEEPER_EVENTS"], "a") as file:
+        file.write(json.dumps(event) + "\n")
+    sys.exit(message)
+
+
+def _sample_waiting(path: str, thread: int) -> None:
+    """Counts how often the training thread is found in a collective. It writes ever more seldom."""
+    samples, waiting, next_write = 0, 0, 20.0
+    while frame := sys._current_frames().get(thread):
+        samples += 1
+        waiting += any(part in frame.f_code.co_filename for part in _WAITS_FOR_OTHERS)
+        del frame  # it would keep its tensors alive
+        if samples >= next_write:
+            next_write = samples * 1.25
+            with suppress(OSError), open(path, "w") as file:
+                json.dump(
+                    {"attempt": int(os.environ["LAUNCHER_ATTEMPT"]), "samples": samples, "waiting": waiting}, file
+                )
+        time.sleep(WAIT_SAMPLE_SECONDS)
