@@ -127,7 +127,7 @@ def test_shipped_configs_are_valid(name):
         assert answer(PreflightRequest(tree, config)).params
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\(([^):]+)\)", page.read_text()):
         file, _, anchor = link.partition("#")
@@ -207,7 +207,7 @@ def first_words(lines):
 def follow(example):
     """Runs it, but what would start a run only as far as its plan."""
     name, *words = example.words
-    starts_a_run = name in ("run", "submit", "resume", "eval")
+    starts_a_run = name in ("run", "submit", "resume", "rerun", "eval")
     code, output = call(name, *["--dry-run"] * starts_a_run, *words)
     assert code == 0, f"{example}\n{output}"
     return output

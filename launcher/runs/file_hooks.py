@@ -38,7 +38,11 @@ class _Wrapper:
         setattr(owner, name, self)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        return self._around(self._inner, *args, **options)
+        try:
+            return self._around(self._inner, *args, **options)
+        except OSError as error:
+            error.__traceback__ = None  # so that it ends at the script's own line
+            raise
 
     def __reduce__(self) -> str:
         return self._name

@@ -291,3 +291,8 @@ def test_a_token_in_the_command_closes_the_run_is_never_shown_and_resumes(projec
     assert "AssertionError" in shown and TOKEN not in shown and run.stat().st_mode & 0o077 == 0
     (project / "go").touch()
     assert start(run).endswith(f"{words[-1]}\n")
+
+
+def test_a_failed_open_is_blamed_on_the_scripts_own_line(project, run):
+    launching.run_here(plan(run, "python", "-c", "open('none')"))
+    assert "FileNotFoundError" in log_of(run) and log_of(run).count("File ") == 1
