@@ -17,7 +17,12 @@ from benchmarks.measure import ROUNDS, print_table, ratio
 from benchmarks.runs import CONSTANT, make_run
 from launcher import Job, Output
 from launcher.config.schema import Train
-from launcher.core.checkpoint_writer import CheckpointWriter
+from launcher.core.attempt import RankAttempt
+from launcher.core.placement import Placement
+from launcher.core.rank import Rank
+from launcher.core.registry import Scope
+from launcher.core.signals import StopSignals
+from launcher.core.world import World
 from launcher.job.data.sampler import StepSampler
 from launcher.runs.directory import Run
 
@@ -83,8 +88,12 @@ def checkpoint_pause(folder):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     model(torch.ones(298)).sum().backward()
     optimizer.step()
-    run = Run(make_run(folder / "pause"))
-    writer = CheckpointWriter(run, run.identity(), 2, torch.device("cpu"), lambda step: None)
+    attempt = RankAttempt(Run(make_run(folder / "pause")), StopSignals(), Placement("alone"))
+    attempt.open(world := World())
+    rank = Rank(attempt, world, "a benchmark")
+    rank.register("model", model, Scope.REPLICATED)
+    rank.register("optimizers", optimizer, Scope.REPLICATED)
+    rank.begin(ROUNDS, survivors_save=False)
 
     def state(step):
         return {"step": step, "model": model.state_dict(), "optimizers": optimizer.state_dict()}
@@ -99,11 +108,11 @@ def checkpoint_pause(folder):
             os.fsync(file.fileno())
 
     pauses, saves = [], []
-    for step in range(ROUNDS + 1):
-        pause = timed(lambda: writer.save(state(step)))  # noqa: B023
+    for rank.step in range(ROUNDS + 1):
+        pause = timed(rank.save)
         passes()  # part of the copy runs beside them, and the update waits for what is left of it
-        pauses.append(pause + timed(writer.before_update))
-        writer.wait()
+        pauses.append(pause + timed(rank.before_update))
+        rank.checkpointer.wait()
         saves.append(timed(plain))
     return pauses, saves
 

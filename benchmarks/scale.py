@@ -15,11 +15,10 @@ import time
 from pathlib import Path
 
 from benchmarks.runs import make_run
-from launcher.core.address import address_file, wait_for_address
 from launcher.core.attempt import RankAttempt
-from launcher.core.identity import check_identity
 from launcher.core.placement import Placement
 from launcher.core.signals import StopSignals
+from launcher.core.world import address_file, listen, wait_for_address
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import write_progress
@@ -46,15 +45,16 @@ def traced(log, *words, children=True):
 
 
 def be_rank(run, rank, size, all_done):
-    keeper, attempt = Keeper(PROGRAM, rank, "node"), RankAttempt(run, StopSignals(), rank, size)
-    placement = Placement("slurm", rank, size, launch=str(attempt.number))
+    placement = Placement("slurm", rank, size)
+    keeper, attempt = Keeper(PROGRAM, rank, "node"), RankAttempt(run, StopSignals(), placement)
     for _ in range(3):  # as often as a Job's rank does
         run.config(), run.code()
     if rank == 0:
         time.sleep(WAIT_SECONDS)
-        write_json(address_file(run, placement), ["127.0.0.1", 1], durable=False)
-    wait_for_address(run, placement)
-    check_identity(run, attempt.identity)
+        server = listen("127.0.0.1")
+        write_json(address_file(run, placement), [*server.getsockname(), ""], durable=False)
+    wait_for_address(address_file(run, placement), placement)
+    attempt.check_identity()
     heartbeat = Heartbeat(run, hang_seconds=20 * 60)
     for step in range(STEP_SECONDS):
         heartbeat.beat()

@@ -1,13 +1,19 @@
-"""`launcher.Session`."""
+"""`launcher.Session`, and the two shapes of its loop: steps, and epochs of batches."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager, suppress
+from itertools import count
 from typing import Any, TypeVar
 
-from launcher.core.script.loops import EpochLoop, StepLoop, numbers
-from launcher.core.script.means import Means
-from launcher.core.script.objects import Objects
-from launcher.core.script.rank import ScriptRank
-from launcher.core.script.state import SessionState
+from torch.utils.data import DataLoader
+
+from launcher.core.ddp_buckets import DdpBuckets
+from launcher.core.lines import Tally
+from launcher.core.objects import Modes, Objects, Updates
+from launcher.core.random_state import random_state, set_random_state
+from launcher.core.registry import Scope, State, is_stateful
+from launcher.core.script import ScriptRank
+from launcher.data.epoch import Epoch
 from launcher.errors import UserError
 
 Item = TypeVar("Item")
@@ -27,10 +33,9 @@ class Session:
     def __init__(self, **objects: Any) -> None:
         self._rank = ScriptRank.join("a Session")
         checked = Objects(objects)
-        self._state = SessionState(self._rank, checked) if self._rank else None
+        self._loop = _Loop(self._rank, checked) if self._rank else None
         self._steps_outside_a_run = 0
         self._has_loop = self._awaits_batches = False
-        self._epochs: EpochLoop | None = None
 
     @property
     def step(self) -> int:
@@ -40,13 +45,12 @@ class Session:
     def steps(self, total: int | None = None) -> Iterator[int]:
         """Like `range(total)`, from where the last attempt stopped. With no `total`, it has no end."""
         self._claim_loop()
-        return StepLoop(self._state).steps(total) if self._state else self._counting(numbers(0, total))
+        return self._loop.steps(total) if self._loop else self._counting(_numbers(0, total))
 
     def epochs(self, total: int | None = None) -> Iterator[int]:
         """Like `range(total)`, from the epoch that the last attempt stopped in. Each must loop over `batches`."""
         self._claim_loop()
-        self._epochs = EpochLoop(self._state, total) if self._state else None
-        return self._with_batches(self._epochs.epochs() if self._epochs else numbers(0, total))
+        return self._with_batches(self._loop.epochs(total) if self._loop else _numbers(0, total))
 
     def batches(self, loader: Iterable[Item]) -> Iterator[Item]:
         """This epoch's batches, from where the last attempt stopped. Each is a step."""
@@ -56,15 +60,19 @@ class Session:
                 "Loop over any other loader directly."
             )
         self._awaits_batches = False
-        return self._epochs.batches(loader) if self._epochs else self._counting(loader)
+        return self._loop.batches(loader) if self._loop else self._counting(loader)
 
     def log(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Adds numbers to the curves. A line holds each name's mean over the calls and ranks since the last line."""
         values = {**values, **more} if values else more
+        if "step" in values or not all(isinstance(name, str) for name in values):
+            raise UserError("'step' cannot name a logged value, since every line has it already. Use any other text.")
         if self._rank:
             self._rank.log(values)
         else:
-            Means().add(values)  # to refuse what a run would refuse
+            Tally().add(
+                {name: each for name, each in values.items() if not getattr(each, "is_cuda", False)}
+            )  # to refuse the same
 
     def _claim_loop(self) -> None:
         if self._has_loop:
@@ -88,3 +96,225 @@ class Session:
                     f"Epoch {epoch} did not loop over session.batches(loader), so nothing could be saved. "
                     "To save only between epochs, loop over session.steps(EPOCHS) instead."
                 )
+
+
+def _numbers(start: int, stop: int | None) -> Iterable[int]:
+    return count(start) if stop is None else range(start, stop)
+
+
+class _Loop:
+    """A Session's loop in a run. Making it restores the objects from the newest checkpoint."""
+
+    def __init__(self, rank: ScriptRank, objects: Objects) -> None:
+        self._rank, self._objects = rank, objects
+        self._modes, self._buckets = Modes(objects.modules), DdpBuckets(objects.given)
+        self._updates = Updates(objects.optimizers.values())
+        self._shape, self._number = "steps", 0
+        self._epoch: Epoch | None = None
+        self._batches: Generator[Any, None, None] | None = None
+        self._register()
+        saved = rank.load()
+        self._saved_loop: dict[str, Any] | None = saved.get("loop")  # None for a run that has never saved
+        self._saved_random: dict[str, Any] | None = None  # these two are None on another number of ranks too
+        self._saved_epoch: dict[str, Any] | None = None
+        if saved:
+            self._check(saved)
+        rank.restore()
+        if rank.has_same_ranks:
+            self._saved_random = rank.saved_value("random")
+            if saved["epoch"]:
+                self._saved_epoch = rank.saved_value("epoch") | saved["loop"] | {"loader": rank.saved_value("loader")}
+
+    def _register(self) -> None:
+        rank, objects = self._rank, self._objects
+        rank.register("objects", State(dict), Scope.RUN)
+        for name, state in objects.states.items():
+            rank.register(("objects", name), state, Scope.PER_RANK)
+        rank.register("modes", State(self._modes.state_dict, is_copy=True), Scope.PER_RANK)
+        rank.register("buckets", self._buckets.state(), Scope.FIRST_RANK)
+        rank.register("loop", State(self._position, is_copy=True), Scope.REPLICATED)
+        rank.register("random", random_state(lambda: (self._epoch or objects).generators), Scope.PER_RANK)
+        rank.register("epoch", State(lambda: self._epoch and self._epoch.beginning, is_copy=True), Scope.PER_RANK)
+        rank.register("loader", State(lambda: None, is_copy=True), Scope.PER_RANK)
+        rank.is_accumulating, rank.close_loop = self._updates.is_accumulating, self._leave
+
+    def _position(self) -> dict[str, Any]:
+        if self._shape == "steps":
+            return {"shape": "steps"}
+        return {"shape": "epochs", "epoch": self._number, "batches_done": self._epoch and self._epoch.batches_done}
+
+    def steps(self, total: int | None) -> Iterator[int]:
+        self._take_shape("steps")
+        return self._each_step(total)
+
+    def epochs(self, total: int | None) -> Iterator[int]:
+        """It saves only among an epoch's batches and at the loop's end, so resuming is simple."""
+        self._take_shape("epochs")
+        self._total, self._number = total, self._saved_loop["epoch"] if self._saved_loop else 0
+        self._was_saved_at_its_end = bool(self._saved_loop and self._saved_loop["batches_done"] is None)
+        return self._each_epoch()
+
+    def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
+        if self._objects.loaders and not (isinstance(loader, DataLoader) or is_stateful(loader)):
+            raise UserError(
+                f"session.batches() got a {type(loader).__name__}, which may hide a loader that keeps its own place. "
+                "Pass the loader itself, and wrap what session.batches() returns."
+            )
+        assert self._epoch
+        if is_stateful(loader):
+            self._rank.register("loader", State(lambda: self._epoch and self._epoch.loader_state()), Scope.PER_RANK)
+        self._batches = self._each_batch(self._epoch, loader)
+        return self._batches
+
+    def _each_step(self, total: int | None) -> Iterator[int]:
+        rank, first = self._rank, self._rank.step
+        with self._running():
+            self._restore_again()
+            for name in self._objects.loaders if self._saved_loop else ():
+                self._objects.states[
+                    name
+                ].read()  # makes a StatefulDataLoader draw its seed now, and not within the step
+            self._begin(total)
+            self._restore_random_state(self._objects.generators)
+            for step in _numbers(first, total):
+                yield step
+                self._count_step()
+                if rank.step != total:
+                    self._end_step()
+            rank.end_loop(save=rank.step > first)
+
+    def _each_epoch(self) -> Iterator[int]:
+        rank, first, generators = self._rank, self._number, self._objects.generators
+        with self._running():
+            if self._saved_epoch:
+                set_random_state(self._saved_epoch["random_at_top"], generators)
+            if self._was_saved_at_its_end:
+                self._restore_again()
+                self._restore_random_state(generators)
+            for number in _numbers(first, self._total):
+                self._epoch = Epoch(number, generators)
+                yield number
+                self._end_epoch()
+            if not rank.has_begun:  # no epoch was left
+                rank.begin(rank.step)
+            rank.end_loop(save=self._number > first)
+
+    def _each_batch(self, epoch: Epoch, loader: Iterable[Any]) -> Generator[Any, None, None]:
+        rank = self._rank
+        if rank.has_begun:
+            rank.stopwatch.switch("data")
+            batches = epoch.start(loader)
+            self._end_step(epoch.number, f"epoch {epoch.number}")
+        else:
+            batches = self._begin_in_epoch(epoch, loader)
+        try:
+            for batch in rank.stopwatch.timing(batches):
+                if epoch.batches_done == 0:
+                    epoch.note_first(batch)
+                yield batch
+                epoch.batches_done += 1
+                self._count_step()
+                self._end_step()
+        finally:
+            rank.announce_end_of_epoch()
+
+    def _begin_in_epoch(self, epoch: Epoch, loader: Iterable[Any]) -> Iterator[Any]:
+        rank = self._rank
+        if not self._was_saved_at_its_end:
+            self._restore_again()  # the lines above the inner loop have just run a second time
+        if self._saved_epoch:
+            batches = epoch.resume(loader, self._saved_epoch, rank.progress.tick)
+            self._restore_random_state(epoch.generators)
+        else:
+            batches = epoch.start(loader)
+        if any(rank.world.gather(epoch.gave_other_batches)):
+            rank.progress.remark(
+                f"The loader began epoch {epoch.number} with another batch than before, so the run will differ from "
+                "an undisturbed one. It has persistent workers, or randomness that the Session was not given."
+            )
+        if self._saved_loop and self._saved_loop["batches_done"] and not self._saved_epoch:
+            rank.progress.remark(f"On another number of ranks, epoch {epoch.number} starts again.")
+        self._begin(self._total_steps(epoch, loader))
+        return batches
+
+    def _end_epoch(self) -> None:
+        if self._batches:
+            self._batches.close()  # after `break`, if something still holds it
+        self._epoch, self._batches = None, None
+        self._number += 1
+        if self._rank.has_begun:
+            self._rank.announce_end_of_epoch()
+            if self._updates.has_updated_in_this_step:  # and then left by `break`
+                self._count_step()
+            self._rank.end_epoch()
+
+    def _total_steps(self, epoch: Epoch, loader: Iterable[Any]) -> int | None:
+        if self._total is not None and isinstance(loader, Sized):
+            with suppress(TypeError):  # a DataLoader over a stream
+                return self._rank.step - epoch.batches_done + (self._total - epoch.number) * len(loader)
+        return None
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with self._updates.watching(), self._buckets.watching():
+                yield
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        self._epoch = None
+        self._rank.leave_loop(self._rank.step + self._updates.has_updated_in_this_step)
+
+    def _begin(self, total_steps: int | None) -> None:
+        self._rank.begin(total_steps)
+        self._rank.steer(self._objects.optimizers, self._objects.stateful.values())
+
+    def _count_step(self) -> None:
+        self._rank.step += 1
+        if self._updates.end_step():
+            for name in self._objects.forgotten():
+                self._rank.progress.remark(f"The Session was not given {name}, so a resume will start that afresh.")
+
+    def _end_step(self, epoch: int | None = None, moment: str = "step") -> None:
+        self._rank.end_step(epoch, None if self._updates.may_be_accumulating() else moment)
+
+    def _restore_again(self) -> None:
+        """Undoes what the script has repeated on the objects above its loop."""
+        if self._saved_loop:
+            self._rank.reload()
+            self._rank.restore()
+            self._modes.load_state_dict(self._rank.saved["modes"])
+
+    def _restore_random_state(self, generators: Mapping[str, Any]) -> None:
+        if self._saved_random:
+            set_random_state(self._saved_random, generators)
+
+    def _take_shape(self, shape: str) -> None:
+        if self._saved_loop and self._saved_loop["shape"] != shape:
+            raise UserError(f"This run was saved in session.{self._saved_loop['shape']}(). Use that, or a new run.")
+        self._shape = shape
+
+    def _check(self, saved: Mapping[str, Any]) -> None:
+        rank, objects = self._rank, self._objects
+        path, before, now = rank.run.checkpoint(rank.step), len(saved["rank_differences"]), rank.world.size
+        if saved["objects"].keys() != objects.states.keys():
+            held, given = (", ".join(sorted(names)) or "nothing" for names in (saved["objects"], objects.states))
+            raise UserError(
+                f"{path} holds {held}, but the Session was given {given}. "
+                "Give it the same names as before, or start a new run."
+            )
+        if before == now:
+            return
+        # All get rank 0's objects, which a loader or an optimizer's shard cannot use.
+        differing = {key[1] for own in saved["rank_differences"] for key, _ in own if key[0] == "objects"}
+        if bound := sorted({*objects.loaders, *(differing & objects.optimizers.keys())}):
+            raise UserError(
+                f"{path} holds {' and '.join(bound)} for each of {before} ranks, which cannot be "
+                f"shared among {now}. Resume on {before} ranks."
+            )
+        lost = sorted(differing - objects.modules.keys())
+        rank.progress.remark(
+            f"The run went from {before} to {now} ranks, so its random state was not restored."
+            + (f" All ranks got rank 0's {' and '.join(lost)}." if lost else "")
+        )

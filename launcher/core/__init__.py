@@ -1,1 +1,1 @@
-"""A rank's side of the protocol, with no Job in it: placement, signals, checkpoints, progress and metrics."""
+"""One rank of any run: its saved state, the vote, checkpoints, survivors' saves and metrics. rank.py is the way in."""

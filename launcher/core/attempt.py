@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from launcher.core.failures import describe_failure
-from launcher.core.identity import check_identity, identity_at_start
-from launcher.core.placement import find_placement
+from launcher.core.placement import Placement
 from launcher.core.signals import StopSignals
+from launcher.errors import UserError
 from launcher.runs import protocol
 from launcher.runs.directory import Run
 from launcher.runs.events import failed_event, record_event
@@ -33,29 +34,34 @@ log = logging.getLogger(__name__)
 class RankAttempt:
     """Below a supervisor, the attempt is open already. Otherwise rank 0 does the supervisor's bookkeeping."""
 
-    def __init__(self, run: Run, signals: StopSignals, rank: int | None = None, size: int | None = None) -> None:
-        """`rank` and `size` are for a script, which may have started its ranks in any way."""
-        self.run, self.signals = run, signals
-        self.identity = identity_at_start(run)
-        self.placement = find_placement()
-        if rank is not None and size is not None:
-            self.placement = self.placement._replace(rank=rank, size=size)
+    def __init__(self, run: Run, signals: StopSignals, placement: Placement) -> None:
+        self.run, self.signals, self.placement = run, signals, placement
+        # That of the run which this process was started for. It can be deleted, and another made under its name.
+        self.identity = os.environ.get(protocol.RUN_ID, run.identity()) or None
         self.number = int(os.environ.get(protocol.ATTEMPT, 0))
         self.is_supervised = self.number > 0
+        self.has_failed = False
         self.nodes: list[str] = []  # of all ranks, where they are known
+        self.waits_for_its_gpu: Callable[[], bool] = bool
         self._start_time = time.time()
         self._own: OpenAttempt | None = None
 
+    def check_identity(self) -> None:
+        if self.run.identity() != self.identity:
+            raise UserError(
+                f"{self.run.path} was deleted or replaced by another run while this one was live, so it ends here."
+            )
+
     def open(self, world: World, even_if_completed: bool = False) -> bool:
         """Returns whether there is work to do."""
-        check_identity(self.run, self.identity)
+        self.check_identity()
         if not self.is_supervised:
             self.number = world.from_first(lambda: self._open_own(even_if_completed))
         return self.number > 0
 
     def end(self, world: World, completed: bool) -> None:
         """Records a clean end. The gather makes every rank wait for rank 0's save."""
-        check_identity(self.run, self.identity)
+        self.check_identity()
         signals = sorted(set().union(*world.gather(self.signals.received())))
         self.record(Completed(signals=signals) if completed else Stopped(signals=signals))
         self.signals.let_children_end()
@@ -70,6 +76,7 @@ class RankAttempt:
             self._close_own()
 
     def fail(self, error: BaseException, step: int | None) -> None:
+        self.has_failed = True
         if self.run.identity() != self.identity:
             return
         if self.number:

@@ -4,19 +4,18 @@ import errno
 import logging
 import pickle
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from launcher.core.parts import Parts, damage_in_parts
-from launcher.core.plain_state import from_plain
+from launcher.core.nested import from_plain
+from launcher.core.parts import Empty, Parts, damage_in_parts
+from launcher.core.upgrade import FORMAT, upgraded
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.history import read_history
-
-FORMAT = 1
-FORMAT_WITH_PARTS = 2  # only a checkpoint that has some is marked so
 
 _FOLDER_ATTRIBUTE = 0x10
 
@@ -43,22 +42,38 @@ def damage_in(path: Path) -> str | None:
     return damage_in_parts(path.resolve().parent, parts)
 
 
+def is_ours(state: Any) -> bool:
+    """Whether what a file holds is a checkpoint of launcher, in any format."""
+    is_versioned = isinstance(state, dict) and isinstance(state.get("format"), int)
+    return is_versioned and ("kind" in state or {"config", "loop"} <= state.keys())
+
+
 def parts_of(path: Path) -> Parts:
     state = _read(path)
-    return (
-        state.get("parts", {})
-        if isinstance(state, dict) and state.get("format") == FORMAT_WITH_PARTS and "loop" in state
-        else {}
-    )
+    return state.get("parts", {}) if is_ours(state) else {}
+
+
+def load_plain(path: Path, mapped: bool = False) -> dict[str, Any]:
+    """In today's format. `mapped` tensors are read only when they are used, so they must not outlive the file."""
+    state = _read(path, mapped)
+    if is_ours(state) and state["format"] > FORMAT:
+        raise UserError(f"{path} has format {state['format']}; this launcher reads up to {FORMAT}. Upgrade launcher.")
+    return upgraded(state) if is_ours(state) else state
 
 
 def load(path: Path, mapped: bool = False) -> dict[str, Any]:
-    """Reads a checkpoint. `mapped` tensors are read only when they are used, so they must not outlive the file."""
-    state = _read(path, mapped)
-    version = state.get("format") if isinstance(state, dict) and ("loop" in state or "ranks" in state) else None
-    if isinstance(version, int) and version > (newest := FORMAT_WITH_PARTS if "parts" in state else FORMAT):
-        raise UserError(f"{path} has format {version}; this launcher reads up to {newest}. Upgrade launcher.")
-    return from_plain(state)
+    return from_plain(load_plain(path, mapped))
+
+
+def join_parts(saved: dict[str, Any], folder: Path, wanted: Iterable[str], empty: Empty | None = None) -> None:
+    """Puts the parts in their places. `folder` holds the checkpoint. By default, sharded tensors are made whole."""
+    if "base" in saved:
+        saved["model"].update(load(folder / saved["base"], mapped=True))
+    if "shards" in saved:
+        from launcher.core import sharded  # slow to import
+
+        values = {key: saved[key] for key in wanted if key in saved}
+        saved |= sharded.read_shards(values, folder / saved["shards"], empty or sharded.empty_like_one_of([]))
 
 
 def _read(path: Path, mapped: bool = True) -> Any:
@@ -95,15 +110,18 @@ def _refuse_if_of_another_run(path: Path, run: Run) -> None:
         )
 
 
-def checkpoint_to_resume(run: Run) -> tuple[Path | None, list[str]]:
-    """As `newest_whole`, with a remark for `status` on any that were damaged.
+def step_to_resume(run: Run) -> tuple[int | None, list[str]]:
+    """That of `newest_whole`, with a remark for `status` on any that were damaged.
 
     Those are set aside, so that they do not count among the ones kept.
     """
     path, damaged = newest_whole(run)
-    if not (path and damaged):
-        return path, []
     for broken in damaged:
         broken.replace(broken.with_suffix(".damaged"))
-    names = ", ".join(broken.name for broken in damaged)
-    return path, [f"{names} was damaged, so the run fell back to step {run.checkpoint_steps()[-1]}."]
+    step, names = run.checkpoint_steps()[-1] if path else None, ", ".join(broken.name for broken in damaged)
+    return step, [f"{names} was damaged, so the run fell back to step {step}."] if damaged else []
+
+
+def final_weights(run: Run) -> Path:
+    """What a script had as it exited, if it had left its loop inside a step. No resume goes on from that."""
+    return run.checkpoints / "step-final.pt"

@@ -1,6 +1,6 @@
 """Short stand-ins for nested values, to compare them across ranks and attempts.
 
-Checkpoints hold all three kinds: never change what one gives.
+Checkpoints hold the first three kinds: never change what one gives.
 """
 
 import dataclasses
@@ -12,7 +12,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from launcher.core.nested import map_tensors
+
 LARGE = 2**16  # elements
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_WIDTH = 1021  # a prime, so that a checksum's rows and columns do not follow a tensor's own
 
 _Kind = Literal["whole", "numbers", "quick"]
 
@@ -29,6 +34,32 @@ def digest_of_numbers(value: Any) -> str:
 def quick_digest(value: Any) -> str:
     """A cheap digest. It samples a large floating tensor on its device, and takes only the class of other objects."""
     return _hashed(hashlib.blake2b(digest_size=8), value, "quick")
+
+
+def exact_digest(value: Any) -> str:
+    """Of every bit, but a large tensor is summed where it is: hashing gigabytes would stall each save."""
+
+    def stand_in(tensor: torch.Tensor, key: object) -> Any:
+        is_large = tensor.layout is torch.strided and not tensor.is_quantized and tensor.numel() > LARGE
+        return (
+            str(tensor.dtype),
+            tensor.shape,
+            checksum(as_integers(tensor.detach().reshape(-1))) if is_large else tensor,
+        )
+
+    return _hashed(hashlib.blake2b(digest_size=8), map_tensors(stand_in, value), "whole")
+
+
+def as_integers(flat: torch.Tensor) -> torch.Tensor:
+    """A tensor's bits as integers, whose sums are the same in any order and so on any device."""
+    return flat.view(_INTEGERS[flat.element_size()])
+
+
+def checksum(bits: torch.Tensor) -> torch.Tensor:
+    """Their sums by row and by column. One sum would miss values that have only moved, as a mask's do."""
+    whole = len(bits) - len(bits) % _WIDTH
+    table = bits[:whole].view(-1, _WIDTH)
+    return torch.cat((table.sum(0, dtype=bits.dtype), table.sum(1, dtype=bits.dtype), bits[whole:]))
 
 
 def _hashed(total: Any, value: Any, kind: _Kind) -> str:

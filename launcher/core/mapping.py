@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from launcher.config.section import leaves
 from launcher.core import checkpoints
+from launcher.core.nested import tensors_in
 
 
 class MappedCheckpoints:
@@ -17,8 +17,8 @@ class MappedCheckpoints:
         self._tensors: list[weakref.ref[torch.Tensor]] = []
 
     def load(self, path: Path) -> dict[str, Any]:
-        state = checkpoints.load(path, mapped=True)
-        tensors = (value for _, value in leaves(state) if isinstance(value, torch.Tensor))
+        state = checkpoints.load_plain(path, mapped=True)
+        tensors = tensors_in(state).values()
         self._tensors += [weakref.ref(tensor) for tensor in tensors if tensor.layout == torch.strided]
         return state
 

@@ -1,13 +1,14 @@
 """Files that a checkpoint refers to. They are written first, so a checkpoint that exists has all its parts."""
 
-import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import google_crc32c
 
 Parts = dict[str, int]  # each file's checksum, by its path below the checkpoints' folder
 
+Empty = Callable[[dict[str, Any]], Any]  # makes a tensor for a sharded one's mark, which has its `shape` and `dtype`
 _BLOCK_BYTES = 2**22
 
 
@@ -32,11 +33,3 @@ def other_parts(folder: Path, needed: Iterable[str]) -> list[Path]:
     """The entries of `folder` that none of the `needed` parts lies in."""
     kept = {Path(name).parts[1] for name in needed}
     return sorted(entry for entry in folder.iterdir() if entry.name not in kept)
-
-
-def remove_other_parts(folder: Path, needed: Iterable[str]) -> None:
-    for entry in other_parts(folder, needed):
-        if entry.is_dir():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from launcher.core.attempt import RankAttempt
-from launcher.core.identity import check_identity
 from launcher.core.stopwatch import Stopwatch
 from launcher.errors import UserError
 from launcher.runs.events import write_progress
@@ -34,6 +33,7 @@ class ProgressReporter:
         record = self._record
         record.start_step = record.end_step = record.saved_step = step
         record.total_steps, record.metrics = total_steps, dict(metrics)
+        record.step_time = time.time()
         self._has_begun = True
         self.report()
 
@@ -51,8 +51,8 @@ class ProgressReporter:
 
         That happens in a thread, since a file server that stalls one rank would stall them all.
         """
-        if step is not None:
-            self._record.end_step = step
+        if step is not None and step != self._record.end_step:
+            self._record.end_step, self._record.step_time = step, time.time()
         if time.perf_counter() < self._next_report:
             return
         if self._error:
@@ -102,7 +102,7 @@ class ProgressReporter:
         if self._is_first and self._has_begun:
             # The record is written again in a second, so a file server's hiccup is no reason to end the training.
             with self._lock, suppress(OSError):
-                check_identity(self._attempt.run, self._attempt.identity)
+                self._attempt.check_identity()
                 self._record.time = time.time()
                 write_progress(self._attempt.run, self._attempt.number, self._record)
 

@@ -1,165 +1,319 @@
-"""What any training loop needs of its run: the vote, checkpoints, metrics and progress. Only rank 0 writes."""
+"""One rank of any run. A Job's loop, a Session and both callbacks are written on this."""
 
 import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from launcher.config.durations import to_seconds
+from launcher.config.section import Key
 from launcher.core import checkpoints
 from launcher.core.attempt import RankAttempt
-from launcher.core.checkpoint_writer import CheckpointWriter, Written
-from launcher.core.identity import check_identity
+from launcher.core.checkpointer import Checkpointer
+from launcher.core.lines import METRICS, Lines, joined_states, lines_of
 from launcher.core.mapping import MappedCheckpoints
 from launcher.core.metrics import MetricsWriter, finite_or_none
-from launcher.core.progress import BeatOnLog, ProgressReporter
-from launcher.core.recovery_clock import RecoveryClock
+from launcher.core.nested import from_plain
+from launcher.core.progress import ProgressReporter
+from launcher.core.registry import Registry, Scope, State, with_differences
+from launcher.core.rescue import Rescue
 from launcher.core.stopwatch import Stopwatch
-from launcher.core.vote import Vote
+from launcher.core.vote import Schedule, Vote, Voting
 from launcher.core.world import World
+from launcher.errors import UserError
 from launcher.runs.events import read_events
 from launcher.runs.heartbeat import Heartbeat
+from launcher.slurm.environment import node_name
+
+WRITE_SECONDS = 1.0  # lines that come faster are written together
 
 log = logging.getLogger(__name__)
 
 
-class RankSession:
-    """Every rank calls `load_checkpoint`, `begin`, then `vote`, `log` and `save` as it goes, `finish` and `close`."""
+class Due(NamedTuple):
+    """What all ranks are to do after a step, in this order."""
 
-    def __init__(self, attempt: RankAttempt, world: World, beat_on_log: bool = True) -> None:
-        self.run, self.attempt, self.signals, self.world = attempt.run, attempt.number, attempt.signals, world
-        self.rank_attempt = attempt
-        self.run.make_session_files()
-        self.identity, self.config = attempt.identity, self.run.config()
-        heartbeat = Heartbeat(self.run, to_seconds(self.config.recovery.hang_timeout))
-        heartbeat.beat()
+    write: bool = False
+    save: bool = False
+    stop: bool = False
+
+
+_NOTHING = Due()
+
+
+class Rank:
+    """Its life reads from top to bottom. All ranks make the same calls, but for `log`, and only rank 0 writes."""
+
+    def __init__(self, attempt: RankAttempt, world: World, kind: str, lines: Lines | None = None) -> None:
+        """`kind` names the loop. No other can go on from its checkpoints."""
+        self.attempt, self.world, self.kind = attempt, world, kind
+        self.run, self.signals, self.config = attempt.run, attempt.signals, attempt.run.config()
+        self.step = 0  # the finished steps; the loop keeps it up to date
+        self.has_begun = False
+        self.heartbeat = Heartbeat(self.run, to_seconds(self.config.recovery.hang_timeout))
+        self.heartbeat.beat()
         self.stopwatch = Stopwatch(self._seconds_since_start() if world.is_first else 0.0)
-        self.progress = ProgressReporter(attempt, world.is_first, heartbeat, self.stopwatch)
-        self.beat_on_log = BeatOnLog(heartbeat)
-        if beat_on_log:  # not in a script, whose logging.basicConfig() would then do nothing
-            logging.getLogger().addHandler(self.beat_on_log)
-        self.mapped = MappedCheckpoints()
-        self._metrics: MetricsWriter | None = None
-        self._writer: CheckpointWriter | None = None
-        self._last_save = time.monotonic()
-        self.on_update: Callable[[], None] = lambda: None
-        self.timed_save_is_due = False  # on rank 0. Any other save that the ranks vote for is for recovery
-        self.recovery_clock: RecoveryClock | None = None  # on rank 0, if it keeps recovery checkpoints
+        self.progress = ProgressReporter(attempt, world.is_first, self.heartbeat, self.stopwatch)
+        self.registry, self.lines, self.voting = Registry(world), lines or Lines(), Voting(world)
+        self.checkpointer = Checkpointer(attempt, world, self.registry, self.progress, self.config.checkpoint, kind)
+        self.best = self.checkpointer.best
+        self.rescue: Rescue | None = None
+        self.saved: dict[str, Any] = {}  # this rank's view of the checkpoint, in the plain form, until `begin`
+        self.has_same_ranks = False  # as that checkpoint
+        self.is_accumulating: Callable[[], bool] = bool  # whether a save must wait for the next update
+        self._mapped = MappedCheckpoints()
+        self._writer: MetricsWriter | None = None
+        self._save_is_due = False
+        self._result: tuple[int | None] | None = None  # of checkpoint.best, to be judged: the step that it was put at
+        attempt.nodes = world.gather(node_name())
+        self.register(METRICS, self.lines.state(), Scope.PER_RANK)
+        best = State(self.best.state_dict, lambda saved: self.best.restore(saved, self.step), is_copy=True)
+        self.register("best", best, Scope.REPLICATED)
 
-    def load_checkpoint(self) -> dict[str, Any] | None:
-        """The newest whole one, or None for a run that has never saved. Let go of it before `begin`."""
-        path, remarks = self.world.from_first(lambda: checkpoints.checkpoint_to_resume(self.run))
+    def register(self, key: str | Key, thing: Any, scope: Scope) -> None:
+        """Makes something a part of every checkpoint, under that key. See `registry.state_of` for what it can be."""
+        self.registry.register((key,) if isinstance(key, str) else key, thing, scope)
+
+    def load(self) -> dict[str, Any]:
+        """Reads the newest whole checkpoint into `saved`. That stays empty for a run that has never saved."""
+
+        def find() -> tuple[int | None, list[str]]:
+            self.run.make_session_files()
+            return checkpoints.step_to_resume(self.run)
+
+        step, remarks = self.world.from_first(find)
         for remark in remarks:
             self.progress.remark(remark)
-        if path is None:
-            return None
-        state = self.mapped.load(path)
-        log.info("Loaded %s.", path)
-        return state
+        if step is not None:
+            self.step = step
+            self.reload()
+            log.info("Loaded %s.", self.run.checkpoint(step))
+        return self.saved
 
-    def begin(self, step: int, total_steps: int | None, first_step_to_log: int) -> None:
-        """Ends the start-up. `step` counts the finished steps."""
+    def reload(self) -> None:
+        """Reads that checkpoint again, so that `restore` gives everything its state once more."""
+        saved, world = self._mapped.load(path := self.run.checkpoint(self.step)), self.world
+        if saved.get("kind") != self.kind:
+            raise UserError(
+                f"{path} was saved by {saved.get('kind', 'something else')}, not by {self.kind}. Start a new run."
+            )
+        if "base" in saved:
+            saved["model"].update(self._mapped.load(path.parent / saved["base"]))
+        ranks = saved["rank_differences"]
+        self.has_same_ranks = len(ranks) == world.size
+        if self.has_same_ranks:
+            self.saved = with_differences(saved, ranks[world.rank])
+        else:
+            unwritten = [with_differences(saved, own)[METRICS] for own in ranks or [[]] if world.is_first]
+            self.saved = saved | {METRICS: joined_states(unwritten)}
+        for entry in self.registry.entries.values():
+            entry.is_restored = False
+
+    def restore(self) -> None:
+        """Gives its saved state to all that has been registered since the last call."""
+        if self.saved:
+            self.registry.restore(self.saved, self.with_shards, self.run.checkpoint(self.step))
+
+    def saved_value(self, key: str) -> Any:
+        return from_plain(self.saved[key], self.world.device)
+
+    def with_shards(self, value: Any) -> Any:
+        """A part of `saved` with its sharded tensors read, each spread as the registered parameters are."""
+        if "shards" not in self.saved:
+            return value
+        from launcher.core.sharded import empty_like_one_of, read_shards  # slow to import
+
+        empty = empty_like_one_of(self.registry.sharded_parameters())
+        return read_shards(value, self.run.checkpoints / self.saved["shards"], empty)
+
+    def begin(self, total_steps: int | None, survivors_save: bool = True) -> None:
+        """Ends the start-up. For `survivors_save`, all state must be cheap to read after every step."""
+        world, recovery = self.world, self.config.recovery
+        self.restore()
         self.signals.received()  # takes back the handlers that the start-up has replaced
-        self.mapped.release()
-        if self.world.is_first:
-            check_identity(self.run, self.identity)
-            self._metrics = MetricsWriter(self.run, self.attempt, first_step_to_log)
-            keep, device = self.config.checkpoint.keep, self.world.device
-            self._writer = CheckpointWriter(self.run, self.identity, keep, device, self._note_written)
-        self._last_save = time.monotonic()
-        self.beat_on_log.has_begun = True
+        self.saved = {}
+        self._mapped.release()
+        # What an earlier attempt has written beyond the checkpoint was not kept.
+        first_to_write = world.gather_on_first(min(self.lines.ended, default=self.step + 1 if self.step else 0))
+        if world.is_first:
+            self.attempt.check_identity()
+            self._writer = MetricsWriter(self.run, self.attempt.number, min(first_to_write))
+        if world.device.type == "cuda":
+            stream = torch.cuda.current_stream(world.device)
+            self.attempt.waits_for_its_gpu = lambda: not stream.query()
+        self.checkpointer.begin(recovery.checkpoints)
+        if (
+            survivors_save and recovery.survivors_save and not self.registry.sharded_parameters()
+        ):  # a dead rank's are gone
+            self.rescue = Rescue(self.attempt, world, self.registry, self.checkpointer, self.progress.remark, self.step)
+        self._schedule = Schedule(self.config, self.step)
+        self._written_step, self._written_time = self.step, time.perf_counter()
+        self.has_begun = True
         self.stopwatch.switch("compute")
-        self.progress.begin(step, total_steps, self._metrics.latest if self._metrics else {})
-
-    def vote(self) -> Vote:
-        """This rank's own vote. Only rank 0's clock counts for checkpoint.every_minutes."""
-        minutes = self.config.checkpoint.every_minutes
-        save = minutes is not None and self.world.is_first and time.monotonic() - self._last_save >= 60 * minutes
-        if save:
-            self._last_save, self.timed_save_is_due = time.monotonic(), True
-        save |= self.recovery_clock is not None and self.recovery_clock.is_due()
-        return Vote(stop=bool(self.signals.received()), save=save)
-
-    def finished_step(self, step: int) -> None:
-        self.progress.tick(step)
-        if self._writer:
-            self._writer.raise_if_failed()
-            if self.recovery_clock and not self._writer.has_room_for_recovery:
-                self.recovery_clock = None
-                self.progress.remark("The disk or quota had no room for a recovery checkpoint, so none is kept.")
-
-    def log(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Any]) -> None:
-        self.log_lines({step: values})
-        if self._metrics:
-            for name, picture in pictures.items():
-                self._metrics.write_picture(step, name, picture)
-
-    def log_lines(self, lines: Mapping[int, Mapping[str, float]]) -> None:
-        if self._metrics and lines:
-            check_identity(self.run, self.identity)
-            self._metrics.write(lines)
-            self.progress.set_metrics(self._metrics.latest)
-
-    def save(
-        self, state: dict[str, Any], best_step: int | None = None, is_last: bool = False, is_recovery: bool = False
-    ) -> None:
-        """Saves rank 0's `state`, which must have the key `step`. See `CheckpointWriter.save`."""
-        if self._writer:
-            self._writer.save(state, best_step, is_last, is_recovery)
-        if not is_recovery:
-            self._last_save, self.timed_save_is_due = time.monotonic(), False
-
-    def wait_for_save(self) -> None:
-        """Call it before writing a checkpoint's parts: the last save ends by removing those that none refers to."""
-        if self._writer:
-            self._writer.wait()
+        self.progress.begin(self.step, total_steps, self._writer.latest if self._writer else {})
 
     def before_update(self) -> None:
-        """Call it before anything changes the `optimizers` of the state that was last saved."""
-        self.on_update()
-        if self._writer:
-            self._writer.before_update()
+        """Call it before anything changes the state of an optimizer that was registered as replicated."""
+        if self.rescue:
+            self.rescue.before_update()
+        self.checkpointer.before_update()
 
-    def finish(self, step: int, results: Mapping[str, float] | None) -> None:
-        """Waits for the last save. `results` is None for a run that has only stopped."""
-        if self._writer is None:
-            return
-        with self.stopwatch.phase("saving"):
-            self._writer.wait()
-        if results is not None:
-            self.write_results(step, results)
-        self.progress.report()
-        outcome = "Stopped" if results is None else "Completed"
-        log.info("%s at step %d. Time: %s.", outcome, step, self.stopwatch.summary())
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Adds to the means of the next line."""
+        self.lines.means.add(values)
+        if self.best.goal.name in values and self.has_begun:
+            self._result = (None,)
+
+    def log_at(self, step: int, values: dict[str, float]) -> None:
+        """Puts rank 0's values on a step's line as they are."""
+        if self.world.is_first:
+            self.lines.put(step, values)
+        if self.best.goal.name in values and self.has_begun:
+            self._result = (step,)
+
+    def vote(self) -> Vote:
+        """This rank's own, for a loop that has the ranks agree by itself."""
+        return Vote(stop=bool(self.signals.received()), save=self.checkpointer.is_due())
+
+    def after_step(self, agreed: Vote | None = None, epoch: int | None = None, moment: str | None = "step") -> Due:
+        """Says what is due. `epoch` is the number of finished ones, if one has just ended.
+
+        `moment` tells the calls between two steps apart. It is None if the state is not whole, so no survivor saves it.
+        """
+        step, schedule = self.step, self._schedule
+        if step >= schedule.next_line:
+            self.lines.end(step)
+        if step >= schedule.next_save or (
+            epoch is not None and epoch % (self.config.checkpoint.every_epochs or math.inf) == 0
+        ):
+            self._save_is_due = self.checkpointer.is_regular = True
+        if moment and not self._result:
+            self.mark(moment)
+        if agreed is None:
+            # A single rank has nobody to agree with. And a best result's weights must be saved before they change.
+            is_urgent = self._save_is_due or self.best.goal.name or (self.signals.noted and self.world.size == 1)
+            if step < schedule.next_vote and not is_urgent:
+                return _NOTHING
+            agreed = self.voting.agree(self._own_vote(), step)
+        self.progress.tick(step)
+        self.checkpointer.raise_if_failed()
+        if agreed.has_result:
+            self.judge_result(agreed.is_accumulating)
+            if moment:
+                self.mark("result")
+        self._save_is_due |= agreed.save or agreed.stop
+        must_wait = self._save_is_due and agreed.is_accumulating
+        schedule.plan(step, agreed.stride)
+        return Due(agreed.write, self._save_is_due and not must_wait, agreed.stop and not must_wait)
+
+    def mark(self, moment: str) -> None:
+        """Until the next update, a survivor of a fault can save the state as it is now."""
+        if self.rescue and self.rescue.mark(self.step, moment, self.checkpointer.is_regular):
+            self.lines.means.note_wait(self.world.device)
+
+    def judge(self, value: float | None) -> bool:
+        """Has the next save keep this step as the best, if that value of checkpoint.best is."""
+        if is_best := self.best.judge(self.step, value):
+            self._save_is_due = self.checkpointer.is_regular = True
+        return is_best
+
+    def judge_result(self, is_accumulating: bool = False) -> bool:
+        """As `judge`, for the value that some rank has logged."""
+        self.lines.end(self.step)
+        self.write_lines()
+        is_late, self._result = self._result is not None and self._result[0] not in (None, self.step), None
+        value, is_late = self.world.from_first(lambda: (self.latest_metrics().get(self.best.goal.name), is_late))
+        if is_accumulating or is_late:
+            self.progress.remark(
+                f"checkpoint.best passes over a {self.best.goal.name} that comes while gradients accumulate, "
+                "since nothing can be saved then. Validate right after an update."
+            )
+            return False
+        return self.judge(value)
+
+    @property
+    def has_result(self) -> bool:
+        return self._result is not None
+
+    def write_lines(self, pictures: Mapping[str, Any] | None = None, is_alone: bool = False) -> dict[str, float]:
+        """Writes the lines that have ended: those of all ranks, or of this one alone. Returns the last, on rank 0."""
+        own = self.lines.take()
+        lines, now = lines_of([own] if is_alone else self.world.gather_on_first(own)), time.perf_counter()
+        if lines and self.step > self._written_step and not is_alone:
+            seconds = (now - self._written_time) / (self.step - self._written_step)
+            lines[max(lines)].setdefault("speed/step_seconds", seconds)
+        self._written_step, self._written_time = self.step, now
+        if self._writer and (lines or pictures):
+            self.attempt.check_identity()
+            self._writer.write(lines)
+            self.progress.set_metrics(self._writer.latest)
+            for name, picture in (pictures or {}).items():
+                self._writer.write_picture(self.step, name, picture)
+        return lines[max(lines)] if lines else {}
 
     def latest_metrics(self) -> dict[str, float]:
-        """The last logged value of each of the script's or job's own names. Empty except on rank 0."""
-        latest = self._metrics.latest if self._metrics else {}
+        """The last written value of each of the loop's own names. Empty except on rank 0."""
+        latest = self._writer.latest if self._writer else {}
         return {name: math.nan if value is None else value for name, value in latest.items() if "speed/" not in name}
 
-    def write_results(self, step: int, results: Mapping[str, float]) -> None:
+    def save(self, is_last: bool = False, is_final: bool = False) -> None:
+        """With `is_last`, the loop ends here; `is_final` if the run's work is done too."""
+        self._save_is_due = False
+        self.checkpointer.is_regular |= is_last
+        if self.rescue:
+            self.rescue.is_stopping = is_last
+        with self.stopwatch.phase("saving"):
+            self.lines.means.read()
+            self.checkpointer.save(self.step, is_last, is_final)
+
+    def finish(self, results: Mapping[str, float] | None) -> None:
+        """Waits for the last save. `results` is None for a run that has only stopped."""
+        with self.stopwatch.phase("saving"):
+            self.checkpointer.wait()
+        if results is not None:
+            self.write_results(results)
+        self.progress.tick(self.step)
+        self.progress.report()
         if self.world.is_first:
-            check_identity(self.run, self.identity)
-            self.run.write_results({"step": step, **finite_or_none(results)})
+            outcome = "Stopped" if results is None else "Completed"
+            log.info("%s at step %d. Time: %s.", outcome, self.step, self.stopwatch.summary())
+
+    def write_results(self, results: Mapping[str, float]) -> None:
+        if self.world.is_first:
+            self.attempt.check_identity()
+            self.run.write_results({"step": self.step, **finite_or_none(results)})
+
+    def fail(self, error: BaseException) -> None:
+        """Saves the last finished step if it can, and records the error. A write in flight is worth finishing too."""
+        self.progress.stop_clock()
+        if self.rescue:
+            self.rescue.save(is_final=True)
+        try:
+            self.checkpointer.wait()
+            self.progress.report()
+            self.close()
+        except Exception as other:
+            error.add_note(f"Saving has failed too: {type(other).__name__}: {other}")
+            log.error("Saving has failed too: %s", other)
+        self.attempt.fail(error, self.step if self.has_begun else None)
+        self.world.abandon()
 
     def close(self) -> None:
-        """After a crash too, a write in flight is worth finishing, and the last step worth reporting."""
-        logging.getLogger().removeHandler(self.beat_on_log)
-        if self._writer and self._metrics:
-            with suppress(Exception):
-                self.progress.stop_clock()
-                self._writer.wait()
-                self.progress.report()
-            with suppress(OSError):  # a full disk has been reported already
-                self._metrics.close()
+        rescue, writer, self.rescue, self._writer = self.rescue, self._writer, None, None
+        self.registry.entries.clear()  # it holds the loop's objects, such as a loader whose workers end with it
+        if rescue:
+            rescue.close()
+        if writer:
+            writer.close()
 
-    def _note_written(self, written: Written) -> None:
-        self.progress.note_durable(written.step, written.is_recovery)
-        if clock := self.recovery_clock:
-            clock.note_write(written.seconds, written.processor_seconds)
+    def _own_vote(self) -> Vote:
+        is_time_to_write = bool(self.lines.ended) and time.perf_counter() > self._written_time + WRITE_SECONDS
+        stride = self._schedule.proposed_stride(self.step)
+        return Vote(*self.vote()[:2], is_time_to_write, self.is_accumulating(), self.has_result, stride)
 
     def _seconds_since_start(self) -> float:
-        started, *_ = read_events(self.run.attempt_file(self.attempt))
+        started, *_ = read_events(self.run.attempt_file(self.attempt.number))
         return max(0.0, time.time() - started.time)

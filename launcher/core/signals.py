@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # signal.getsignal raises and catches an error in each call
 import faulthandler
-import mmap
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from multiprocessing.sharedctypes import RawValue
 from types import FrameType
 from typing import Any
 
@@ -41,7 +42,7 @@ class StopSignals:
         self._handler = self._note  # one object, so that it can be told from other handlers
         self._earlier_handlers: dict[int, Any] = {}
         self._job_handlers: dict[int, Any] = {}
-        self._has_signal, self._is_leaving = mmap.mmap(-1, 1), mmap.mmap(-1, 1)  # flags that forked children see too
+        self.children = Children()
 
     def listen(self, script_handlers: bool = False) -> None:
         """With `script_handlers`, the handlers so far are the user's own, and count as the job's."""
@@ -52,6 +53,7 @@ class StopSignals:
         signal.pthread_sigmask(signal.SIG_BLOCK, {TIME_LIMIT_WARNING})
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS - {TIME_LIMIT_WARNING})  # the keeper has held them
         StopSignals.listening = self
+        BaseProcess.start = _start  # type: ignore[method-assign, assignment]
         # As the process exits, multiprocessing sends TERM to the workers that are left, and waits for them.
         multiprocessing.util.Finalize(None, self.let_children_end, exitpriority=100)
         keeper = int(os.environ.get(protocol.KEEPER, 0))
@@ -73,8 +75,8 @@ class StopSignals:
         return {signal.Signals(number).name for number in self.noted}
 
     def let_children_end(self) -> None:
-        """From now on, any TERM ends a forked child."""
-        self._is_leaving[0] = 1
+        """From now on, any TERM ends a child."""
+        self.children.rank_is_leaving.value = 1
 
     def run_job_handlers(self) -> None:
         """Call it once the work is saved, since such a handler often exits."""
@@ -98,27 +100,7 @@ class StopSignals:
         for number, plain in _PLAIN_HANDLERS.items():
             if signal.getsignal(number) is self._handler:
                 signal.signal(number, self._job_handlers.get(number, plain))
-        is_below_slurm = protocol.KEEPER in os.environ and protocol.RANK not in os.environ
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and is_below_slurm:
-            signal.signal(signal.SIGTERM, _OutlivesPreemption(self._is_leaving))
-        if loader_signals := sys.modules.get("torch.utils.data._utils.signal_handling"):
-            set_up = loader_signals._set_worker_signal_handlers  # a DataLoader's worker calls this first
-
-            def set_up_to_outlive_signals() -> None:
-                set_up()
-                for number in _PLAIN_HANDLERS:
-                    signal.signal(number, self._note_in_worker)
-
-            vars(loader_signals)["_set_worker_signal_handlers"] = set_up_to_outlive_signals
-
-    def _note_in_worker(self, number: int, frame: FrameType | None) -> None:
-        """SLURM and torchrun send TERM to a script's loader workers too, and their death would break the step."""
-        if self._is_leaving[0]:
-            os._exit(0)
-        # It may be torch itself, giving up on this worker. By then the rank will know.
-        timer = threading.Timer(WORKER_SECONDS, lambda: self._has_signal[0] or os._exit(0))
-        timer.daemon = True
-        timer.start()
+        self.children.set_up_in_child()
 
     def _install(self, number: int) -> Any:
         earlier = signal.signal(number, self._handler)
@@ -129,25 +111,72 @@ class StopSignals:
         if number == signal.SIGINT and number in self.noted:
             os._exit(EXIT_CTRL_C)
         self.noted.add(number)
-        self._has_signal[0] = 1
+        self.children.rank_has_signal.value = 1
 
 
-class _OutlivesPreemption:
-    """A forked child's handler of TERM. It ends the child as usual, unless SLURM has sent TERM to the whole job.
+class Children:
+    """SLURM and torchrun send TERM to every process. The rank may need its workers to finish the step that it saves."""
 
-    The rank may need its pool or manager to finish the step that it is about to save.
-    """
+    def __init__(self) -> None:
+        self.rank_has_signal, self.rank_is_leaving = RawValue("b"), RawValue("b")
+        self._since = 0.0
 
-    def __init__(self, rank_is_leaving: mmap.mmap) -> None:
-        self._rank_is_leaving, self._since = rank_is_leaving, time.time()
+    def set_up_in_child(self) -> None:
+        is_below_slurm = protocol.KEEPER in os.environ and protocol.RANK not in os.environ
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and is_below_slurm:
+            self._since = time.time()
+            signal.signal(signal.SIGTERM, self._outlive_preemption)
+        if loader_signals := sys.modules.get("torch.utils.data._utils.signal_handling"):
+            set_up = loader_signals._set_worker_signal_handlers  # a DataLoader's worker calls this first
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
+            def set_up_to_outlive_signals() -> None:
+                set_up()
+                for number in _PLAIN_HANDLERS:
+                    signal.signal(number, self._note_in_worker)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, _PLAIN_HANDLERS)
+
+            vars(loader_signals)["_set_worker_signal_handlers"] = set_up_to_outlive_signals
+
+    def _note_in_worker(self, number: int, frame: FrameType | None) -> None:
+        if self.rank_is_leaving.value:
+            os._exit(0)
+        # It may be torch itself, giving up on this worker. By then the rank will know.
+        timer = threading.Timer(WORKER_SECONDS, lambda: self.rank_has_signal.value or os._exit(0))
+        timer.daemon = True
+        timer.start()
+
+    def _outlive_preemption(self, number: int, frame: FrameType | None) -> None:
+        """Ends a pool's or a manager's process as usual, unless SLURM has sent TERM to the whole job."""
         since = self._since
         time.sleep(KEEPER_SECONDS)
         self._since = time.time()  # each of SLURM's signals excuses one, so the rank can still end this child
-        if self._rank_is_leaving[0] or "SIGTERM" not in keepers_signals(since):
+        if self.rank_is_leaving.value or "SIGTERM" not in keepers_signals(since):
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+class _NewInterpreter:
+    """Travels with a process that is not forked from the rank, and sets it up as it is unpickled there."""
+
+    def __init__(self, is_loader_worker: bool) -> None:
+        self.is_loader_worker = is_loader_worker
+        self.children = StopSignals.listening and StopSignals.listening.children
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["children"]:
+            state["children"].set_up_in_child()
+        if not (state["children"] and state["is_loader_worker"]):  # which does so once it has its handlers
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _PLAIN_HANDLERS)
+
+
+def _start(process: Any, start: Any = BaseProcess.start) -> None:
+    """With `spawn` or `forkserver`, the signals wait while the child imports. A fork server holds them for good."""
+    if (process._start_method or multiprocessing.get_start_method()) == "fork":
+        start(process)
+        return
+    process._launcher = _NewInterpreter(getattr(process._target, "__name__", "") == "_worker_loop")
+    with holding_back_stop_signals(_PLAIN_HANDLERS):
+        start(process)
 
 
 def keepers_signals(since: float = 0.0) -> set[str]:
@@ -162,9 +191,9 @@ def keeper_has_sent_term() -> bool:
 
 
 @contextmanager
-def holding_back_stop_signals() -> Iterator[None]:
-    """Holds the stop signals back from the workers forked in here, until they call `ignore_stop_signals`."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+def holding_back_stop_signals(numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[None]:
+    """Holds them back from the processes started in here, until those have set their handlers."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:

@@ -1,126 +1,223 @@
-"""The ranks as a group."""
+"""The ranks of one start, which find each other through the run directory and talk through rank 0's key-value store.
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+So they need no process group, do not care when a script makes or destroys its own, and never touch a GPU's stream.
+Anyone who reaches the port can write to a store, so each value is signed with a secret that only the owner can read.
+"""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+import socket
+import struct
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
 
+from launcher.core.failures import RanksApart
+from launcher.core.nested import as_plain, from_bytes, from_plain, to_bytes
 from launcher.core.placement import Placement
-from launcher.core.rendezvous import meet
+from launcher.errors import UserError
+from launcher.runs import protocol
 from launcher.runs.directory import Run
-from launcher.supervisor.nccl import prepare_flight_recorder
+from launcher.slurm.environment import is_in_a_job, own_address
+
+FOR_EVER = timedelta(days=7)
+JOIN_TIME = timedelta(minutes=30)
+LOOKS_PER_SECOND = 250  # for rank 0's address, by all ranks together
+PIECE_BYTES = 4 * 2**20  # a store refuses a request of more than 8 MB
+LOOPBACK = "127.0.0.1"
+
+_SIGNATURE_BYTES = 16
+_PIECE = struct.Struct("<II")  # its rank and its length
 
 Value = TypeVar("Value")
 
-FOR_EVER = timedelta(days=7)
-
 
 class World:
-    def __init__(self, rank: int, size: int, device: torch.device, store: dist.Store | None) -> None:
-        self.rank, self.size, self.device = rank, size, device
+    """All ranks make the same calls in the same order. What they pass is what a checkpoint could hold."""
+
+    def __init__(self, rank: int = 0, size: int = 1, store: Any = None, secret: bytes = b"") -> None:
+        self.rank, self.size, self.store, self._secret = rank, size, store, secret
         self.is_first = rank == 0
-        self.timeout = FOR_EVER  # of a collective
-        self._store = store
-        self._turns = 0
-        self._cpu_group: Any = None  # for Python objects, where the default group is NCCL's
+        self.device = torch.device("cpu")
+        self.timeout = FOR_EVER  # of a wait for the others
+        self._round = 0
+        self._announced: Any = None
 
     @classmethod
-    def join(cls, run: Run, placement: Placement, device: torch.device, timeout: timedelta) -> "World":
-        """Makes the default process group, unless this is a single rank on the CPU."""
-        on_gpu = device.type == "cuda"
-        if on_gpu:
-            torch.cuda.set_device(device)
-            prepare_flight_recorder(run)
-        if placement.size == 1 and not on_gpu:
-            return cls(0, 1, device, None)
-        store = meet(run, placement)
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=store,
-            rank=placement.rank,
-            world_size=placement.size,
-            timeout=timeout,
-            device_id=device if on_gpu else None,
-        )
-        world = cls(placement.rank, placement.size, device, store)
-        world.timeout = timeout
-        if on_gpu and placement.size > 1:  # NCCL would connect rank 0 to every GPU, and make the host wait for its own
-            world._cpu_group = dist.new_group(timeout=timeout, backend="gloo")
-        return world
-
-    @property
-    def first_host(self) -> str:
-        """The address at which the ranks have met."""
-        store: Any = self._store
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        return store.host
+    def meet(cls, run: Run, placement: Placement) -> "World":
+        """Rank 0 listens on a port that the system says is free, and leaves its address in the run directory."""
+        if placement.size == 1:
+            return cls()
+        path = address_file(run, placement)
+        if placement.rank > 0:
+            host, port, secret = wait_for_address(path, placement)
+            return cls(
+                placement.rank, placement.size, dist.TCPStore(host, port, placement.size, False, JOIN_TIME), secret
+            )
+        host, secret = _first_host(placement), os.urandom(32)
+        server = listen(host)
+        port = server.getsockname()[1]
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:  # which only its owner can read
+            file.write(msgspec.json.encode([host, port, secret]))
+        os.replace(file.name, path)
+        try:
+            store = dist.TCPStore(host, port, placement.size, True, JOIN_TIME, master_listen_fd=server.detach())
+        finally:
+            path.unlink()
+        return cls(0, placement.size, store, secret)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._cpu_group)
-        return values
+        self.announce(value)
+        return self.collect()
 
     def gather_on_first(self, value: Value) -> list[Value]:
-        """Every rank's value on rank 0, and nothing on the others."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size if self.is_first else []
-        dist.gather_object(value, values or None, group=self._cpu_group)
-        return values
+        """Every rank's value on rank 0. The others get nothing, and do not wait."""
+        self.announce(value)
+        return self.collect() if self.is_first else []
 
     def from_first(self, compute: Callable[[], Value]) -> Value:
-        """Rank 0 computes a value for all."""
-        with self.first_goes_first():
-            box = [compute() if self.is_first else None]
-        if self.size > 1:
-            dist.broadcast_object_list(box, group=self._cpu_group)
-        return box[0]  # type: ignore[return-value]
+        """Rank 0 computes a value for all, however long that takes."""
+        self.announce(compute() if self.is_first else None)
+        return self.collect(FOR_EVER)[0]
+
+    def barrier(self) -> None:
+        self.gather(None)
 
     @contextmanager
     def first_goes_first(self) -> Iterator[None]:
-        """The others wait in the store, which has no time limit and leaves the GPUs idle."""
-        self._turns += 1
-        key = f"turn-{self._turns}"
-        if self._store and not self.is_first:
-            self._store.wait([key], FOR_EVER)
+        if not self.is_first:
+            self.from_first(lambda: None)
         yield
-        if self._store and self.is_first:
-            self._store.set(key, "")
+        if self.is_first:
+            self.barrier()
+
+    def announce(self, value: Any) -> None:
+        """The half of `gather` that does not wait."""
+        self._announced = value
+        if self.store:
+            self._send(to_bytes(as_plain(value)))
+
+    def collect(self, timeout: timedelta | None = None) -> list[Any]:
+        """The other half."""
+        if self.store is None:
+            return [self._announced]
+        key = f"round-{self._round}"
+        self.store.wait([f"{key}/ready"], timeout or self.timeout)
+        pieces, signed, start = memoryview(self.store.get(key)), [bytearray() for _ in range(self.size)], 0
+        while start < len(pieces):
+            rank, length = _PIECE.unpack_from(pieces, start)
+            start += _PIECE.size + length
+            signed[rank] += pieces[start - length : start]
+        values = []
+        for rank, each in enumerate(signed):
+            if (data := self.verified(f"{key}/{rank}", each)) is None:
+                raise RuntimeError("Something other than a rank of this run has written to the ranks' store.")
+            if not data:
+                raise RanksApart(f"Rank {rank} has failed.")
+            values.append(self._announced if rank == self.rank else from_plain(from_bytes(data)))
+        return values
+
+    def abandon(self) -> None:
+        """Spares the others a wait for this rank, which has failed."""
+        if self.store:
+            with suppress(dist.DistError):  # rank 0 has gone, which tells them too
+                self._send(b"")
 
     def any_has_raised(self, flag: str, raise_it: bool) -> bool:
         """A flag that ranks can share while they are out of step with each other."""
-        if self._store is None:
+        if self.store is None:
             return raise_it
+        key = self.signature(flag, b"").hex()
         if raise_it:
-            self._store.set(flag, "")
-        return self._store.check([flag])
-
-    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
-        if self.size == 1:
-            return
-        for tensor in tensors:
-            dense = tensor.contiguous()
-            dist.broadcast(dense, 0)
-            tensor.copy_(dense)
-
-    def barrier(self) -> None:
-        if self.size > 1:
-            dist.barrier(self._cpu_group)
+            self.store.set(key, "")
+        return self.store.check([key])
 
     def leave(self) -> None:
-        """Ends the process group. The caller must have dropped whatever holds it, such as DDP.
+        """Ends this rank's use of the store. Rank 0 serves it, so that waits for the others."""
+        self.gather_on_first(None)
 
-        Otherwise gloo's threads live on, and can abort the process while Python shuts down.
-        """
-        if self._store is not None:
-            self._cpu_group = None
-            gc.collect()
-            dist.destroy_process_group()
+    def signature(self, subject: str, data: bytes) -> bytes:
+        signer = hashlib.blake2b(subject.encode() + b"\0", key=self._secret, digest_size=_SIGNATURE_BYTES)
+        signer.update(data)
+        return signer.digest()
+
+    def signed(self, subject: str, data: bytes) -> bytes:
+        return self.signature(subject, data) + data
+
+    def verified(self, subject: str, signed: bytes | bytearray) -> bytes | None:
+        signature, data = signed[:_SIGNATURE_BYTES], bytes(signed[_SIGNATURE_BYTES:])
+        return data if hmac.compare_digest(signature, self.signature(subject, data)) else None
+
+    def own_address(self) -> str:
+        """This machine's address on the way to the other ranks. All ranks call it, and nothing is sent to them."""
+        own = _address_towards(self.store.host)
+        # A node's own name may stand for loopback, though only on that node. So rank 0 goes by the way to another.
+        others = [each for each in self.gather(own) if not ipaddress.ip_address(each).is_loopback]
+        return _address_towards(others[0]) if others and ipaddress.ip_address(own).is_loopback else own
+
+    def _send(self, data: bytes) -> None:
+        self._round += 1
+        key = f"round-{self._round}"
+        signed = self.signed(f"{key}/{self.rank}", data)
+        for start in range(0, len(signed), PIECE_BYTES):
+            piece = signed[start : start + PIECE_BYTES]
+            self.store.append(key, _PIECE.pack(self.rank, len(piece)) + piece)
+        if self.store.add(f"{key}/arrivals", 1) == self.size:
+            for part in ("", "/arrivals", "/ready"):  # all ranks are here, so none still reads the round before
+                self.store.delete_key(f"round-{self._round - 1}{part}")
+            self.store.set(f"{key}/ready", "")
+
+
+def address_file(run: Run, placement: Placement) -> Path:
+    start = (os.environ.get(protocol.ATTEMPT), placement.launch, os.environ.get("MASTER_PORT"))
+    return run.events / f"address-{'-'.join(filter(None, start))}.json"
+
+
+def wait_for_address(path: Path, placement: Placement) -> tuple[str, int, bytes]:
+    deadline = time.monotonic() + JOIN_TIME.total_seconds()
+    while time.monotonic() < deadline:
+        with suppress(FileNotFoundError, ConnectionRefusedError):  # the second: a start that was killed has left it
+            os.close(os.open(path.parent, os.O_RDONLY))  # or NFS would go on saying that the file is absent
+            host, port, secret = msgspec.json.decode(path.read_bytes(), type=tuple[str, int, bytes])
+            socket.create_connection((host, port)).close()
+            return host, port, secret
+        time.sleep(0.02 + placement.size / LOOKS_PER_SECOND)
+    raise UserError(f"Rank {placement.rank} never saw {path}. Put the run directory on a shared file system.")
+
+
+def listen(host: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+        return socket.create_server((host, 0), family=family, backlog=4096)
+    except (ValueError, OSError):  # a host's own name often points at loopback, though only on that host
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+        return socket.create_server(("", 0), backlog=4096)
+
+
+def _first_host(placement: Placement) -> str:
+    """Where the others reach rank 0."""
+    master = os.environ.get("MASTER_ADDR")
+    if placement.starter == "local" or os.environ.get("LOCAL_WORLD_SIZE") == str(placement.size):
+        return LOOPBACK
+    if placement.starter == "slurm" or (master is None and is_in_a_job()):
+        return own_address()
+    return LOOPBACK if master == "localhost" else master or socket.gethostname()
+
+
+def _address_towards(host: str) -> str:
+    family, *_, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))  # IPv4 sorts first
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]

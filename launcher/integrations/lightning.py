@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from launcher.core.script.rank import ScriptRank
+from launcher.core.script import ScriptRank
 from launcher.integrations.lightning_fit import Fit
 
 __all__ = ["LauncherCallback"]

@@ -5,9 +5,11 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from launcher.core.script.objects import is_stateful
-from launcher.core.script.random_state import generators_of, get_random_state, set_random_state
-from launcher.core.script.rank import ScriptRank, State
+from launcher.core.ddp_buckets import DdpBuckets
+from launcher.core.lines import as_number
+from launcher.core.random_state import generators_of, random_state, set_random_state
+from launcher.core.registry import Scope, State, is_stateful
+from launcher.core.script import ScriptRank
 from launcher.errors import UserError
 from launcher.integrations.wrapping import call_after
 
@@ -35,14 +37,16 @@ class Fit:
 
     def resume(self) -> None:
         """Has Lightning restore the run's checkpoint, if there is one, in place of any `ckpt_path`."""
-        if (saved := self.rank.load()) is None:
+        rank, connector = self.rank, self.trainer._checkpoint_connector
+        if not (saved := rank.load()):
             return
-        checkpoint, connector = saved["lightning"], self.trainer._checkpoint_connector
-        self._own = self.rank.own_part(saved)
-        if self._own is None and any(part["loaders"] for part in saved["ranks"]) and not saved["is_between_epochs"]:
-            count = len(saved["ranks"])
+        checkpoint = rank.saved_value("lightning")
+        if rank.has_same_ranks:
+            self._own = {key: rank.saved_value(key) for key in ("random", "loaders")}
+        elif saved["loaders"] and not saved["is_between_epochs"]:
+            count = len(saved["rank_differences"])
             raise UserError(
-                f"{self.rank.checkpoint} has a loader's place for each of {count} ranks. Resume on {count}."
+                f"{rank.run.checkpoint(rank.step)} has a loader's place for each of {count} ranks. Resume on {count}."
             )
         checkpoint["loops"]["fit_loop"]["state_dict"] = {}  # Lightning would give all ranks rank 0's place in the data
         self._first_step, self._is_between_epochs = saved["step"], saved["is_between_epochs"]
@@ -58,12 +62,13 @@ class Fit:
         rank, trainer = self.rank, self.trainer
         if self._first_step and trainer.global_step != self._first_step:
             raise UserError(
-                f"Lightning is at step {trainer.global_step}, though it was given {rank.checkpoint}. A callback such "
-                "as LearningRateFinder has reset it. Run the Tuner before `fit` instead."
+                f"Lightning is at step {trainer.global_step}, though it was given {rank.run.checkpoint(rank.step)}. "
+                "A callback such as LearningRateFinder has reset it. Run the Tuner before `fit` instead."
             )
         rank.step = trainer.global_step
         total = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else -1
-        rank.begin(int(total) if 0 <= total < math.inf else None, self._state)
+        self._register()
+        rank.begin(int(total) if 0 <= total < math.inf else None, survivors_save=False)
         optimizers = {str(index): optimizer for index, optimizer in enumerate(trainer.optimizers)}
         rank.steer(optimizers, [each.scheduler for each in trainer.lr_scheduler_configs])
         self._new_metrics()  # of the sanity check
@@ -71,6 +76,7 @@ class Fit:
             self._take_up_the_data()
         if self._own:
             set_random_state(self._own["random"], self._generators())
+        self._patches.enter_context(self._buckets.watching())
         self._patches.callback(call_after(trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch))
         self._patches.callback(call_after(trainer.fit_loop, "on_advance_end", self._after_epoch))
 
@@ -80,12 +86,14 @@ class Fit:
 
     def log_new_metrics(self) -> None:
         if self.rank.has_begun:
-            self.rank.log_at(self.trainer.global_step, self._new_metrics())
+            self.rank.log_at(
+                self.trainer.global_step, {name: as_number(name, each) for name, each in self._new_metrics().items()}
+            )
 
     def finish(self) -> None:
         self._patches.close()
         self.rank.step = self.trainer.global_step
-        self.rank.finish(save=self.rank.step > self._first_step)
+        self.rank.end_loop(save=self.rank.step > self._first_step)
 
     def leave(self) -> None:
         if self.rank.has_begun:
@@ -101,13 +109,13 @@ class Fit:
         if trainer.global_step > rank.step:
             rank.step = trainer.global_step
             if not trainer.is_last_batch:  # or a resume would skip the hooks at the epoch's end
-                rank.after_step()
+                rank.end_step()
 
     def _after_epoch(self) -> None:
         self._is_between_epochs = True
         self.log_new_metrics()
-        self.rank.after_epoch()
-        self.rank.after_step(save=self.rank.is_save_due_at(self.trainer.current_epoch))
+        self.rank.end_epoch()
+        self.rank.end_step(self.trainer.current_epoch)
 
     def _new_metrics(self) -> dict[str, Any]:
         """Lightning keeps each metric until it is logged again."""
@@ -116,15 +124,24 @@ class Fit:
         self._seen_metrics = dict(metrics)
         return {name: value for name, value in new.items() if name != "step"}
 
-    def _state(self) -> State:
-        checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        shared = {
-            "lightning": {key: value for key, value in checkpoint.items() if key not in _SETTINGS},
-            "should_stop": self.trainer.should_stop,
-            "is_between_epochs": self._is_between_epochs,
-        }
-        loaders = self.trainer.fit_loop._combined_loader._state_dicts()
-        return State(shared, {"random": get_random_state(self._generators()), "loaders": loaders})
+    def _register(self) -> None:
+        rank, trainer = self.rank, self.trainer
+
+        def checkpoint() -> dict[str, Any]:
+            whole = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+            return {key: value for key, value in whole.items() if key not in _SETTINGS}
+
+        self._buckets = DdpBuckets({"model": trainer.strategy.model})
+        rank.register(
+            "lightning",
+            State(checkpoint, parameters=trainer.lightning_module.parameters, places_tensors=True),
+            Scope.FIRST_RANK,
+        )
+        rank.register("buckets", self._buckets.state(), Scope.FIRST_RANK)
+        rank.register("should_stop", State(lambda: trainer.should_stop), Scope.REPLICATED)
+        rank.register("is_between_epochs", State(lambda: self._is_between_epochs), Scope.REPLICATED)
+        rank.register("random", random_state(self._generators), Scope.PER_RANK)
+        rank.register("loaders", State(lambda: trainer.fit_loop._combined_loader._state_dicts()), Scope.PER_RANK)
 
     def _take_up_the_data(self) -> None:
         """Lightning has started the loaders before it told their samplers the epoch, so they start again."""

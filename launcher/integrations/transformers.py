@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer_utils import SaveStrategy, TrainOutput
 
-from launcher.core.script.rank import ScriptRank, State
+from launcher.core.ddp_buckets import DdpBuckets
+from launcher.core.registry import Scope, State
+from launcher.core.script import ScriptRank
 from launcher.integrations.wrapping import call_after
 
 __all__ = ["LauncherCallback"]
@@ -28,12 +30,16 @@ class LauncherCallback(TrainerCallback):
         self._rank: ScriptRank | None = None
         self._output: TrainOutput | None = None
         self._epoch_has_ended = False
+        self._patches = ExitStack()
         self._plain_train, self._trainer.train = self._trainer.train, self._train
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self._rank:
             self._rank.step = state.global_step
-            self._rank.begin(state.max_steps, self._state)
+            buckets = DdpBuckets({"model": self._trainer.model_wrapped})
+            self._rank.register("buckets", buckets.state(), Scope.FIRST_RANK)
+            self._rank.begin(state.max_steps, survivors_save=False)
+            self._patches.enter_context(buckets.watching())
             self._rank.steer({"default": self._trainer.optimizer}, [self._trainer.lr_scheduler])
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
@@ -55,16 +61,19 @@ class LauncherCallback(TrainerCallback):
             return self._plain_train(resume_from_checkpoint, *arguments, **keywords)
         if self not in self._trainer.callback_handler.callbacks:
             self._trainer.add_callback(self)
+        files = State(lambda: self._files(rank), is_copy=True, parameters=self._trainer.model.parameters)
+        rank.register("files", files, Scope.FIRST_RANK)
+        rank.register("output", State(lambda: self._output and list(self._output)), Scope.REPLICATED)
         folder, output = self._unpack(rank)
         if output:
             return self._take_the_end(rank, folder, output)
-        undo = call_after(self._trainer, "_maybe_log_save_evaluate", lambda: self._after_step(rank))
+        self._patches.callback(call_after(self._trainer, "_maybe_log_save_evaluate", lambda: self._after_step(rank)))
         try:
             self._output = self._plain_train(folder or resume_from_checkpoint, *arguments, **keywords)
             rank.step = self._trainer.state.global_step
-            rank.finish()
+            rank.end_loop()
         finally:
-            undo()
+            self._patches.close()
             rank.leave_loop()
         return self._output
 
@@ -77,40 +86,39 @@ class LauncherCallback(TrainerCallback):
         if control.should_training_stop:  # resumed from here, the Trainer would take one step too many
             return
         if is_between_epochs:
-            rank.after_step(save=rank.is_save_due_at(round(state.epoch)))
+            rank.end_step(round(state.epoch))
         elif not float(state.epoch).is_integer():  # or a resume would skip the evaluation at the epoch's end
-            rank.after_step()
+            rank.end_step()
 
     def _take_the_end(self, rank: ScriptRank, folder: str | None, output: list[Any]) -> TrainOutput:
         """For a script that was interrupted after its training."""
         self._trainer._load_from_checkpoint(folder)
         self._trainer.state = TrainerState.load_from_json(f"{folder}/trainer_state.json")
-        rank.begin(rank.step, self._state)
-        rank.peers.barrier()
+        rank.begin(rank.step, survivors_save=False)
+        rank.world.barrier()
         _clear_staging(rank)
-        rank.finish(save=False)
+        rank.end_loop(save=False)
         return TrainOutput(*output)
 
-    def _state(self) -> State:
+    def _files(self, rank: ScriptRank) -> dict[str, torch.Tensor]:
         """The Trainer writes its own folder, whose files then go into a checkpoint of the run."""
-        rank, trainer = self._rank, self._trainer
-        assert rank
+        trainer = self._trainer
         # The user's own checkpoints must not be rotated out. Ours must not be published, nor taken for their best.
         ours = {"output_dir": str(_staging(rank)), "push_to_hub": False, "save_strategy": SaveStrategy.NO}
         with _changed(trainer.args, **ours, save_only_model=False):
             trainer._save_checkpoint(trainer.model_wrapped, None)
-        rank.peers.barrier()
-        files = _read_files(_staging(rank) / f"checkpoint-{rank.step}") if rank.peers.is_first else {}
+        rank.world.barrier()
+        files = _read_files(_staging(rank) / f"checkpoint-{rank.step}") if rank.world.is_first else {}
         _clear_staging(rank)
-        return State({"files": files, "output": self._output and list(self._output)}, {}, is_a_copy=True)
+        return files
 
     def _unpack(self, rank: ScriptRank) -> tuple[str | None, list[Any] | None]:
         """The folder to resume from, and the training's result if it has ended."""
         _clear_staging(rank)
-        if (saved := rank.load()) is None:
+        if not (saved := rank.load()):
             return None, None
         folder = _staging(rank) / "resume"
-        rank.peers.from_first(lambda: _write_files(folder, saved["files"]))
+        rank.world.from_first(lambda: _write_files(folder, saved["files"]))
         return str(folder), saved["output"]
 
 
@@ -119,7 +127,7 @@ def _staging(rank: ScriptRank) -> Path:
 
 
 def _clear_staging(rank: ScriptRank) -> None:
-    if rank.peers.is_first:
+    if rank.world.is_first:
         shutil.rmtree(_staging(rank), ignore_errors=True)
 
 

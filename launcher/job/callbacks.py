@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from launcher.config.schema import Named
+from launcher.core.lines import as_number
+from launcher.core.torch_internals import copy_all, lerp_all, saved_buffers
 from launcher.errors import UserError, suggestion
 from launcher.job.importing import import_class
 from launcher.job.job import Job, Progress
 from launcher.job.settings import SettingError, construct
-from launcher.job.tally import as_number
-from launcher.job.torch_internals import copy_all, lerp_all, saved_buffers
 
 
 class Callback:
@@ -110,6 +110,7 @@ class Ema(Callback):
         self._homes: dict[str, tuple[nn.Module, str]] = {}  # a job may rebind a buffer, so each is looked up anew
         self._parameters: dict[str, nn.Parameter] = {}  # whose averages these are
         self._left_out: set[str] = set()
+        self.revision = [0]  # counts the changes to what is averaged
 
     def on_train_start(self) -> None:
         self._on_parameters_changed()
@@ -124,23 +125,29 @@ class Ema(Callback):
 
     def on_validation_start(self) -> None:
         self._trained = [value.clone() for value in self._live()]
-        copy_all(self._live(), list((self.average | _whole_numbers(self._buffers())).values()))
+        copy_all(self._live(), list((self.average | whole_numbers(self._buffers())).values()))
 
     def on_validation_end(self, results: Mapping[str, float]) -> None:
         copy_all(self._live(), self._trained)
         del self._trained
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state_with(self._buffers(), {})
+        """Under every name of a tied tensor, so that the average can stand in for the weights."""
+        averages = {id(getattr(*home)): self.average[name] for name, home in self._homes.items()}
+        weights = {name: getattr(*home) for name, home in _weights_of(self.job).items()}
+        average = {name: averages[id(weight)] for name, weight in weights.items() if id(weight) in averages}
+        buffers = [name for name in average if not isinstance(weights[name], nn.Parameter)]
+        return {"average": average, "buffers": buffers, "left_out": sorted(self._left_out)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.average = state["average"] | state.get("unused", {})
+        self.average = state["average"]
         self._left_out = set(state.get("left_out", ()))
 
     def _on_parameters_changed(self) -> None:
         """Starts an average for each weight that has none yet. One that is frozen later keeps its own."""
         by_parameter = {parameter: self.average[name] for name, parameter in self._parameters.items()}
-        by_name = self._averages_of_buffers()
+        by_name = {name: mean for name, mean in self.average.items() if name not in self._parameters}
+        self.revision[0] += 1
         self.average, self._homes, self._parameters, seen = {}, {}, {}, set()
         for name, home in _weights_of(self.job).items():
             value = getattr(*home)
@@ -154,6 +161,7 @@ class Ema(Callback):
             self._homes[name] = home
             if isinstance(value, nn.Parameter):
                 self._parameters[name] = value
+                self.average[name] = nn.Parameter(self.average[name], False)  # which marks it as alike on all ranks
 
     def _takes(self, name: str, value: Tensor) -> bool:
         if isinstance(value, nn.Parameter):
@@ -164,28 +172,14 @@ class Ema(Callback):
             self._left_out.add(name)  # its average would be NaN, so it stays out even once it is finite
         return name not in self._left_out
 
-    def _state_with(self, buffers: Mapping[str, Tensor], their_averages: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Buffers differ between ranks, so the rank that saves may be given rank 0's."""
-        averages = {**self.average, **their_averages}
-        whole = _whole_numbers({name: buffers[name] for name in self._buffers()})
-        # Under every name of a tied tensor, so that the average can stand in for the weights.
-        used = {id(getattr(*home)): whole.get(name, averages[name]) for name, home in self._homes.items()}
-        tensors = {name: id(getattr(*home)) for name, home in _weights_of(self.job).items()}
-        rest = {"unused": {name: averages[name] for name in whole}, "left_out": sorted(self._left_out)}
-        average = {name: used[tensor] for name, tensor in tensors.items() if tensor in used}
-        return {"average": average} | {key: value for key, value in rest.items() if value}
-
     def _buffers(self) -> dict[str, Tensor]:
         return {name: getattr(*home) for name, home in self._homes.items() if name not in self._parameters}
-
-    def _averages_of_buffers(self) -> dict[str, Tensor]:
-        return {name: mean for name, mean in self.average.items() if name not in self._parameters}
 
     def _live(self) -> list[Tensor]:
         return [getattr(*home).detach() for home in self._homes.values()]
 
 
-def _whole_numbers(buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def whole_numbers(buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A buffer of whole numbers is a counter or a mask, whatever its dtype, and stands as it is."""
     return {name: value.detach() for name, value in buffers.items() if torch.equal(value, value.round())}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
@@ -63,6 +64,14 @@ class Job(nn.Module):
     """A model with its data and losses. It never sees ranks, signals or checkpoint files.
 
     Whatever must survive an interruption belongs in `state_dict()`: a parameter, a buffer or extra state.
+
+    It may also define these, which are not defined here since many modules use the names for their own ends:
+
+    - `training_step(batch, step)` runs the updates itself, as a GAN must. The `Output` that it returns is only logged.
+    - `blocks()` gives what FSDP gathers, and activation checkpointing recomputes, one at a time. By default those are
+      the members of each outermost `nn.ModuleList`, or else of each outermost `nn.Sequential`.
+    - `init_weights(module)` fills a module's own parameters, for a model that is too large for one rank. `__init__`
+      then makes them without memory, and this is called for each module, one block at a time.
     """
 
     class Params(Section):
@@ -106,24 +115,6 @@ class Job(nn.Module):
         """The losses of a batch that is already on the device, in training and in validation."""
         raise UserError(f"{type(self).__name__} has no forward(batch). Add one that returns an Output.")
 
-    def training_step(self, batch: Any, step: Step) -> Output:
-        """Override it to run the updates yourself, as a GAN must. What it returns is only logged."""
-        raise NotImplementedError
-
-    def blocks(self) -> Iterable[nn.Module]:
-        """What FSDP gathers, and activation checkpointing recomputes, one at a time.
-
-        By default, the members of each outermost `nn.ModuleList`, or else of each outermost `nn.Sequential`.
-        """
-        return _members_of(self, nn.ModuleList) or _members_of(self, nn.Sequential)
-
-    def init_weights(self, module: nn.Module) -> None:
-        """Override it for a model that is too large for one rank. It must fill the module's own parameters.
-
-        `__init__` then makes parameters without memory, and this is called for each module, one block at a time.
-        """
-        raise NotImplementedError
-
     def order_by(self, dataset: Dataset) -> Sequence[Any]:
         """For `train.order`: each training sample's weight, class or length."""
         raise UserError(
@@ -158,14 +149,18 @@ class Job(nn.Module):
         """Runs after each step's update, with the same random numbers on every rank."""
 
 
-def _members_of(module: nn.Module, container: type[nn.Module]) -> list[nn.Module]:
-    members: list[nn.Module] = []
-    for child in module.children():
-        is_block = isinstance(module, container) and type(child).forward is not nn.Module.forward
-        members += [child] if is_block else _members_of(child, container)
-    return [member for member in dict.fromkeys(members) if next(member.parameters(), None) is not None]
-
-
 def overrides(job: Job, method: str) -> bool:
     """In its class, or by an attribute such as `self.collate = collator`."""
     return method in vars(job) or getattr(type(job), method) is not getattr(Job, method)
+
+
+def has_hook(kind: type[Job], name: str, arguments: int) -> bool:
+    """Whether it has a method of that name which needs exactly so many arguments, as launcher's hook does."""
+    method = inspect.getattr_static(kind, name, None)
+    if not isinstance(method, staticmethod | classmethod) and not inspect.isfunction(method):
+        return False
+    parameters = inspect.signature(method.__get__(object(), kind)).parameters.values()
+    needed = [
+        each.name for each in parameters if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+    ]
+    return len(needed) == arguments and "batch_idx" not in needed  # with that, it is Lightning's

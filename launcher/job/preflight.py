@@ -33,9 +33,8 @@ from launcher.job.step.group import Group
 from launcher.job.step.optimizers import check_group_names
 from launcher.job.step.own import check_own_step, has_own_step
 from launcher.job.step.steering import steer
-from launcher.job.weights.files import read_weights
+from launcher.job.weights.files import read_weights, without_values
 from launcher.job.weights.init_from import weights_for
-from launcher.job.weights.parts import without_values
 from launcher.runs.directory import Run
 from launcher.runs.importable import editable_modules
 
@@ -166,7 +165,7 @@ def _without_weights(kind: type[Job], params: Any) -> Job | None:
 def _check_same_data(job: Job, run: Run) -> None:
     path, dataset = checkpoints.newest_whole(run)[0], job.train_data()
     if path and not isinstance(dataset, IterableDataset):  # a stream is compared by the ranks that read it
-        compare_data(describe_data(job, dataset, 0), torch.load(path, weights_only=True, mmap=True)["data"])
+        compare_data(describe_data(job, dataset, 0), checkpoints.load(path, mapped=True)["data"])
 
 
 def _sources(config: Config) -> list[Path]:

@@ -8,14 +8,15 @@ import logging
 import os
 import sys
 import traceback
-from contextlib import ExitStack, suppress
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.config.durations import to_seconds
 from launcher.core.attempt import RankAttempt
-from launcher.core.sentry import Sentry
+from launcher.core.hangs import HangReporter
+from launcher.core.placement import find_placement
 from launcher.core.signals import StopSignals
 from launcher.errors import UserError
 from launcher.runs.directory import Run
@@ -39,7 +40,7 @@ class Trainer:
     def __call__(self) -> dict[str, float]:
         run, signals = Run(self.run_dir), StopSignals()
         signals.listen()
-        completed = _Rank(RankAttempt(run, signals)).main()
+        completed = _train(RankAttempt(run, signals, find_placement()))
         signals.run_job_handlers()
         if not completed:
             raise SystemExit(EXIT_RESUMABLE)
@@ -47,61 +48,59 @@ class Trainer:
         return run.last_results()
 
 
-class _Rank:
-    def __init__(self, attempt: RankAttempt) -> None:
-        self.attempt = attempt
-        self.step: int | None = None  # known once the job has been built
-
-    def main(self) -> bool:
-        """Returns whether the run has completed."""
-        attempt = self.attempt
-        log_plainly(logging.INFO if attempt.is_supervised or attempt.placement.rank == 0 else logging.WARNING)
-        try:
-            if attempt.is_supervised:
-                Sentry(attempt, to_seconds(attempt.run.config().recovery.hang_timeout)).start()
-            world = self._join()
-            completed = self._work(world) if attempt.open(world) else True
-        except (Exception, SystemExit) as error:
-            self._report(error)
-            raise
-        world.leave()
-        return completed
-
-    def _join(self) -> World:
+def _train(attempt: RankAttempt) -> bool:
+    """Returns whether the run has completed."""
+    log_plainly(logging.INFO if attempt.is_supervised or attempt.placement.rank == 0 else logging.WARNING)
+    with _reporting(attempt, lambda error: attempt.fail(error, None)):
+        if attempt.is_supervised:
+            HangReporter(attempt, to_seconds(attempt.run.config().recovery.hang_timeout)).start()
         _import_torch()
-        from launcher.core.world import FOR_EVER, World
-        from launcher.job.step.devices import choose_device
+        from launcher.job.world import join, leave
 
-        attempt, config = self.attempt, self.attempt.run.config()
-        device = choose_device(config, attempt.placement, attempt.is_supervised)
-        # Under a supervisor, hangs are the watchdog's business: it can tell slow work from none.
-        patience = timedelta(seconds=max(60, to_seconds(config.recovery.hang_timeout)))
-        return World.join(attempt.run, attempt.placement, device, FOR_EVER if attempt.is_supervised else patience)
+        world = join(attempt)
+    try:
+        with _reporting(attempt, lambda error: attempt.fail(error, None)):
+            completed = _work(attempt, world) if attempt.open(world) else True
+    except BaseException:
+        if world.size == 1:  # the caller may train again. With more ranks, this could wait for one that is gone
+            leave(world)
+        raise
+    leave(world)
+    return completed
 
-    def _work(self, world: World) -> bool:
-        from launcher.core.rank import RankSession
-        from launcher.job.loop.evaluation import Evaluation
-        from launcher.job.loop.loop import Loop
 
-        with ExitStack() as cleanup:
-            session = RankSession(self.attempt, world)
-            cleanup.callback(session.close)
-            work = Evaluation(session, cleanup) if session.config.validation.only else Loop(session, cleanup)
-            try:
-                completed = work.run()
-            finally:
-                self.step = work.step
-        self.attempt.end(world, completed)
-        return completed
+def _work(attempt: RankAttempt, world: World) -> bool:
+    from launcher.core.lines import Lines
+    from launcher.core.progress import BeatOnLog
+    from launcher.core.rank import Rank
+    from launcher.core.upgrade import JOB
+    from launcher.job.loop.evaluation import Evaluation
+    from launcher.job.loop.loop import Loop
 
-    def _report(self, error: BaseException) -> None:
-        if self.attempt.is_supervised:  # first, since the supervisor kills the ranks once it knows the cause
+    rank = Rank(attempt, world, JOB, Lines("train/", finite_only=True))
+    with ExitStack() as cleanup, _reporting(attempt, rank.fail):
+        logging.getLogger().addHandler(beat_on_log := BeatOnLog(rank.heartbeat))
+        cleanup.callback(logging.getLogger().removeHandler, beat_on_log)
+        cleanup.callback(rank.close)
+        completed = (Evaluation if rank.config.validation.only else Loop)(rank, beat_on_log, cleanup).run()
+    attempt.end(world, completed)
+    return completed
+
+
+@contextmanager
+def _reporting(attempt: RankAttempt, fail: Callable[[BaseException], None]) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if attempt.is_supervised:  # first, since the supervisor kills the ranks once it knows the cause
             text = f"Error: {error}" if isinstance(error, UserError) else "".join(traceback.format_exception(error))
             with suppress(OSError):
                 print(text, file=sys.stderr, flush=True)
-        self.attempt.fail(error, self.step)
-        if self.attempt.is_supervised:
+        if not attempt.has_failed:
+            fail(error)
+        if attempt.is_supervised:
             os._exit(EXIT_FAILED)  # an orderly exit would wait for loader workers and broken collectives
+        raise
 
 
 def _import_torch() -> None:

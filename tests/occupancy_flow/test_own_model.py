@@ -2,7 +2,6 @@
 
 import json
 import re
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,6 @@ from jobs.occupancy_flow.challenge.scoring import score_submission
 from jobs.occupancy_flow.challenge.submission import Method
 from jobs.occupancy_flow.data.detect import open_source
 from jobs.occupancy_flow.data.prepare import prepare
-from jobs.occupancy_flow.model import GRID_MULTIPLE, ModelParams, STrajNet
 from jobs.occupancy_flow.models.choice import SHIPPED, model_class
 from jobs.occupancy_flow.raster.sample import make_sample
 from launcher import UserError, load_job
@@ -25,7 +23,6 @@ from launcher.config.validation import validate
 from tests.occupancy_flow.helpers import scene, write_numbered
 from tests.occupancy_flow.test_commands import shards_of
 from tests.occupancy_flow.test_job import evaluate, make_batch, make_job, make_params
-from tests.occupancy_flow.test_model import TINY
 
 CHECKOUT = Path(__file__).parents[2]
 PAGE = (CHECKOUT / "docs" / "occupancy-own-model.md").read_text()
@@ -167,15 +164,6 @@ def test_the_settings_of_a_released_run_gain_no_key():
     """Or resuming it on today's code would be refused as a change."""
     stored = json.loads((CHECKOUT / "tests/formats/release-1/site/flow/config.json").read_text())["params"]
     assert OccupancyFlow.Params.model_validate_json(json.dumps(stored)).model_dump(mode="json") == stored
-
-
-def test_strajnet_is_still_imported_built_and_called_as_released():
-    job = make_job().eval()
-    torch.manual_seed(0)
-    model = STrajNet(ModelParams(**TINY), grid=(GRID_MULTIPLE, 64), steps=11, waypoints=2).eval()
-    batch = make_batch(job, [scene()])
-    assert isinstance(model.encoder, import_module("jobs.occupancy_flow.model.swin").VisualEncoder)
-    torch.testing.assert_close(model(*expand(batch)[:5])[1], job.predict(batch).flow)
 
 
 def test_a_job_with_its_own_network_and_samples_still_validates():

@@ -6,7 +6,8 @@ import threading
 import pytest
 
 import launcher
-from launcher.core import checkpoint_writer, progress
+from launcher.core import progress
+from launcher.core.checkpointer import Checkpointer
 from launcher.core.failures import describe_failure
 from launcher.runs.directory import Run
 from tests.support.runs import make_run, train_here
@@ -22,14 +23,14 @@ def test_a_full_disk_is_the_runs_only_if_the_path_is(run, path, kind):
 
 
 def test_a_quota_with_no_room_for_recovery_checkpoints_does_not_end_the_run(run, monkeypatch):
-    publish = checkpoint_writer.publish
+    publish = Checkpointer._publish
 
-    def within_quota(run, identity, state, is_recovery):
+    def within_quota(self, state, is_recovery):
         if is_recovery:
             raise OSError(errno.EDQUOT, "Disk quota exceeded")
-        publish(run, identity, state, is_recovery)
+        publish(self, state, is_recovery)
 
-    monkeypatch.setattr(checkpoint_writer, "publish", within_quota)
+    monkeypatch.setattr(Checkpointer, "_publish", within_quota)
     assert "no room for a recovery checkpoint" in notes(train_here(run)) and Run(run).checkpoint_steps() == [12]
 
 

@@ -1,16 +1,17 @@
 """A Session on several ranks."""
 
 import os
+import pickle
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
-from launcher.core.script.peers import Peers
+from launcher.core.placement import find_placement
+from launcher.core.world import World
 from launcher.runs.directory import Run
 from tests.session.loops import assert_same, in_epochs, in_steps, with_ddp
 from tests.session.test_resume import notes
@@ -26,6 +27,10 @@ def rank():
     return int(os.environ["RANK"])
 
 
+def own_objects(run, rank):
+    return [key[1:] for key, _ in last_checkpoint(run)["rank_differences"][rank] if key[0] == "objects"]
+
+
 def test_three_ranks_of_ddp_all_stop_at_a_signal_to_one_and_end_with_the_plain_loops_bits(run):
     """Two ranks would hide a changed order of additions."""
     new_run(run, log=EACH_STEP)
@@ -33,8 +38,7 @@ def test_three_ranks_of_ddp_all_stop_at_a_signal_to_one_and_end_with_the_plain_l
     assert attempt_on(3, run, with_ddp, stop_at=4, stop_rank=1) == [STOPPED] * 3
     assert_same(attempt_on(3, run, with_ddp), attempt_on(3, None, with_ddp, plain=True))
     assert attempts(run) == [(0, 1, "signal"), (1, 4, "signal"), (4, 9, "completed")]
-    own = last_checkpoint(run)["ranks"][1]["objects"]
-    assert own.keys() == {"model"} and set(own["model"]["changed"]) == {"middle.0.running_mean", "middle.0.running_var"}
+    assert own_objects(run, 1) == [("model", "middle.0.running_mean"), ("model", "middle.0.running_var")]
 
 
 def test_ddp_resumes_in_the_middle_of_an_epoch(run):
@@ -66,7 +70,7 @@ def makes_its_group_later():
 def test_quick_steps_share_a_vote_in_a_group_that_is_made_after_the_session(run):
     assert attempt_on(2, run, makes_its_group_later) == [STOPPED] * 2
     saved = last_checkpoint(run)
-    assert 100 < saved["step"] == saved["objects"]["counts"]["steps"] <= 120 and not saved["ranks"][1]["objects"]
+    assert 100 < saved["step"] == saved["objects"]["counts"]["steps"] <= 120 and not own_objects(run, 1)
     assert [(line["step"], line["rank"], line["only"]) for line in metrics(run)[:2]] == [
         (20, 0.5, 9.5),
         (40, 0.5, 29.5),
@@ -131,8 +135,8 @@ def test_a_session_that_could_not_know_of_the_ranks_is_refused(tmp_path):
         assert isinstance(error, launcher.UserError) and "after init_process_group" in str(error)
 
 
-def exchanges():
-    peers = Peers.find()
+def exchanges(run):
+    peers = World.meet(Run(run), find_placement())
     time.sleep(0.1 * rank())
     large = peers.gather_on_first(bytes([rank()]) * 9 * 2**20)
     rounds = [peers.gather(rank() * number) for number in range(3)]
@@ -140,15 +144,32 @@ def exchanges():
     return [(len(data), set(data)) for data in large], rounds
 
 
-def test_peers_pass_more_than_a_store_takes_in_one_request():
+def test_peers_pass_more_than_a_store_takes_in_one_request(run):
     rounds = [[0, 0], [0, 1], [0, 2]]
-    assert attempt_on(2, None, exchanges) == [([(9 * 2**20, {0}), (9 * 2**20, {1})], rounds), ([], rounds)]
+    assert attempt_on(2, None, exchanges, new_run(run)) == [
+        ([(9 * 2**20, {0}), (9 * 2**20, {1})], rounds),
+        ([], rounds),
+    ]
 
 
-def is_sharded():
-    dist.init_process_group("gloo")
-    launcher.Session(model=fully_shard(torch.nn.Linear(4, 4)))
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
 
 
-def test_a_sharded_model_is_refused():
-    assert all("model is sharded" in str(error) for error in attempt_on(2, None, is_sharded))
+def meets_a_stranger(run):
+    world = World.meet(Run(run), find_placement())
+    if world.is_first:
+        data = pickle.dumps(Trap(run / "sprung"))
+        stranger = dist.TCPStore(world.store.host, world.store.port)
+        stranger.append("round-1", (1).to_bytes(4, "little") + len(data).to_bytes(4, "little") + data)
+        stranger.check(["round-1"])
+    return world.gather(None)
+
+
+def test_what_a_stranger_writes_to_the_store_is_refused_unread(run):
+    error = attempt_on(2, None, meets_a_stranger, new_run(run))[0]
+    assert "Something other than a rank" in str(error) and not (run / "sprung").exists()

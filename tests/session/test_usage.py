@@ -80,11 +80,11 @@ def test_an_exception_saves_nothing_of_its_step(run):
     with pytest.raises(AssertionError):
         attempt(new_run(run, checkpoint={"every_steps": 2}), script, fails=True)
     assert attempt(run, script, fails=False) == {"begun": 5, "ended": 5}
-    assert attempts(run) == [(0, 3, "crashed"), (2, 5, "completed")]
+    assert attempts(run) == [(0, 3, "crashed"), (3, 5, "completed")]
     assert launcher.status(run)["attempts"][0]["failure"]["step"] == 3
 
 
-def test_break_completes_the_run_without_a_last_save(run):
+def test_break_completes_the_run_and_leaves_no_half_step_to_resume_from(run):
     def script():
         session = Session()
         for step in session.steps(100):
@@ -95,7 +95,7 @@ def test_break_completes_the_run_without_a_last_save(run):
 
     assert attempt(run, script) is signal.default_int_handler
     assert attempts(run) == [(0, 2, "completed")] and launcher.status(run)["step"] == 2
-    assert curves(run) == [{"step": 2, "step_number": 1}] and not Run(run).checkpoint_steps()
+    assert curves(run) == [{"step": 2, "step_number": 1}] and Run(run).checkpoint_steps() == [2]
 
 
 def test_break_ends_an_epoch_and_enumerate_keeps_its_numbers(run):
@@ -145,8 +145,8 @@ MISTAKES = {
     "best is a float.*a dict": lambda: Session(best=0.5),
     r"notes\.folder is a PosixPath": lambda: Session(notes={"folder": Path()}),
     "dict of parameters": lambda: Session(weights={"a": nn.Parameter(torch.zeros(1))}),
-    r"'loss' is a tensor of shape \(2,\)": lambda: Session().log(loss=torch.zeros(2)),
-    "'name' is a str": lambda: Session().log(name="1"),
+    r"loss has the shape \(2,\)": lambda: Session().log(loss=torch.zeros(2)),
+    "name is '1', not a single number": lambda: Session().log(name="1"),
     "'step' cannot name": lambda: Session().log(step=1),
     "has one loop": two_loops,
     "belongs inside": lambda: Session().batches("ab"),

@@ -15,9 +15,12 @@ import torch.distributed as dist
 
 from launcher.config.schema import Config
 from launcher.config.validation import parse
-from launcher.core.rendezvous import listen
-from launcher.core.script.rank import ScriptRank
+from launcher.core.attempt import RankAttempt
+from launcher.core.placement import Placement
+from launcher.core.rank import Rank
+from launcher.core.script import ScriptRank
 from launcher.core.signals import StopSignals
+from launcher.core.world import World, listen
 from launcher.runs.directory import Run
 
 STOPPED = "stopped"
@@ -50,7 +53,7 @@ def attempt(run, script, *arguments, **keywords):
             return STOPPED
         finally:
             if ScriptRank.current:
-                ScriptRank.current.close()
+                ScriptRank.current.at_exit()
             StopSignals.listening = None
             for number, handler in handlers.items():
                 signal.signal(number, handler)
@@ -95,3 +98,10 @@ def _be_a_rank(file, environment, run, script, arguments, keywords):
         traceback.print_exc()
         result = error
     torch.save(result, file)
+
+
+def lone_rank(run):
+    """A rank with no loop on it."""
+    attempt = RankAttempt(Run(run), StopSignals(), Placement("alone"))
+    attempt.open(world := World())
+    return Rank(attempt, world, "a test")

@@ -17,7 +17,7 @@ _CONTEXT.set_forkserver_preload(
         "launcher.job.loop.loop",
         "torch._dynamo",
         "torchmetrics",
-        "launcher.job.sharding.files",
+        "launcher.core.sharded",
         "launcher.job.sharding.mesh",
     ]
 )

@@ -15,7 +15,7 @@ from launcher.config.files import load_config
 from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides
 from launcher.config.section import leaves
-from launcher.job.weights.parts import EVERYTHING, join_parts
+from launcher.core.checkpoints import join_parts
 from launcher.runs.directory import Run
 from tests.support.waiting import wait_until
 
@@ -41,7 +41,7 @@ def train_here(path, overrides=(), config=TOY):
 
 def last_checkpoint(run):
     state = torch.load(max((run / "checkpoints").glob("step-*.pt")), weights_only=True)
-    join_parts(state, run / "checkpoints", EVERYTHING)
+    join_parts(state, run / "checkpoints", state)
     return state
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, PearsonCorrCoef
 
-from launcher.job import torch_internals
+from launcher.core import torch_internals
 from launcher.job.data.loading import loading
 from launcher.job.validation import torchmetrics_internals
 

@@ -123,7 +123,7 @@ def test_the_best_checkpoint_outlives_pruning(tmp_path):
     assert saved_steps(run) == [3, 8]  # the loss only falls, so the first validation has the highest
     assert torch.load(run / "checkpoints" / "best.pt", weights_only=True)["step"] == 3
     with pytest.raises(UserError, match=r"checkpoint.best.*Did you mean 'val/same/loss'"):
-        train_here(tmp_path / "typo", {"checkpoint.best": "val/same/los"}, LINE)
+        train_here(tmp_path / "typo", {"checkpoint.best": "val/same/los", "checkpoint.best_mode": "min"}, LINE)
     assert attempts(tmp_path / "typo") == [(0, 1, "error")]
 
 
@@ -155,7 +155,12 @@ def cosine(step, length):
         ({"name": "exponential", "gamma": 0.5, "interval": "epoch"}, [1, 1, 1, 0.5, 0.5, 0.5, 0.25, 0.25]),
         ({"name": "torch.optim.lr_scheduler.StepLR", "step_size": 4}, [1, 1, 1, 1, 0.1, 0.1, 0.1, 0.1]),
         (
-            {"name": "torch.optim.lr_scheduler:ReduceLROnPlateau", "monitor": "val/same/sample", "patience": 0},
+            {
+                "name": "torch.optim.lr_scheduler:ReduceLROnPlateau",
+                "monitor": "val/same/sample",
+                "patience": 0,
+                "mode": "min",
+            },
             [1, 1, 1, 1, 1, 1, 0.1, 0.1],
         ),
     ],
@@ -218,7 +223,7 @@ def test_callbacks_see_each_moment_once_and_keep_their_state(tmp_path):
 
 
 def test_early_stopping_ends_a_run_that_has_no_limit(tmp_path):
-    stopping = {"name": "early_stopping", "metric": "val/same/sample", "patience": 2}
+    stopping = {"name": "early_stopping", "metric": "val/same/sample", "patience": 2, "mode": "min"}
     run = assert_resumes_exactly(tmp_path, {"train.steps": None, "callbacks": [stopping]}, LINE, steps=(4, 7))
     assert attempts(run)[-1] == (7, 9, "completed") and launcher.status(run)["total_steps"] is None
 

@@ -18,17 +18,17 @@ from launcher import UserError
 from launcher.config.schema import Config, Resources, Train
 from launcher.config.section import leaves
 from launcher.core import checkpoints
-from launcher.core.checkpoint_writer import CheckpointWriter
 from launcher.core.placement import Placement
-from launcher.core.rendezvous import listen
+from launcher.core.registry import Scope, State
+from launcher.core.world import listen
 from launcher.job.data.sampler import StepSampler
 from launcher.job.data.transfer import moved
 from launcher.job.seeding import mix
-from launcher.job.step.devices import choose_device
 from launcher.job.validation.evaluator import flatten
 from launcher.job.weights.export import export_weights
 from launcher.job.weights.init_from import initialise
-from launcher.runs.directory import Run
+from launcher.job.world import choose_device
+from tests.support.attempts import lone_rank
 from tests.support.runs import last_checkpoint, make_run, train_here
 
 
@@ -172,15 +172,16 @@ def test_load_job_warns_when_the_imported_code_is_not_the_runs(trained, tmp_path
 
 
 def test_an_update_waits_until_the_optimizers_state_has_been_copied(run):
-    run = Run(make_run(run))
-    writer = CheckpointWriter(run, run.identity(), 1, torch.device("cpu"), lambda step: None)
+    rank = lone_rank(make_run(run))
     weights, moments = torch.zeros(3), [torch.zeros(1000) for _ in range(2000)]
-    writer.save({"step": 1, "model": weights, "optimizers": moments})
+    rank.register("model", weights, Scope.REPLICATED)
+    rank.register("optimizers", State(lambda: moments, is_optimizer_state=True), Scope.REPLICATED)
+    rank.begin(1, survivors_save=False), rank.save()
     weights += 1
-    writer.before_update()
+    rank.before_update()
     moments[-1] += 1
-    writer.wait()
-    saved = torch.load(run.checkpoint(1), weights_only=True)
+    rank.finish(None)
+    saved = torch.load(rank.run.checkpoint(0), weights_only=True)
     assert not saved["model"].any() and not saved["optimizers"][-1].any()
 
 

@@ -1,5 +1,6 @@
 """Survivors save the last finished step, or say why they cannot. These ranks have no supervisor."""
 
+import copy
 import os
 import random
 import signal
@@ -10,10 +11,11 @@ import torch
 from torch import nn
 
 import launcher
-from launcher.core.recovery_clock import RecoveryClock
+from launcher.core.checkpointer import RecoveryClock
+from launcher.core.registry import Registry, Scope
+from launcher.core.snapshot import SMALL_BYTES, Snapshots, StateChanged, filled
+from launcher.core.world import World
 from launcher.job.callbacks import Ema
-from launcher.job.rescue.checksums import Checksums
-from launcher.job.rescue.packing import LARGE_BYTES, Torn, fingerprint, pack, unpack
 from launcher.runs.directory import Run
 from launcher.runs.events import rank_events, record_event
 from launcher.runs.protocol import Aborting, Rescued
@@ -72,7 +74,11 @@ def test_three_ranks_lose_no_step_and_change_no_bit(run, orders, how):
 def test_a_rank_that_dies_in_its_update_costs_steps_only_if_it_has_state_of_its_own(run, orders):
     settings = FAULTY | {"checkpoint.every_steps": 4}
     make_run(run, settings)
-    assert strike(run, orders, 3, "update-6", "die", 1) == 4
+    assert strike(run, orders, 3, "update-6", "die", 1) == 6  # of so small a model, the others have a copy
+    assert_same_bits(complete_on_ranks(run, 3), undisturbed_on(3, run, settings))
+
+    run, settings = run.parent / "large" / "run", settings | {"params.width": 600}
+    assert strike(make_run(run, settings), orders, 3, "update-6", "die", 1) == 4
     assert "Step 7 could not be saved after the fault: rank 1 has state of its own" in notes(run)
     assert_same_bits(complete_on_ranks(run, 3), undisturbed_on(3, run, settings))
 
@@ -103,7 +109,7 @@ class Busy(Toy):
 
     def __init__(self, params):
         super().__init__(params)
-        self.register_buffer("table", torch.rand(LARGE_BYTES))
+        self.register_buffer("table", torch.rand(SMALL_BYTES))
         self.register_buffer("same_sum", self.table.flip(0))
         self.register_buffer("calls", torch.zeros(()))
         self.dice, self.seen = random.Random(0), 0
@@ -162,18 +168,24 @@ class RaisesBetweenItsUpdates(Toy):
         return {}
 
 
+class LargeAndRaisesBetweenItsUpdates(RaisesBetweenItsUpdates):
+    class Params(Toy.Params):
+        width: int = 600
+
+
 @pytest.mark.parametrize(
     ("job", "why_not"),
     [
         (Busy, None),
         (toy_kinds.StreamingToy, None),
         (toy_kinds.SteppingToy, None),
-        (ChangesAWeight, "the job had changed a parameter since"),
-        (ChangesALargeBuffer, "a large tensor of the shape (1048576,) had changed"),
-        (MovesValues, "a large tensor of the shape (1048576,) had changed"),
-        (MakesAGenerator, "the job had made or replaced"),
-        (Unfreezes, "the fault came within the next update"),
-        (RaisesBetweenItsUpdates, "the fault came within the next update"),
+        (ChangesAWeight, "model has changed since"),
+        (ChangesALargeBuffer, "model has changed since"),
+        (MovesValues, "model has changed since"),
+        (MakesAGenerator, "generators has gained or replaced"),
+        (Unfreezes, None),
+        (RaisesBetweenItsUpdates, None),
+        (LargeAndRaisesBetweenItsUpdates, "the fault came within the next update"),
     ],
 )
 def test_one_rank_that_raises_saves_only_what_is_whole(run, orders, job, why_not):
@@ -235,28 +247,37 @@ def test_the_interval_follows_from_the_measured_cost(pause, write, processor, in
     assert clock.is_due_before_validation()
 
 
-def test_packing_copies_small_tensors_and_vouches_for_large_ones():
-    large = torch.rand(LARGE_BYTES).bfloat16()
+def snapshot_of(state):
+    """Gives that state as it was at this call."""
+    registry = Registry(world := World())
+    registry.register(("state",), state, Scope.PER_RANK)
+    [taken] = Snapshots(registry, world).take(0, "step", False).taken
+    return lambda: filled(taken.layout.outline, taken.own, taken.shared_tensors())
+
+
+def test_a_snapshot_copies_small_tensors_and_vouches_for_large_ones():
+    large = torch.rand(SMALL_BYTES).bfloat16()
     kinds = [torch.rand(3, 2).T, torch.tensor(5), torch.tensor([True]), torch.rand(2).bfloat16(), torch.empty(0, 2)]
-    state = {"small": [*kinds, torch.rand(2, dtype=torch.cfloat), nn.Parameter(torch.rand(4))], "large": large}
-    expected, packed = [each.detach().clone() for each in state["small"]], pack(state)
-    for each in kinds:
+    kinds += [
+        torch.rand(2, dtype=torch.cdouble),
+        torch.rand(4)[::2],
+        torch.rand(2, 3, 2, 2).to(memory_format=torch.channels_last),
+    ]
+    state = {"small": [*kinds, nn.Parameter(torch.rand(4))], "large": large, "sparse": torch.eye(2).to_sparse()}
+    expected, then = copy.deepcopy(state), snapshot_of(state)
+    for each in (*kinds, state["sparse"]):
         each.zero_()
-    maker, arguments = packed.__reduce__()
-    unpacked = unpack(maker(*arguments), {fingerprint(large): large})
-    torch.testing.assert_close(unpacked["small"], expected, rtol=0, atol=0)
-    assert unpacked["large"] is large
+    torch.testing.assert_close(then(), expected, rtol=0, atol=0)
     large[7] += 1
-    with pytest.raises(Torn):
-        unpack(packed, {fingerprint(large): large})
+    with pytest.raises(StateChanged):
+        then()
 
 
-@pytest.mark.parametrize("rows", [4, 600])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64])
-def test_checksums_notice_a_mask_that_has_only_moved_in_any_layout(rows, dtype):
-    for mask in (torch.eye(rows).to(dtype), torch.eye(rows).to(dtype).T, torch.eye(2 * rows).to(dtype)[::2, ::2]):
-        checksums = Checksums([mask])
-        taken = checksums.take()
-        assert checksums.match(taken, torch.clone)
+def test_checksums_notice_a_mask_that_has_only_moved_in_any_layout(dtype):
+    for mask in (torch.eye(1100).to(dtype), torch.eye(1100).to(dtype).T):
+        then = snapshot_of({"mask": mask})
+        assert torch.equal(then()["mask"], mask)
         mask.copy_(mask.flip(0))
-        assert not checksums.match(taken, torch.clone) and checksums.match(checksums.take(), torch.clone)
+        with pytest.raises(StateChanged):
+            then()

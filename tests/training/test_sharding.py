@@ -18,8 +18,7 @@ from launcher import Job, Output, UserError
 from launcher.core import checkpoints
 from launcher.core.parts import checksum
 from launcher.job.weights.export import export_weights
-from launcher.job.weights.files import read_weights
-from launcher.job.weights.parts import without_values
+from launcher.job.weights.files import read_weights, without_values
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
 from tests.support.ranks import complete_on_ranks, train_on_ranks

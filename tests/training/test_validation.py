@@ -116,7 +116,7 @@ def test_a_validation_that_would_fail_fails_after_the_first_step(tmp_path):
     with pytest.raises(AssertionError, match="an odd batch") as caught:
         train(tmp_path / "run", BreaksInTheLastBatch, LONG | {"params.samples": 41})
     assert attempts(tmp_path / "run") == [(0, 1, "crashed")] and "trial_batches=0" in caught.value.__notes__[0]
-    stopping = [{"name": "early_stopping", "metric": "val/same/los"}]
+    stopping = [{"name": "early_stopping", "metric": "val/same/los", "mode": "min"}]
     with pytest.raises(UserError, match=r"early_stopping.metric.*Did you mean 'val/same/loss'"):
         train(tmp_path / "typo", Line, LONG | {"callbacks": stopping})
     assert attempts(tmp_path / "typo") == [(0, 1, "error")]
@@ -151,7 +151,10 @@ class Whole(Line):
 
 
 def test_an_evaluator_that_needs_all_the_data_passes_the_trial(run):
-    assert results(train(run, Whole, {"checkpoint.best": "val/same/last"}))["val/same/last"] == 11
+    assert (
+        results(train(run, Whole, {"checkpoint.best": "val/same/last", "checkpoint.best_mode": "min"}))["val/same/last"]
+        == 11
+    )
 
 
 class Impressionable(Line):

@@ -64,7 +64,9 @@ class IndexedFeed:
         return {"computes_shuffle": True} if self._sampler.computes_shuffle else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sampler.computes_shuffle = "computes_shuffle" in state  # the first release listed any number of samples
+        self._sampler.computes_shuffle = (
+            "computes_shuffle" in state
+        )  # a run keeps the kind of shuffle that it began with
 
     def close(self) -> None:
         self._loader.close()

@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from launcher.core.signals import holding_back_stop_signals, ignore_stop_signals
+from launcher.core.torch_internals import kill_workers
 from launcher.errors import UserError
 from launcher.job.data.transfer import on_device, pinned
-from launcher.job.torch_internals import kill_workers
 
 # A forked worker that collected the parent's garbage could free a CUDA tensor, which aborts it.
 os.register_at_fork(after_in_child=gc.freeze)

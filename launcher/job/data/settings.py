@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from launcher.core.random_state import Generator, set_state, states_of
 from launcher.job.job import Job
 from launcher.job.objects.attributes import PLAIN, Watch, holders_in, path_of
-from launcher.job.objects.generators import Generator, generators_in, set_state, state_of
+from launcher.job.objects.generators import generators_in
 
 _MAX_VALUES = 2**22  # of an array or list that each checkpoint is to hold
 
@@ -44,12 +45,10 @@ class DatasetSettings:
     def generators(self) -> dict[str, Generator]:
         return generators_in(self._holders())
 
-    def state_dict(self, generators: Mapping[str, Generator] | None = None) -> dict[str, Any]:
-        """A caller that has kept the `generators` saves the search for them."""
-        generators = self.generators() if generators is None else generators
+    def state_dict(self, generators: Mapping[str, Generator]) -> dict[str, Any]:
         return {
             "set": {path: values for path, values in self._set.items() if _can_be_saved(values)},
-            "generators": {path: state_of(each) for path, each in generators.items()},
+            "generators": states_of(generators),
         }
 
     def unsaved(self) -> list[str]:

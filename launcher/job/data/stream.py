@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from launcher.core.rank import RankSession
+from launcher.core.rank import Rank
 from launcher.errors import UserError
 from launcher.job.data.batches import Batches
 from launcher.job.data.feed import MicroBatch
@@ -18,6 +18,7 @@ from launcher.job.data.stream_reading import Chunk, Mark, Pass, Position
 from launcher.job.data.transfer import moved
 from launcher.job.job import Job, Progress
 from launcher.job.seeding import mix
+from launcher.job.world import object_from
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,9 @@ log = logging.getLogger(__name__)
 class StreamFeed:
     """It reads one chunk ahead, to know whether a step has ended its epoch."""
 
-    def __init__(self, job: Job, stream: Any, session: RankSession) -> None:
-        self._job, self._stream, self._train, self._world = job, stream, session.config.train, session.world
-        self._remark = session.progress.remark
+    def __init__(self, job: Job, stream: Any, rank: Rank) -> None:
+        self._job, self._stream, self._train, self._world = job, stream, rank.config.train, rank.world
+        self._remark = rank.progress.remark
         train = self._train
         train.check_sizes(None, self._world.size)
         if train.order not in ("shuffled", "fixed"):
@@ -143,7 +144,7 @@ class StreamFeed:
         if min(self._passes) >= needed:
             return own
         lender = self._passes.index(max(self._passes))
-        lent: Any = self._world.gather(moved(own[0], "cpu") if self._world.rank == lender else None)[lender]
+        lent: Any = object_from(lender, moved(own[0], "cpu") if self._world.rank == lender else None)
         filled = own + [moved(lent, self._world.device)._replace(is_filler=True)] * (needed - len(own))
         return [each._replace(is_last=number == len(filled)) for number, each in enumerate(filled, 1)]
 

@@ -1,36 +1,27 @@
 """Moves batches of any nesting to the device."""
 
-import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from launcher.core.nested import INSIDE, walk
+
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `function` applied to each thing in its dicts, lists, tuples and dataclasses."""
-    if isinstance(value, Tensor | PackedSequence):  # the second keeps its lengths on the CPU, and knows how
-        return function(value)
-    if isinstance(value, Mapping):
-        items = {key: map_leaves(function, item) for key, item in value.items()}
-        if not isinstance(value, MutableMapping):
-            return items
-        mapping = copy.copy(value)  # keeps a subclass and its attributes
-        for key, item in items.items():
-            mapping[key] = item
-        return mapping
-    if isinstance(value, list | tuple):
-        mapped = [map_leaves(function, item) for item in value]
-        return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        result = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(result, field.name, map_leaves(function, getattr(value, field.name)))
-        return result
-    return function(value)
+
+    def visit(each: Any, key: object) -> Any:
+        is_container = isinstance(each, Mapping | list | tuple) or (
+            dataclasses.is_dataclass(each) and not isinstance(each, type)
+        )
+        # A packed sequence keeps its lengths on the CPU, and knows how.
+        return INSIDE if is_container and not isinstance(each, PackedSequence) else function(each)
+
+    return walk(value, visit)
 
 
 def moved(batch: Any, device: torch.device | str) -> Any:

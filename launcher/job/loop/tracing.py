@@ -4,16 +4,16 @@ import logging
 
 import torch
 
-from launcher.core.rank import RankSession
+from launcher.core.rank import Rank
 
 log = logging.getLogger(__name__)
 
 
 class Tracer:
-    def __init__(self, session: RankSession) -> None:
-        first, last = session.config.log.trace_steps or (0, -1)
-        self._steps = range(first, last + 1) if session.world.is_first else range(0)
-        self._path = session.run.path / f"trace-attempt-{session.attempt:04}.json"
+    def __init__(self, rank: Rank) -> None:
+        first, last = rank.config.log.trace_steps or (0, -1)
+        self._steps = range(first, last + 1) if rank.world.is_first else range(0)
+        self._path = rank.run.path / f"trace-attempt-{rank.attempt.number:04}.json"
         self._profiler: torch.profiler.profile | None = None
 
     def before_step(self, step: int) -> None:

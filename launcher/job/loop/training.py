@@ -1,61 +1,74 @@
-"""Builds all that a rank needs in order to train, as at the start or as in the newest whole checkpoint."""
+"""Builds all that a rank needs in order to train, and registers it: as at the start, or as in the newest checkpoint."""
 
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import dataclass, field
 
 from torch.utils.data import IterableDataset
 
-from launcher.core.rank import RankSession
+from launcher.core.rank import Rank
+from launcher.core.registry import Scope, State
 from launcher.job.data.feed import Feed
 from launcher.job.data.fingerprint import compare_data
 from launcher.job.data.indexed import IndexedFeed
 from launcher.job.data.stream import StreamFeed
 from launcher.job.job import Progress
-from launcher.job.loop.state import LoopState
 from launcher.job.model.model import Model
 from launcher.job.step.optimizers import Optimizers
 from launcher.job.step.stepper import Stepper
 from launcher.job.validation.validator import Validator
+from launcher.job.weights.frozen import BaseWriter
+
+
+@dataclass
+class LoopState:
+    """Checkpoints hold these fields by name. Sample order and random numbers follow from the step."""
+
+    validation_due: bool = False
+    ended_early: bool = False
+    results: dict[str, float] = field(default_factory=dict)  # of the last validation
 
 
 class Training:
-    def __init__(self, session: RankSession, saved: dict[str, Any] | None, cleanup: ExitStack) -> None:
-        config, world = session.config, session.world
-        self.model = model = Model(session)
+    def __init__(self, rank: Rank, cleanup: ExitStack) -> None:
+        config, world, saved = rank.config, rank.world, rank.load()
+        self.model = model = Model(rank)
         self.job = job = model.job
         with world.first_goes_first():
-            self.validator = Validator(job, session)
+            self.validator = Validator(job, rank)
             dataset = job.train_data()
-        model.start({"train_data()": dataset, **self.validator.datasets_by_source()}, cleanup, is_new=saved is None)
+        model.start({"train_data()": dataset, **self.validator.datasets_by_source()}, cleanup, is_new=not saved)
         self.feed: Feed
         if isinstance(dataset, IterableDataset):
-            self.feed = StreamFeed(job, dataset, session)
+            self.feed = StreamFeed(job, dataset, rank)
         else:
             self.feed = IndexedFeed(job, dataset, config.train, world, model.settings, model.hooks.has_users_code)
         cleanup.callback(self.feed.close)
-        self.data = world.from_first(self.feed.describe)
-        self.state = LoopState(**saved["loop"]) if saved else LoopState()
+        data = world.from_first(self.feed.describe)
+        self.state = state = LoopState(**saved.get("loop", {}))
         job.progress = self.feed.progress(0)
-        if saved:
-            if world.is_first and (remark := compare_data(self.data, saved["data"])):
-                session.progress.remark(remark)
-            model.restore(saved, lambda: dataset)
-            self.feed.load_state_dict(saved.get("feed", {}))
-        elif session.identity is None and isinstance(self.feed, IndexedFeed):
-            self.feed.load_state_dict({})  # the first release has queued it, so it keeps that release's order
-        self.optimizers = Optimizers(job, config, session.run.code(), saved and saved.get("group_members"))
-        self.has_new_shards = not saved or saved.get("world_size") != world.size
-        self.stepper = Stepper(session, model, self.optimizers, self.has_new_shards)
-        cleanup.callback(self.stepper.close)
-        if saved:
-            self._restore_updates(saved)
-        self.optimizers.start()
-        job.progress = self.feed.progress(self.state.step)
+        if saved and world.is_first and (remark := compare_data(data, saved["data"])):
+            rank.progress.remark(remark)
+        model.register_and_restore(lambda: dataset)
+        rank.register("feed", self.feed, Scope.PER_RANK if self.feed.differs_by_rank else Scope.REPLICATED)
+        rank.restore()
 
-    def _restore_updates(self, saved: dict[str, Any]) -> None:
-        self.optimizers.restore(saved)
-        self.stepper.load_state_dict(saved)
+        self.optimizers = Optimizers(job, config, rank.run.code(), saved.get("group_members"))
+        self.stepper = Stepper(rank, model, self.optimizers)
+        cleanup.callback(self.stepper.close)
+        rank.register("optimizers", self.optimizers.state(rank), Scope.REPLICATED)
+        rank.register("group_members", model.parameters.following(self.optimizers.members), Scope.REPLICATED)
+        rank.register("loop", State(vars(state).copy, is_copy=True), Scope.REPLICATED)
+        rank.register("progress", State(lambda: [*job.progress], is_copy=True), Scope.REPLICATED)
+        rank.register("evaluated", State(self.optimizers.weights_for_evaluation, places_tensors=True), Scope.RUN)
+        for key, value in {"data": data, "config": rank.run.config_values(), "world_size": world.size}.items():
+            rank.register(key, State(lambda value=value: value), Scope.RUN)  # type: ignore[misc]
+        rank.restore()
+        if not (config.checkpoint.whole or model.mesh):
+            rank.checkpointer.without_base = BaseWriter(rank.run, job).without_base
+
         total_steps = self.feed.total_steps
-        if total_steps != Progress(*saved["progress"]).total_steps:  # the user has asked for another length
-            self.state.ended_early = False
-            self.state.validation_due |= total_steps is not None and self.state.step >= total_steps
+        if saved and total_steps != Progress(*saved["progress"]).total_steps:  # the user has asked for another length
+            state.ended_early = False
+            state.validation_due |= total_steps is not None and rank.step >= total_steps
+        self.optimizers.start()
+        job.progress = self.feed.progress(rank.step)

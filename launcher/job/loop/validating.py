@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from launcher.config.schema import Config
-from launcher.core.rank import RankSession
+from launcher.core.rank import Rank
 from launcher.job.callbacks import Callback, EarlyStopping, result_named
 from launcher.job.model.model import Model
 from launcher.job.validation.bookmark import Bookmark
@@ -16,7 +16,7 @@ STOP_REQUESTS = ALL_SIGNALS - {TIME_LIMIT_WARNING.name}
 
 
 def validate(
-    session: RankSession,
+    rank: Rank,
     model: Model,
     validator: Validator,
     signals: frozenset[str],
@@ -24,12 +24,12 @@ def validate(
     is_left_over: bool,
 ) -> Results | None:
     """None if one of the `signals` has cut it short. One that `is_left_over` goes on from where that happened."""
-    with session.stopwatch.phase("validation"):
+    with rank.stopwatch.phase("validation"):
         model.hooks.validation_start()
         try:
             with model.modes.evaluating():
-                bookmark = Bookmark(session, model.job, model.hooks.users_callbacks, is_left_over)
-                results = validator.validate(lambda: bool(session.signals.received() & signals), bookmark)
+                bookmark = Bookmark(rank, model.job, model.hooks.users_callbacks, is_left_over)
+                results = validator.validate(lambda: bool(rank.signals.received() & signals), bookmark)
             check_results(results, expected)
         except Exception:
             with suppress(Exception):
@@ -39,9 +39,9 @@ def validate(
     return results
 
 
-def signals_to_heed_at_start(session: RankSession) -> frozenset[str]:
+def signals_to_heed_at_start(rank: Rank) -> frozenset[str]:
     """A warning that came during start-up must not stop a validation, or the run might never get on."""
-    is_warned = any(session.world.gather(bool(session.signals.received() - STOP_REQUESTS)))
+    is_warned = any(rank.world.gather(bool(rank.signals.received() - STOP_REQUESTS)))
     return STOP_REQUESTS if is_warned else ALL_SIGNALS
 
 

@@ -1,7 +1,6 @@
 """Makes the job that a config names, and loads a checkpoint's weights into it."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,13 @@ from launcher.config.validation import parse
 from launcher.errors import UserError
 from launcher.job.importing import import_class
 from launcher.job.job import Job, Progress
-from launcher.job.model.blocks import blocks_of, fill, fills_its_blocks, parameters_without_memory
+from launcher.job.model.blocks import blocks_of, fill, make_job
 
 
 def build_job(name: str, params: dict[str, Any] | None, code: Path | None) -> Job:
     """If it has `init_weights`, its parameters have no memory yet."""
     kind = import_class(name, Job, code)
-    with parameters_without_memory() if fills_its_blocks(kind) else nullcontext():
-        job = kind(parse(kind.Params, params or {}))
+    job = make_job(kind, parse(kind.Params, params or {}))
     if not hasattr(job, "progress"):
         raise UserError(f"{kind.__name__}.__init__ must call super().__init__(params).")
     return job
@@ -24,7 +22,7 @@ def build_job(name: str, params: dict[str, Any] | None, code: Path | None) -> Jo
 
 def fill_whole(job: Job) -> None:
     """In the order in which a sharded job is filled, so that both start from the same weights."""
-    if fills_its_blocks(type(job)):
+    if any(parameter.is_meta for parameter in job.parameters()):
         for module in (*blocks_of(job), job):
             fill(job, module)
 

@@ -1,7 +1,7 @@
 """Makes again the parameters that a job made while it trained, so that its checkpoint fits."""
 
+import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from launcher.config.schema import Train
+from launcher.core.torch_internals import is_sharded
+from launcher.errors import UserError
 from launcher.job.data.batches import Batches
 from launcher.job.data.loading import load_one
 from launcher.job.data.sampler import Request
@@ -17,9 +19,11 @@ from launcher.job.job import Job, Progress
 from launcher.job.model.hooks import Hooks, end_step, start_step
 from launcher.job.step.precision import autocast
 
+log = logging.getLogger(__name__)
+
 
 def growth_in(checkpoint: Mapping[str, Any]) -> list[tuple[int, str]]:
-    return checkpoint.get("parameters", {}).get("growth", [])
+    return checkpoint["parameters"]["growth"]
 
 
 def regrow(
@@ -55,6 +59,8 @@ def regrow(
             "validation": [partial(each.on_validation_end, results) for each in callbacks],
         }
         _run_until_grown(job, makers[place])
+        if not any(map(is_sharded, job.parameters())):
+            job.to(device)
     if growth_in(checkpoint):
         _resize(job, checkpoint["model"])
         hooks.logged.clear()
@@ -64,13 +70,22 @@ def regrow(
 
 
 def _run_until_grown(job: Job, makers: list[Callable[[], None]]) -> None:
-    before = job.state_dict(keep_vars=True)
+    before, errors = job.state_dict(keep_vars=True), []
     for make in makers:
-        # Out of its time, it may lack gradients or an earlier hook's work. Loading shows whether that matters.
-        with suppress(Exception):
+        try:
             make()
+        except Exception as error:  # out of its time, it may lack gradients or an earlier hook's work
+            errors.append(error)
         if _has_new_tensors(job, before):
-            return
+            break
+    else:
+        if errors:
+            raise UserError(
+                f"The job made parameters at step {job.progress.step}. To resume, that code runs again, with no "
+                f"gradients and no earlier step. It has raised {errors[0]!r}. Let it make them before that."
+            ) from errors[0]
+    for each in errors:
+        log.warning("While the job made its parameters again, it raised %s: %s", type(each).__name__, each)
 
 
 def _resize(job: Job, saved: Mapping[str, Any]) -> None:

@@ -13,12 +13,15 @@ from launcher.job.seeding import Moment, Use, mix, seed_all
 
 
 class Hooks:
-    def __init__(self, job: Job, config: Config, code: Path | None, device: torch.device, is_first_rank: bool) -> None:
+    def __init__(
+        self, job: Job, config: Config, code: Path | None, device: torch.device, logged: dict[str, float] | None
+    ) -> None:
+        """Callbacks log into `logged`, which only rank 0 has."""
         self._job, self._seed, self._device = job, config.train.seed, device
         self.callbacks = [build_callback(entry, code) for entry in config.callbacks]
-        self.logged: dict[str, float] = {}
+        self.logged = {} if logged is None else logged
         for callback in self.callbacks:
-            callback.job, callback.is_first_rank, callback._logged = job, is_first_rank, self.logged
+            callback.job, callback.is_first_rank, callback._logged = job, logged is not None, self.logged
         self.users_callbacks = [each for each in self.callbacks if type(each) not in SHIPPED.values()]
         self.watching: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around each call
         job_has_hooks = overrides(job, "before_step") or overrides(job, "after_step")

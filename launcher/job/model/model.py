@@ -2,17 +2,24 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.utils.data import Dataset
 
-from launcher.core.rank import RankSession
+from launcher.core.lines import METRICS
+from launcher.core.nested import as_plain
+from launcher.core.random_state import Generator, set_state, states_of
+from launcher.core.rank import Rank
+from launcher.core.registry import Scope, State, state_of
+from launcher.core.torch_internals import saved_buffers
 from launcher.job.callbacks import Ema
 from launcher.job.data.settings import DatasetSettings
-from launcher.job.model import rank_state
 from launcher.job.model.blocks import checkpoint_activations, fill
 from launcher.job.model.building import build_job, fill_whole, load_weights
 from launcher.job.model.compiling import let_progress_vary
@@ -23,40 +30,41 @@ from launcher.job.model.parameters import JobParameters
 from launcher.job.model.unsaved import LooseNumbers
 from launcher.job.names import listed
 from launcher.job.objects.attributes import holders_in
-from launcher.job.objects.generators import Generator, generators_in, set_state, state_of
+from launcher.job.objects.generators import generators_in
 from launcher.job.seeding import Use, mix, seed_all
 from launcher.job.step.precision import set_up_arithmetic
 from launcher.job.weights.frozen import frozen_base, outline_of
 from launcher.job.weights.init_from import initialise
-from launcher.job.weights.parts import EVERYTHING, join_parts
 from launcher.slurm.environment import node_name
 
 if TYPE_CHECKING:
     from launcher.job.sharding.mesh import Mesh
 
+STEPS_PER_SEARCH = 500  # of the job and its datasets, for generators that they have made since
+
 log = logging.getLogger(__name__)
 
 
-def is_sharding(session: RankSession) -> bool:
-    return session.config.train.parallel == "fsdp" and session.world.size > 1
+def is_sharding(rank: Rank) -> bool:
+    return rank.config.train.parallel == "fsdp" and rank.world.size > 1
 
 
 class Model:
     """A first start, a requeue and a resume all build it the same way, and only then load what was saved."""
 
-    def __init__(self, session: RankSession) -> None:
-        config, world = session.config, session.world
-        self._session = session
+    def __init__(self, rank: Rank) -> None:
+        config, world = rank.config, rank.world
+        self._rank = rank
         log.info("Rank %d of %d on %s, device %s.", world.rank, world.size, node_name(), world.device)
         set_up_arithmetic(config.train, world.device)
         seed_all(mix(config.train.seed, Use.START), world.device)
-        self.job = job = build_job(config.job, config.params, session.run.code())
+        self.job = job = build_job(config.job, config.params, rank.run.code())
         self.mesh: Mesh | None = None
         if config.train.checkpoint_activations:
             checkpoint_activations(job)
         if config.train.compile:
             let_progress_vary()
-        if is_sharding(session):
+        if is_sharding(rank):
             from launcher.job.sharding import mesh  # slow to import
 
             self.mesh = mesh.Mesh(config, world)
@@ -67,95 +75,96 @@ class Model:
 
     def start(self, datasets: Mapping[str, Dataset], cleanup: ExitStack, is_new: bool) -> None:
         """Call it once the job has made its datasets, which may have added to the model."""
-        config, world = self._session.config, self._session.world
-        self.hooks = Hooks(self.job, config, self._session.run.code(), world.device, world.is_first)
+        config, world = self._rank.config, self._rank.world
+        self.hooks = Hooks(
+            self.job, config, self._rank.run.code(), world.device, self._rank.lines.values if world.is_first else None
+        )
         self.settings = DatasetSettings(datasets)
         if self.hooks.has_users_code:
             self.hooks.watching = self.settings.around_hooks
         self.modes = Modes(self.job)
         if is_new and config.train.init_from:
-            self._session.progress.remark(
-                initialise(self.job, config.train.init_from, config.train.init_skip, self.mesh)
-            )
+            self._rank.progress.remark(initialise(self.job, config.train.init_from, config.train.init_skip, self.mesh))
         self._base_at_start = None if config.train.init_from else outline_of(frozen_base(self.job))
         self.parameters = JobParameters(self.job)
         cleanup.callback(self.parameters.close)
         self._loose_numbers = LooseNumbers(self.job)
 
-    def gather_rank_states(self, position: dict[str, Any]) -> list[rank_state.Differences]:
-        """On rank 0, what each rank holds that differs from its own. All ranks call it, with their feed's state."""
-        world = self._session.world
-        if world.size == 1:
-            return [[]]
-        extra_states = {key: value for key, value in self.job.state_dict().items() if key.endswith("_extra_state")}
-        own = {"model": extra_states, "callbacks": {}, "feed": position, **self._own_state()}
-        for index, callback in enumerate(self.hooks.callbacks):
-            if not isinstance(callback, Ema):  # it is large, and follows the weights
-                with suppress(Exception):  # a callback may keep its state on rank 0 alone
-                    own["callbacks"][index] = callback.state_dict()
-        return rank_state.gather_differences(own, world)
-
-    def state_dict(self) -> dict[str, Any]:
-        callbacks = self.hooks.callbacks
-        return {
-            "model": self.job.state_dict(),
-            "callbacks": [callback.state_dict() for callback in callbacks],
-            "averages": [index for index, callback in enumerate(callbacks) if isinstance(callback, Ema)],
-            "parameters": self.parameters.state_dict(),
-            "modes": self.modes.state_dict(),
-            "unsaved": {"job": self._loose_numbers.changed(), "dataset": self.settings.unsaved()},
-            "base_at_start": self._base_at_start,
-            "torch": str(torch.__version__),
-            **self._own_state(),
+    def register_and_restore(self, train_data: Callable[[], Dataset]) -> None:
+        rank, saved, callbacks = self._rank, self._rank.saved, self.hooks.callbacks
+        if saved:
+            if self.mesh:
+                self.mesh.cut_checkpoint(saved, self.job)
+            regrow(self.job, self.hooks, saved, train_data, rank.config.train, rank.world.device)
+        rank.register("callbacks", State(list), Scope.RUN)
+        self._register_weights()
+        rank.register(
+            "parameters",
+            self.parameters.following(self.parameters.state_dict, self.parameters.load_state_dict),
+            Scope.REPLICATED,
+        )
+        modes = State(lambda: self.modes.state_dict(self.parameters.revision), self.modes.load_state_dict, is_copy=True)
+        rank.register("modes", modes, Scope.REPLICATED)
+        rank.register(
+            "dataset",
+            _with_generators(self.settings.generators, self.settings.state_dict, self.settings.load_state_dict),
+            Scope.PER_RANK,
+        )
+        rank.register("generators", _with_generators(self.generators, states_of, self._load_generators), Scope.PER_RANK)
+        about_the_run: dict[str, Callable[[], Any]] = {
+            "averages": lambda: [index for index, callback in enumerate(callbacks) if isinstance(callback, Ema)],
+            "unsaved": lambda: {"job": self._loose_numbers.changed(), "dataset": self.settings.unsaved()},
+            "base_at_start": lambda: self._base_at_start,
+            "torch": lambda: str(torch.__version__),
         }
-
-    def restore(self, saved: dict[str, Any], train_data: Callable[[], Dataset]) -> None:
-        """Checkpoints of the first release have only `model` and `callbacks`."""
-        session = self._session
-        self.join_parts(saved, EVERYTHING)
-        self._take_own_part(saved)
-        regrow(self.job, self.hooks, saved, train_data, session.config.train, session.world.device)
-        load_weights(self.job, saved["model"], session.run.checkpoint(saved["step"]))
-        for callback, state in zip(self.hooks.callbacks, saved["callbacks"], strict=True):
-            callback.load_state_dict(state)
-        if "parameters" not in saved:
-            return
-        self.parameters.load_state_dict(saved["parameters"])
-        self.modes.load_state_dict(saved["modes"])
-        self.settings.load_state_dict(saved["dataset"])
-        for path, generator in self.generators().items():
-            if path in saved["generators"]:
-                set_state(generator, saved["generators"][path])
-        if session.world.is_first:
+        for key, read in about_the_run.items():
+            rank.register(key, State(read), Scope.RUN)
+        rank.restore()
+        if saved and rank.world.is_first:
             self._remark_on_what_differs(saved)
 
-    def join_parts(self, saved: dict[str, Any], wanted: tuple[str, ...]) -> None:
-        """Makes a checkpoint's tensors whole or sharded, as this job's are."""
-        if self.mesh is None:
-            join_parts(saved, self._session.run.checkpoints, wanted)
-            return
-        join_parts(saved, self._session.run.checkpoints, wanted, self.mesh.empty)
-        self.mesh.cut_checkpoint(saved, self.job)
+    def follow_job(self) -> None:
+        """After it has made parameters, which a hook makes on the CPU: a job knows no device."""
+        if not self.mesh:
+            self.job.to(self._rank.world.device)
+        self._register_weights()
 
-    def _own_state(self) -> dict[str, Any]:
-        generators = {path: state_of(generator) for path, generator in self.generators().items()}
-        return {"generators": generators, "dataset": self.settings.state_dict()}
+    def _register_weights(self) -> None:
+        """Only rank 0's buffers count, as under DDP. Extra state may follow a rank's own data."""
+        rank, job = self._rank, self.job
+        scope = Scope.FIRST_RANK if saved_buffers(job) else Scope.REPLICATED
+        has_extra_state = any(type(each).get_extra_state is not nn.Module.get_extra_state for each in job.modules())
+        model = replace(state_of(job), load=lambda weights: load_weights(job, weights, rank.run.checkpoint(rank.step)))
+        rank.register("model", model, Scope.PER_RANK if has_extra_state else scope)
+        for index, callback in enumerate(self.hooks.callbacks):
+            key = "callbacks", index
+            if type(callback) is Ema:
+                rank.register(
+                    key,
+                    self.parameters.following(callback.state_dict, callback.load_state_dict, callback.revision),
+                    scope,
+                )
+            elif isinstance(callback, Ema):  # it is large, and follows the weights
+                rank.register(key, callback, Scope.FIRST_RANK)
+            else:
+                rank.register(
+                    key, callback, Scope.PER_RANK if callback in self.hooks.users_callbacks else Scope.REPLICATED
+                )
+
+    def _load_generators(self, states: Mapping[str, Any]) -> None:
+        for path, generator in self.generators().items():
+            if path in states:
+                set_state(generator, states[path])
 
     def generators(self) -> dict[str, Generator]:
         return generators_in(holders_in(self.job, skip=Dataset))
 
-    def _take_own_part(self, saved: dict[str, Any]) -> None:
-        world, differences = self._session.world, saved.get("rank_differences", [])
-        if len(differences) == world.size:
-            rank_state.apply(differences[world.rank], saved)
-        elif any(path[0] != "feed" for each in differences for path, _ in each):
-            self._session.progress.remark(
-                f"The job's state differed between its {len(differences)} ranks. All {world.size} go on from rank 0's."
-            )
-
     def _remark_on_what_differs(self, saved: dict[str, Any]) -> None:
-        remark = self._session.progress.remark
-        if saved["torch"] != torch.__version__:
+        remark = self._rank.progress.remark
+        ranks, size = saved["rank_differences"], self._rank.world.size
+        if len(ranks) != size and any(key[0] not in ("feed", METRICS) for own in ranks for key, _ in own):
+            remark(f"The job's state differed between its {len(ranks)} ranks. All {size} go on from rank 0's.")
+        if saved["torch"] not in (None, torch.__version__):
             remark(f"The last attempt had torch {saved['torch']}, and this has {torch.__version__}. Bits may differ.")
         if "base" in saved and saved["base_at_start"] != self._base_at_start:
             remark("The frozen base that the job builds has changed. The run goes on with its own copy of the old one.")
@@ -166,3 +175,18 @@ class Model:
                 f"{listed(lost)} changed while the job trained, but no checkpoint holds that. Unless before_step() "
                 "sets it from self.progress, it has started over: keep it in a buffer or in get_extra_state()."
             )
+
+
+def _with_generators(
+    search: Callable[[], dict[str, Generator]], read: Callable[[dict[str, Generator]], Any], load: Callable[[Any], None]
+) -> State:
+    """The search for them is too slow for every step."""
+    found, steps = {}, count()
+
+    def read_quickly() -> Any:
+        nonlocal found
+        if next(steps) % STEPS_PER_SEARCH == 0:
+            found = search()
+        return as_plain(read(found), convert=lambda tensor, key: tensor.clone())
+
+    return State(lambda: read(search()), load, read_quickly=read_quickly)

@@ -17,6 +17,8 @@ class Modes:
         self._set_by_override: set[nn.Module] = set()
         self._train(self._frozen())
         self._at_start = self._by_name()
+        self._modules: list[nn.Module] = []
+        self._last: list[int] = []
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -42,9 +44,15 @@ class Modes:
             "statistics. from_pretrained() returns models so: call .train() on it in __init__, unless that is meant."
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        """Only what has changed since the start, so that new code can choose the modes of the rest."""
-        return {name: mode for name, mode in self._by_name().items() if mode != self._at_start.get(name)}
+    def state_dict(self, revision: list[int]) -> dict[str, Any]:
+        """Only what has changed since the start, so that new code can choose the modes of the rest.
+
+        The job's modules are listed again only at another `revision` of them.
+        """
+        if (now := [*revision, *(module.training for module in self._modules)]) != self._last:
+            self._modules, self._last = list(self._job.modules()), now
+            self._state = {name: mode for name, mode in self._by_name().items() if mode != self._at_start.get(name)}
+        return self._state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, module in self._job.named_modules():
@@ -60,6 +68,7 @@ class Modes:
 
     def _train(self, frozen: list[nn.Module]) -> None:
         self._job.train()
+        self._last = []
         self._set_by_override = {module for module in self._job.modules() if not module.training}
         for module in frozen:
             module.training = False  # not eval(), in which a LoRA layer would merge its weights and stop learning

@@ -1,11 +1,13 @@
 """Follows a job's parameters, which it may freeze, unfreeze, make or replace while it trains."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from launcher.job.torch_internals import registries, saved_buffers
+from launcher.core.registry import State
+from launcher.core.torch_internals import registries, saved_buffers
 
 Place = Literal["before_step", "forward", "after_step", "validation"]
 
@@ -15,6 +17,7 @@ class JobParameters:
 
     def __init__(self, job: nn.Module) -> None:
         self._job = job
+        self.revision = [0]  # counts the changes to the job's modules and parameters
         self._list()
         self.trainable_at_start = {parameter for parameter in self.all if parameter.requires_grad}
         self._flags_at_start = {name: each.requires_grad for name, each in job.named_parameters()}
@@ -57,7 +60,14 @@ class JobParameters:
         for handle in self._handles:
             handle.remove()
 
+    def following(
+        self, read: Callable[[], Any], load: Callable[[Any], None] | None = None, *revisions: list[int]
+    ) -> State:
+        """State whose form changes only with the job's parameters, or at one of those other revisions."""
+        return State(read, load, places_tensors=True, containers=lambda: [self.revision, *revisions])
+
     def _list(self) -> None:
+        self.revision[0] += 1
         self.all = list(self._job.parameters())
         self._flags = [parameter.requires_grad for parameter in self.all]
         self._lazy = list(filter(nn.parameter.is_lazy, self.all))

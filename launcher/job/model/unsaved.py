@@ -7,9 +7,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import Dataset
 
 from launcher.core.digest import digest
+from launcher.core.torch_internals import saved_buffers
 from launcher.job.objects.attributes import holders_in, members, path_of
 from launcher.job.objects.snapshot import is_small_array
-from launcher.job.torch_internals import saved_buffers
 
 
 class LooseNumbers:

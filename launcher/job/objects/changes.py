@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from launcher.core.digest import digest
-from launcher.core.plain_state import converted, from_plain
+from launcher.core.nested import as_plain, from_plain, map_tensors
+from launcher.core.torch_internals import version_of
 from launcher.errors import UserError
 from launcher.job.objects.attributes import PLAIN, holders_in, members, path_of
 from launcher.job.objects.generators import generators_in, set_state, state_of
 from launcher.job.objects.snapshot import is_small_array
-from launcher.job.torch_internals import version_of
 
 _MAX_ITEMS = 4096  # of a container, beyond which only its length is watched
 _MAX_DEPTH = 4
@@ -69,11 +69,11 @@ class Changes:
     def _plain(self, path: str, value: Any) -> tuple[Any, list[bool]]:
         on_cpu: list[bool] = []
 
-        def to_cpu(tensor: Tensor) -> Tensor:
+        def to_cpu(tensor: Tensor, key: object) -> Tensor:
             on_cpu.append(tensor.is_cpu)
             return tensor.detach().to("cpu", copy=True)
 
-        return converted(value, to_cpu, (self._name, path)), on_cpu
+        return as_plain(value, (self._name, path), to_cpu), on_cpu
 
     def _mark(self, value: Any, depth: int = 0) -> Hashable:
         """Differs once the value does. An object is watched through its own attributes."""
@@ -100,7 +100,7 @@ def _with_buffers(holder: Any) -> Iterator[tuple[str, Any]]:
 
 def _placed(plain: Any, on_cpu: list[bool], device: torch.device) -> Any:
     stays = iter(on_cpu)
-    return from_plain(converted(plain, lambda tensor: tensor if next(stays) else tensor.to(device)))
+    return from_plain(map_tensors(lambda tensor, key: tensor if next(stays) else tensor.to(device), plain))
 
 
 def _overwrite(old: Any, new: Any) -> None:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.core.random_state import Generator, set_state, state_of
 from launcher.job.objects.attributes import members, path_of
 from launcher.job.seeding import mix
-
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
 def generators_in(holders: Mapping[str, Any]) -> dict[str, Generator]:
@@ -42,18 +41,3 @@ def borrowed(generators: Collection[Generator]) -> Iterator[None]:
     yield
     for generator, state in zip(generators, states, strict=True):
         set_state(generator, state)
-
-
-def state_of(generator: Generator) -> Any:
-    if isinstance(generator, torch.Generator | np.random.RandomState):
-        return generator.get_state()
-    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else generator.getstate()
-
-
-def set_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, torch.Generator | np.random.RandomState):
-        generator.set_state(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.setstate(state)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from launcher.core.digest import digest
+from launcher.core.torch_internals import saved_buffers
 from launcher.job.objects.attributes import contents, holders_in
 from launcher.job.objects.generators import generators_in, set_state, state_of
-from launcher.job.torch_internals import saved_buffers
 
 MAX_ARRAY_VALUES = 2**16  # a larger one that is no parameter or buffer is data or a constant
 

@@ -11,12 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from launcher.config.schema import Config
+from launcher.core.torch_internals import is_sharded
 from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.job import Job, Output
 from launcher.job.model.blocks import blocks_of
 from launcher.job.names import listed
-from launcher.job.sharding.tensors import is_sharded
 from launcher.job.step.optimizers import member_names
 
 # Or torch 2.11 would find no tensor in it, and so not gather the job's own parameters for the backward pass.
@@ -52,8 +52,8 @@ class Mesh:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device))
 
-    def empty(self, shape: list[int], dtype: torch.dtype) -> Tensor:
-        return dtensor.empty(*shape, dtype=dtype, device_mesh=self._mesh, placements=self._placements)
+    def empty(self, mark: dict[str, Any]) -> Tensor:
+        return dtensor.empty(mark["shape"], dtype=mark["dtype"], device_mesh=self._mesh, placements=self._placements)
 
     def cut(self, value: Any, like: Any) -> Any:
         """This rank's part of a whole tensor, if `like` is a sharded one of its shape. Else `value` as it is."""
@@ -64,10 +64,10 @@ class Mesh:
     def cut_checkpoint(self, saved: dict[str, Any], job: Job) -> None:
         """Fits one that was saved without sharding."""
         own = job.state_dict()
-        averages = [saved["callbacks"][index]["average"] for index in saved.get("averages", ())]
-        for weights in (saved["model"], saved.get("evaluated", {}), *averages):
+        averages = [saved["callbacks"][index]["average"] for index in saved["averages"]]
+        for weights in (saved["model"], saved["evaluated"], *averages):
             weights.update({key: self.cut(value, own.get(key)) for key, value in weights.items()})
-        members = saved.get("group_members") or member_names(job, job.parameter_groups())
+        members = saved["group_members"] or member_names(job, job.parameter_groups())
         for name, group in saved["optimizers"].items():
             for index, state in group["optimizer"]["state"].items():
                 state.update({key: self.cut(value, own[members[name][index]]) for key, value in state.items()})

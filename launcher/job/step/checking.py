@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from launcher.job import torch_internals
-from launcher.job.sharding.tensors import is_sharded, own_part
+from launcher.core import torch_internals
+from launcher.core.lines import Tally
+from launcher.core.torch_internals import is_sharded, own_part
 from launcher.job.step.group import Group
-from launcher.job.tally import Tally
 
 _ROUNDING = 1e-5  # of a sum that has been through an all-reduce
 

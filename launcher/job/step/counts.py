@@ -3,10 +3,10 @@
 import torch
 import torch.distributed as dist
 
+from launcher.core.lines import Tally, as_number
 from launcher.core.world import World
 from launcher.job.dynamic_batch import DynamicBatchSize
 from launcher.job.job import Job, Output
-from launcher.job.tally import Tally, as_number
 
 
 class Counts:

@@ -8,14 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.core.torch_internals import is_sharded
 from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.data.feed import MicroBatch
 from launcher.job.job import Job
-from launcher.job.sharding.tensors import is_sharded
 from launcher.job.step.numbers import Numbers, as_tensor
 from launcher.job.step.outputs import Result, read_output
 from launcher.job.step.parallel import AS_USUAL
+from launcher.job.world import copy_from_first
 
 
 class FullySharded:
@@ -30,7 +31,7 @@ class FullySharded:
                 module.register_forward_pre_hook(self._hook_gathered_parameters)
 
     def start_step(self, first: MicroBatch) -> None:
-        self._world.copy_from_first(self._job.buffers())  # as DDP does
+        copy_from_first(self._world, self._job.buffers())  # as DDP does
 
     def accumulating(self, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
         return AS_USUAL

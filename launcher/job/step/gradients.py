@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from launcher.config.schema import Train
+from launcher.core.lines import Tally
+from launcher.core.registry import State
 from launcher.core.vote import Vote
 from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.data.feed import MicroBatch
 from launcher.job.job import Output
 from launcher.job.seeding import Use, mix, seed_all
-from launcher.job.step.devices import runs_ahead
 from launcher.job.step.numbers import Numbers, joined, vote_as_number
 from launcher.job.step.outputs import Result
 from launcher.job.step.parallel import AS_USUAL, Parallel
 from launcher.job.step.precision import autocast
-from launcher.job.tally import Tally
+from launcher.job.world import runs_ahead
 
 
 class Gradients(NamedTuple):
@@ -37,6 +38,11 @@ class Accumulator:
         self._is_undivided = world.size == 1 and (train.micro_batch_size or train.batch_size) >= train.batch_size
         self.weight_per_sample: float | None = None  # as the run's first batches have it
         self._zero = torch.zeros(1, device=world.device) if runs_ahead(world.device) else 0.0
+
+    def state(self) -> State:
+        return State(
+            lambda: self.weight_per_sample, lambda value: setattr(self, "weight_per_sample", value), is_copy=True
+        )
 
     def run(
         self,

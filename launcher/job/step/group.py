@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from launcher.config import schema
+from launcher.core.torch_internals import is_sharded
 from launcher.job.settings import SettingError, construct, find_class
-from launcher.job.sharding.tensors import is_sharded
 from launcher.job.step.schedules import build_schedule
 
 _OPTIMIZERS = {
@@ -82,11 +82,12 @@ class Group:
             self.schedule.step()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "schedule": self.schedule and self.schedule.state_dict()}
+        return {"optimizer": self.optimizer.state_dict(), "schedule": self.schedule_state()}
+
+    def schedule_state(self) -> dict[str, Any] | None:
+        return self.schedule and self.schedule.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for group in state["optimizer"]["param_groups"]:
-            group["params"] = list(dict.fromkeys(group["params"]))  # the first release kept a parameter listed twice
         self.optimizer.load_state_dict(state["optimizer"])
         if self.schedule:
             self.schedule.load_state_dict(state["schedule"])

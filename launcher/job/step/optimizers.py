@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from launcher.config import schema
 from launcher.config.schema import Config
 from launcher.config.validation import parse
+from launcher.core.rank import Rank
+from launcher.core.registry import State, state_of
 from launcher.errors import UserError, suggestion
 from launcher.job.job import Job, Progress
 from launcher.job.names import listed
@@ -94,14 +96,27 @@ class Optimizers:
     def members(self) -> dict[str, list[str]]:
         return member_names(self._job, {name: group.parameters for name, group in self.groups.items()})
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: group.state_dict() for name, group in self.groups.items()}
+    def state(self, rank: Rank) -> State:
+        def of(group: Group) -> State:
+            parts = {
+                "optimizer": state_of(group.optimizer),
+                "schedule": State(group.schedule_state, is_copy=not group.schedule),
+            }
+            return State(group.state_dict, parts=parts)
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        """From a checkpoint, with what `resume` has changed since. Call it once, before any step."""
+        return State(
+            lambda: {name: group.state_dict() for name, group in self.groups.items()},
+            lambda states: self._restore(states, rank.saved),
+            is_optimizer_state=True,
+            places_tensors=True,
+            parts={name: of(group) for name, group in self.groups.items()},
+        )
+
+    def _restore(self, states: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        """With what `resume` has changed since."""
         has_new_length = Progress(*saved["progress"]).total_steps != self._total_steps
         for name, group in self.groups.items():
-            state, new = saved["optimizers"][name], self._settings[name]
+            state, new = states[name], self._settings[name]
             old = parse(schema.Optimizer, saved["config"]["optimizers"][name])
             if old == new and not (has_new_length and new.schedule.spans_the_run):
                 group.load_state_dict(state)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from launcher.core.lines import as_number
 from launcher.errors import UserError
 from launcher.job.job import Output
-from launcher.job.tally import as_number
 
 
 class Result(NamedTuple):

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.config.schema import Config
-from launcher.core.rank import RankSession
+from launcher.core.lines import Tally
+from launcher.core.rank import Rank
 from launcher.errors import UserError, suggestion
 from launcher.job.data.feed import MicroBatch
-from launcher.job.job import Job, Output
+from launcher.job.job import Job, Output, has_hook
 from launcher.job.model.model import Model
 from launcher.job.seeding import Use, mix, seed_all
 from launcher.job.step.checking import GradientCheck
@@ -23,11 +24,11 @@ from launcher.job.step.outputs import read_output, read_weight
 from launcher.job.step.precision import autocast
 from launcher.job.step.scalers import Scalers
 from launcher.job.step.update import StepReport
-from launcher.job.tally import Tally
+from launcher.job.world import copy_from_first
 
 
 def has_own_step(job: type[Job]) -> bool:
-    return job.training_step is not Job.training_step
+    return has_hook(job, "training_step", 2)
 
 
 def check_own_step(config: Config) -> None:
@@ -46,7 +47,7 @@ class OwnStep:
 
     def __init__(
         self,
-        session: RankSession,
+        rank: Rank,
         model: Model,
         optimizers: Optimizers,
         values: Tally,
@@ -54,8 +55,8 @@ class OwnStep:
     ) -> None:
         """`find_changes` takes up the parameters that the step has made so far."""
         self._find_changes = find_changes
-        self._session, self._job, self._groups, self._values = session, model.job, optimizers.groups, values
-        self._train, self._world = train, world = session.config.train, session.world
+        self._rank, self._job, self._groups, self._values = rank, model.job, optimizers.groups, values
+        self._train, self._world = train, world = rank.config.train, rank.world
         self.scalers = Scalers(self._groups, train, world.device)
         self._checks = {
             name: GradientCheck(
@@ -80,19 +81,21 @@ class OwnStep:
         if others:
             raise UserError("train.micro_batch_size: training_step cannot accumulate. Unset this key.")
         self._step, self._is_finite, self._loss_is_finite = step, True, True
-        self._world.copy_from_first(self._job.buffers())  # as DDP does
+        copy_from_first(self._world, self._job.buffers())  # as DDP does
         seed_all(mix(self._train.seed, Use.FORWARD, step, self._batch.samples.start), self._world.device)
         with autocast(self._train, self._world.device), guard or nullcontext():
-            output = self._job.training_step(self._batch.batch, self)
+            output = self._job.training_step(  # type: ignore[operator]
+                self._batch.batch, self
+            )
         result = read_output(Output() if output is None else output, len(self._batch.samples), self._batch.is_filler)
         self._values.add(result.values, result.weight)
         after_forward([result.output])
         if self._may_differ:
             self.follow_job(has_gradients=False)
-        self._session.before_update()
+        self._rank.before_update()
         for group in self._groups.values():
             group.end_step(step)
-        vote = vote_in(self._sum_over_ranks([vote_as_number(self._session.vote())]).item())
+        vote = vote_in(self._sum_over_ranks([vote_as_number(self._rank.vote())]).item())
         return not self._is_finite, StepReport(step + 1, vote, self._is_finite, self._loss_is_finite, [result.output])
 
     def optimize(
@@ -112,19 +115,13 @@ class OwnStep:
             if own_weight:
                 self._backward(group, loss * (own_weight / total_weight), parameters, retain_graph)
             self._sum_gradients(parameters)
-            self._session.before_update()
+            self._rank.before_update()
             is_finite = self._checks[group].prepare(total_weight, total_weight, total_loss)
             if is_finite:
                 self._groups[group].update(self._step)
         torch.clear_autocast_cache()  # it holds casts of the weights from before the update
         self._is_finite &= is_finite
         self._loss_is_finite &= math.isfinite(total_loss)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"scaler": self.scalers.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scalers.load_state_dict(state["scaler"])
 
     def catch_up(self) -> None:
         return None
@@ -133,7 +130,7 @@ class OwnStep:
         self._may_differ = has_gradients  # between ranks, until the step's end: a backward pass may need the values
         if not has_gradients:
             parameters = (each for each in self._job.parameters() if not nn.parameter.is_lazy(each))
-            self._world.copy_from_first(each.detach() for each in parameters)
+            copy_from_first(self._world, (each.detach() for each in parameters))
 
     def close(self) -> None:
         pass

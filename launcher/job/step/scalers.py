@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from launcher.config.schema import Train
+from launcher.core.registry import State
+from launcher.core.torch_internals import load_scaler, scaler_state
 
 WHOLE = ""  # in place of a group's name
 
@@ -23,12 +25,14 @@ class Scalers:
         """Whether an overflow may be one on purpose, to find the scale."""
         return bool(self._scalers) and all(scaler.get_scale() > 1 for scaler in self._scalers.values())
 
-    def state_dict(self) -> dict[str, Any] | None:
-        states = {name: scaler.state_dict() for name, scaler in self._scalers.items()}
+    def state(self) -> State:
+        return State(self._read, self._load, is_copy=not self._scalers, places_tensors=True)
+
+    def _read(self) -> dict[str, Any] | None:
+        states = {name: scaler_state(scaler) for name, scaler in self._scalers.items()}
         return states.get(WHOLE) or states or None
 
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        if not state:
-            return
+    def _load(self, state: dict[str, Any] | None) -> None:
         for name, scaler in self._scalers.items():
-            scaler.load_state_dict(state if name == WHOLE else state[name])
+            if state:
+                load_scaler(scaler, state if name == WHOLE else state[name])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from launcher.job.torch_internals import copy_all
+from launcher.core.torch_internals import copy_all
 
 
 class RunningStatistics:

@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Any
 
-from launcher.core.rank import RankSession
+from launcher.core.rank import Rank
+from launcher.core.registry import Scope
 from launcher.core.vote import Vote
 from launcher.job.data.feed import MicroBatch
 from launcher.job.data.sampler import pieces, share
@@ -20,27 +20,25 @@ from launcher.job.step.skipped import SkippedSteps
 from launcher.job.step.statistics import RunningStatistics
 from launcher.job.step.summed import SummedStep
 from launcher.job.step.update import StepReport
-from launcher.job.tally import Tally
 
 log = logging.getLogger(__name__)
 
 
 class Stepper:
-    def __init__(self, session: RankSession, model: Model, optimizers: Optimizers, has_new_shards: bool) -> None:
-        """With `has_new_shards`, the job has not yet trained on this number of ranks."""
-        job, world = model.job, session.world
-        self._session, self._model, self._optimizers = session, model, optimizers
-        self.values, self.counts = Tally(finite_only=True), Counts(job, world)
+    def __init__(self, rank: Rank, model: Model, optimizers: Optimizers) -> None:
+        job, world = model.job, rank.world
+        self._rank, self._model, self._optimizers = rank, model, optimizers
+        self.counts = Counts(job, world)
         self._work: OwnStep | SummedStep
         if has_own_step(type(job)):
-            self._work = OwnStep(session, model, optimizers, self.values, lambda: self.follow_job("forward"))
+            self._work = OwnStep(rank, model, optimizers, rank.lines.means, lambda: self.follow_job("forward"))
         else:
-            self._work = SummedStep(session, model, optimizers, self.values)
-        patience = session.config.recovery.max_nonfinite_steps
-        self.skipped = SkippedSteps(world, self._work.scalers, min(patience, job.progress.total_steps or patience))
+            self._work = SummedStep(rank, model, optimizers, rank.lines.means)
+        patience = rank.config.recovery.max_nonfinite_steps
+        self._skipped = SkippedSteps(rank, self._work.scalers, min(patience, job.progress.total_steps or patience))
         self._statistics = RunningStatistics(job)
-        self.adaptations = 0  # to parameters that have changed
-        self._guard = _guard_for(session) if has_new_shards else None
+        self._guard = None if rank.has_same_ranks else _guard_for(rank)
+        rank.register("scaler", self._work.scalers.state(), Scope.REPLICATED)
 
     def train(self, step: int, micro_batches: Iterable[MicroBatch]) -> Vote:
         """Trains on `step`, counted from 0. Returns what the ranks have agreed on: on a GPU, in the step before."""
@@ -52,7 +50,7 @@ class Stepper:
         self._statistics.restore_if(was_skipped)
         vote = self._take(report)
         is_late = report is None or report.step <= step
-        if is_late and self._session.world.size == 1 and self._session.signals.received():
+        if is_late and self._rank.world.size == 1 and self._rank.signals.received():
             return vote._replace(stop=True)  # a rank that is alone need not wait for its own vote
         return vote
 
@@ -65,8 +63,8 @@ class Stepper:
         model = self._model
         if not model.parameters.have_changed(model.job.progress.step, place):
             return
-        self._session.before_update()
-        self.adaptations += 1
+        self._rank.before_update()
+        model.follow_job()
         self._optimizers.follow_job()
         self._work.follow_job(has_gradients=place == "forward")
         model.hooks.parameters_changed()
@@ -77,13 +75,7 @@ class Stepper:
     def remark_on_parameters(self) -> None:
         for remark in (self._optimizers.remark(), self._model.modes.remark()):
             if remark:
-                self._session.progress.remark(remark)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._work.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._work.load_state_dict(state)
+                self._rank.progress.remark(remark)
 
     def close(self) -> None:
         self._work.close()
@@ -97,18 +89,18 @@ class Stepper:
     def _take(self, report: StepReport | None) -> Vote:
         if report is None:
             return Vote()
-        self.skipped.note(report)
+        self._skipped.note(report)
         return report.vote
 
     def _warn_of_unused_parameters(self) -> None:
         has_gradients = any(parameter.grad is not None for parameter in self._model.parameters.all)
         names = unused_names(self._model.job)
-        if has_gradients and names and not self._session.config.train.unused_parameters:
+        if has_gradients and names and not self._rank.config.train.unused_parameters:
             log.warning("The loss did not depend on %s. %s", names, UNUSED_PARAMETERS_FIX)
 
 
-def _guard_for(session: RankSession) -> UnevenShardsGuard | None:
-    train, world = session.config.train, session.world
+def _guard_for(rank: Rank) -> UnevenShardsGuard | None:
+    train, world = rank.config.train, rank.world
     if train.batch_size % world.size == 0 or train.compile:
         return None
     first, last = (share(train.batch_size, rank, world.size) for rank in (0, world.size - 1))

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.core.rank import RankSession
+from launcher.core.lines import Tally
+from launcher.core.rank import Rank
+from launcher.core.registry import Scope
 from launcher.job.data.feed import MicroBatch
 from launcher.job.job import Output
 from launcher.job.model.model import Model
@@ -19,13 +21,12 @@ from launcher.job.step.optimizers import Optimizers
 from launcher.job.step.parallel import OneRank, Parallel
 from launcher.job.step.scalers import WHOLE, Scalers
 from launcher.job.step.update import StepReport, Updater
-from launcher.job.tally import Tally
 
 
 class SummedStep:
-    def __init__(self, session: RankSession, model: Model, optimizers: Optimizers, values: Tally) -> None:
-        job, train, world = model.job, session.config.train, session.world
-        self._session = session
+    def __init__(self, rank: Rank, model: Model, optimizers: Optimizers, values: Tally) -> None:
+        job, train, world = model.job, rank.config.train, rank.world
+        self._rank = rank
         self.scalers = Scalers([WHOLE], train, world.device)
         forward: Any = torch.compile(job) if train.compile else job
         self._parallel: Parallel = OneRank(forward)
@@ -36,9 +37,8 @@ class SummedStep:
         groups, scaler = list(optimizers.groups.values()), self.scalers.of(WHOLE)
         self._accumulator = Accumulator(self._parallel, train, world, scaler, values)
         check = GradientCheck(groups, train.clip_grad_norm, world.device, scaler, values, "grad_norm")
-        # An update that is queued behind a dead rank's all-reduce would leave the host a step ahead of the weights.
-        may_run_ahead = world.size == 1 or not session.config.recovery.survivors_save
-        self._updater = Updater(groups, check, world.device, may_run_ahead)
+        self._updater = Updater(groups, check, world.device)
+        rank.register("weight_per_sample", self._accumulator.state(), Scope.REPLICATED)
 
     def run(
         self,
@@ -48,17 +48,10 @@ class SummedStep:
         after_forward: Callable[[list[Output]], None],
     ) -> tuple[Tensor | bool, StepReport | None]:
         """Returns whether it was skipped, and a report: on a GPU, that of the step before."""
-        gradients = self._accumulator.run(step, micro_batches, self._session.vote, guard)
+        gradients = self._accumulator.run(step, micro_batches, self._rank.vote, guard)
         after_forward(gradients.outputs)
-        self._session.before_update()
+        self._rank.before_update()
         return self._updater.update(step, gradients)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"scaler": self.scalers.state_dict(), "weight_per_sample": self._accumulator.weight_per_sample}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scalers.load_state_dict(state["scaler"])
-        self._accumulator.weight_per_sample = state.get("weight_per_sample")
 
     def catch_up(self) -> StepReport | None:
         return self._updater.catch_up()

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from launcher.core import torch_internals
 from launcher.core.vote import Vote
-from launcher.job import torch_internals
 from launcher.job.job import Output
 from launcher.job.step.checking import GradientCheck
-from launcher.job.step.devices import runs_ahead
 from launcher.job.step.gradients import Gradients
 from launcher.job.step.group import Group
 from launcher.job.step.numbers import as_tensor, on_host, vote_in
+from launcher.job.world import runs_ahead
 
 
 class StepReport(NamedTuple):
@@ -27,11 +27,9 @@ class StepReport(NamedTuple):
 
 
 class Updater:
-    def __init__(self, groups: list[Group], check: GradientCheck, device: torch.device, may_run_ahead: bool) -> None:
+    def __init__(self, groups: list[Group], check: GradientCheck, device: torch.device) -> None:
         self._groups, self._check = groups, check
-        self.reports_late = (
-            may_run_ahead and runs_ahead(device) and all(group.can_skip_on_device for group in self._groups)
-        )
+        self.reports_late = runs_ahead(device) and all(group.can_skip_on_device for group in self._groups)
         self._waiting: tuple[int, Tensor, torch.cuda.Event, list[Output]] | None = None
 
     def update(self, step: int, gradients: Gradients) -> tuple[Tensor | bool, StepReport | None]:
@@ -53,7 +51,8 @@ class Updater:
         if waiting is None:
             return None
         step, numbers, copied, outputs = waiting
-        copied.synchronize()
+        if not copied.query():
+            copied.synchronize()
         votes, _, loss, is_bad = numbers.tolist()
         return StepReport(step + 1, vote_in(votes), is_bad == 0, math.isfinite(loss), outputs)
 

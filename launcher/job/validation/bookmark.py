@@ -8,14 +8,14 @@ import torch
 from torch.utils.data import Dataset
 
 from launcher.core import checkpoints
-from launcher.core.identity import check_identity
-from launcher.core.plain_state import as_plain, from_plain
-from launcher.core.rank import RankSession
+from launcher.core.lines import Sums
+from launcher.core.nested import as_plain, from_plain
+from launcher.core.rank import Rank
 from launcher.errors import UserError
 from launcher.job.callbacks import Callback
 from launcher.job.job import Job
 from launcher.job.objects.changes import Changes
-from launcher.job.tally import Sums
+from launcher.job.world import gather_objects_on_first
 from launcher.runs.files import publishing
 
 
@@ -37,11 +37,11 @@ class Bookmark:
     It also keeps what the validation has changed in the job and its callbacks, which later batches may depend on.
     """
 
-    def __init__(self, session: RankSession, job: Job, callbacks: list[Callback], is_left_over: bool) -> None:
-        self._session, self._path, config = session, session.run.bookmark, session.config
+    def __init__(self, rank: Rank, job: Job, callbacks: list[Callback], is_left_over: bool) -> None:
+        self._rank, self._path, config = rank, rank.run.bookmark, rank.config
         self._watched = SimpleNamespace(job=job, callbacks=callbacks)
         settings = config.model_dump_json(include={"params": True, "callbacks": True, "train": {"precision"}})
-        self._subject = [session.identity, job.progress.step, session.run.code().name, settings]
+        self._subject = [rank.attempt.identity, job.progress.step, rank.run.code().name, settings]
         self._is_left_over = is_left_over
         self.results: dict[str, float] = {}  # of the sets that are done
         self.finished: list[str] = []
@@ -52,7 +52,7 @@ class Bookmark:
 
     def open(self, layout: list[Any]) -> None:
         """`layout` is what decides how samples are divided. With another, the set that was begun starts over."""
-        world, self._layout = self._session.world, layout
+        world, self._layout = self._rank.world, layout
         self._changes = Changes(self._watched, "", skip=Dataset)
         if not self._is_left_over:
             self.remove()
@@ -70,33 +70,33 @@ class Bookmark:
     def take_place(self) -> Place:
         """In the first set that is not finished."""
         places, self._places = self._places, []
-        return places[self._session.world.rank] if places else START
+        return places[self._rank.world.rank] if places else START
 
     def store(self, place: Callable[[], Place]) -> None:
         """All ranks call it. `place` raises a `UserError` if what this rank has done cannot be kept."""
-        session = self._session
+        rank = self._rank
         try:
             own: Any = place(), self._changes.so_far()
         except UserError as error:
             own = str(error).partition(". ")[0].lstrip(".")
-        gathered = session.world.gather_on_first(own)
+        gathered = gather_objects_on_first(rank.world, own)
         if obstacles := [each for each in gathered if isinstance(each, str)]:
-            session.progress.remark(
+            rank.progress.remark(
                 f"A validation that is cut short starts over, as {obstacles[0]}. So it must fit in one time limit."
             )
             self.remove()
         elif gathered:
             self._places, changes = map(list, zip(*gathered, strict=True))
             state = {"subject": self._subject, "layout": self._layout, "places": self._places, "changes": changes}
-            check_identity(session.run, session.identity)
+            rank.attempt.check_identity()
             with publishing(self._path) as file:
                 torch.save(as_plain(state | {"done": (self.results, self.finished, self.previews)}), file)
             if self._position() > self._at_start:
-                session.progress.note_validated()
+                rank.progress.note_validated()
 
     def remove(self) -> None:
-        if self._session.world.is_first and self._path.exists():
-            check_identity(self._session.run, self._session.identity)
+        if self._rank.world.is_first and self._path.exists():
+            self._rank.attempt.check_identity()
             self._path.unlink()
 
     def _position(self) -> tuple[int, int]:

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from launcher.core.lines import as_number
 from launcher.errors import UserError
 from launcher.job.data.transfer import moved
 from launcher.job.job import Job
 from launcher.job.objects.attributes import holders_in, path_of
 from launcher.job.objects.changes import Changes
-from launcher.job.tally import as_number
 from launcher.job.validation.torchmetrics_internals import is_metric, merge_states, never_sync
 
 States = dict[str, dict[str, Any]]  # of each metric, by its path in the evaluator

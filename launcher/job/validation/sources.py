@@ -17,6 +17,7 @@ from launcher.job.data.transfer import moved
 from launcher.job.job import Job
 from launcher.job.step.collectives import UnevenShardsGuard
 from launcher.job.validation.shards import Shard, sample_of, shard_of
+from launcher.job.world import object_from
 
 
 class ValidationBatch(NamedTuple):
@@ -46,7 +47,7 @@ def in_lockstep(batches: Iterator[ValidationBatch], world: World) -> Iterator[Va
             return
         if not all(have_had_one):
             lender = have_one.index(True)
-            lent = world.gather(moved(own, "cpu") if world.rank == lender else None)[lender]
+            lent = object_from(lender, moved(own, "cpu") if world.rank == lender else None)
             latest = latest or moved(lent, world.device)
         assert latest is not None
         yield own or latest._replace(counts=False)

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
+from launcher.core.lines import Tally, combine, means
 from launcher.core.metrics import as_pixels
-from launcher.core.rank import RankSession
+from launcher.core.rank import Rank
 from launcher.errors import UserError
 from launcher.job.job import Job
 from launcher.job.model.model import is_sharding
 from launcher.job.seeding import Use, mix, seed_all
 from launcher.job.step.outputs import read_output
 from launcher.job.step.precision import autocast
-from launcher.job.tally import Tally, combine, means
 from launcher.job.validation.bookmark import START, Bookmark, Place
 from launcher.job.validation.evaluator import Evaluator, States, flatten
 from launcher.job.validation.sources import IndexedSource, Setting, StreamSource, in_lockstep
+from launcher.job.world import copy_from_first, gather_objects_on_first
 
 STOP_CHECK_SECONDS = 0.2
 
@@ -38,13 +39,13 @@ class _Part(NamedTuple):
 class Validator:
     """Its methods are called on all ranks, with the job in eval mode."""
 
-    def __init__(self, job: Job, session: RankSession) -> None:
-        self._job, self._config, self._world, self._tick = job, session.config, session.world, session.progress.tick
+    def __init__(self, job: Job, rank: Rank) -> None:
+        self._job, self._config, self._world, self._tick = job, rank.config, rank.world, rank.progress.tick
         self.datasets = job.val_data()
         if not isinstance(self.datasets, Mapping):
             raise UserError("val_data() must map names to datasets. Return {'name': dataset}.")
         train = self._config.train
-        self._is_sharded = is_sharding(session)
+        self._is_sharded = is_sharding(rank)
         self._seed = mix(train.seed, Use.VALIDATION)
         share = math.ceil(train.batch_size / self._world.size)
         batch_size = self._config.validation.batch_size or train.micro_batch_size or share
@@ -80,7 +81,7 @@ class Validator:
     def _validate(
         self, should_stop: Callable[[], bool], limit: int | None, bookmark: Bookmark | None = None
     ) -> Results | None:
-        self._world.copy_from_first(self._job.buffers())  # BatchNorm's statistics differ between ranks
+        copy_from_first(self._world, self._job.buffers())  # BatchNorm's statistics differ between ranks
         if bookmark:
             bookmark.open(self._layout)
             self.previews = bookmark.previews
@@ -103,7 +104,7 @@ class Validator:
         if evaluator:
             evaluator.go_on_from(start.evaluator)
         own = self._own_part(name, evaluator, should_stop, limit, start)
-        parts = world.gather_on_first(own)
+        parts = gather_objects_on_first(world, own)
         results = world.from_first(lambda: _summary(name, evaluator, parts, is_partial=bool(limit)))
         if results is None and bookmark:
             bookmark.store(lambda: self._place_to_keep(name, own.place, evaluator))

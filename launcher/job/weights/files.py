@@ -14,7 +14,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file
 
 from launcher.core import checkpoints
+from launcher.core.parts import Empty
+from launcher.core.upgrade import JOB
 from launcher.errors import UserError
+from launcher.job.callbacks import whole_numbers
 from launcher.job.names import listed
 from launcher.job.weights.choosing import (
     USUAL_KEYS,
@@ -24,9 +27,9 @@ from launcher.job.weights.choosing import (
     session_model,
     session_part,
 )
-from launcher.job.weights.parts import WEIGHTS, join_parts
 from launcher.runs.finding import find_run
 
+WEIGHTS = ("model", "evaluated", "callbacks")  # the keys of a Job's checkpoint that hold some
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _HUGGING_FACE_FILES = [
     f"{stem}{suffix}{index}"
@@ -43,17 +46,18 @@ _UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, Valu
 def trained_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """With what the optimizers swap in for evaluation, but without any average."""
     weights = copy.copy(checkpoint["model"])  # with the versions that a state dict carries
-    weights.update(checkpoint.get("evaluated", {}))
+    weights.update(checkpoint["evaluated"])
     return weights
 
 
 def evaluation_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The weights that validation saw."""
     weights = trained_weights(checkpoint)
-    shipped = [index for index, entry in enumerate(checkpoint["config"]["callbacks"]) if entry["name"] == "ema"]
-    for index in checkpoint.get("averages", shipped):
-        average = checkpoint["callbacks"][index]["average"]
-        weights.update({key: value.to(weights[key].dtype) for key, value in average.items() if key in weights})
+    for index in checkpoint["averages"]:
+        state = checkpoint["callbacks"][index]
+        kept = whole_numbers({key: weights[key] for key in state["buffers"] if key in weights})
+        average = {key: value for key, value in state["average"].items() if key in weights and key not in kept}
+        weights.update({key: value.to(weights[key].dtype) for key, value in average.items()})
     return weights
 
 
@@ -64,13 +68,13 @@ def read_checkpoint(name: str | Path, with_weights: bool = True) -> tuple[Path, 
         raise UserError(f"{path} was saved by a script, and this needs a Job's. `export` gives its weights.")
     _refuse_a_foreign_file(path, state)
     if with_weights:
-        join_parts(state, path.parent, WEIGHTS)
+        checkpoints.join_parts(state, path.parent, WEIGHTS)
     return path, state
 
 
-def read_weights(name: str | Path, **placing: Any) -> dict[str, Any]:
+def read_weights(name: str | Path, empty: Empty | None = None) -> dict[str, Any]:
     """From a run, a checkpoint, a Hugging Face folder, a state dict, or a file with one under a usual key."""
-    return _weights_in(*_open(name), **placing)
+    return _weights_in(*_open(name), empty)
 
 
 def read_trained(name: str | Path, module: str | None = None) -> tuple[Path, int, dict[str, Any]]:
@@ -78,6 +82,7 @@ def read_trained(name: str | Path, module: str | None = None) -> tuple[Path, int
     path, state = _open(name)
     _refuse_a_foreign_file(path, state)
     if module and "objects" in state:
+        checkpoints.join_parts(state, path.parent, ["objects"])
         return path, state["step"], session_part(state, module)
     weights = _weights_in(path, state)
     return path, state["step"], part_of(weights, module) if module else weights
@@ -89,16 +94,22 @@ def read_of_a_script(name: str | Path) -> tuple[Path, dict[str, Any] | None]:
     return path, state if _is_of_a_script(state) else None
 
 
+def without_values(mark: dict[str, Any]) -> torch.Tensor:
+    """As `empty`, it has no shard read."""
+    return torch.empty(mark["shape"], dtype=mark["dtype"], device="meta")
+
+
 def _refuse_a_foreign_file(path: Path, state: Any) -> None:
-    if not (_is_checkpoint(state) or _is_of_a_script(state)):
+    if not checkpoints.is_ours(state):
         raise UserError(
             f"{path} is not a launcher checkpoint. To use its weights, submit a config with train.init_from={path}."
         )
 
 
-def _weights_in(path: Path, state: Any, **placing: Any) -> dict[str, Any]:
+def _weights_in(path: Path, state: Any, empty: Empty | None = None) -> dict[str, Any]:
+    if checkpoints.is_ours(state):
+        checkpoints.join_parts(state, path.parent, (*WEIGHTS, "objects"), empty)
     if _is_checkpoint(state):
-        join_parts(state, path.parent, WEIGHTS, **placing)
         return evaluation_weights(state)
     if not _is_of_a_script(state):
         state = innermost(state)
@@ -117,11 +128,11 @@ def _weights_in(path: Path, state: Any, **placing: Any) -> dict[str, Any]:
 
 
 def _is_checkpoint(state: Any) -> bool:
-    return isinstance(state, dict) and {"format", "config", "loop"} <= state.keys()
+    return checkpoints.is_ours(state) and state["kind"] == JOB
 
 
 def _is_of_a_script(state: Any) -> bool:
-    return isinstance(state, dict) and {"format", "kind", "ranks"} <= state.keys()
+    return checkpoints.is_ours(state) and state["kind"] != JOB
 
 
 def _hugging_face_weights(files: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +149,9 @@ def _open(name: str | Path) -> tuple[Path, Any]:
             return found, _read(found)
     if path.suffix in _SUFFIXES:
         raise UserError(f"There is no file {path}. Correct the path.")
-    newest, _ = checkpoints.newest_whole(run := find_run(name))
+    if (final := checkpoints.final_weights(run := find_run(name))).is_file():
+        return final.resolve(), _read(final)
+    newest, _ = checkpoints.newest_whole(run)
     if newest is None and run.config_values().get("command"):
         raise UserError(
             f"{name} has no checkpoint of a Session or a callback. If its script has one of those, wait for the "

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from launcher.core import checkpoints
-from launcher.core.digest import digest
+from launcher.core.digest import as_integers, digest
+from launcher.core.nested import as_plain
 from launcher.core.parts import checksum
-from launcher.core.plain_state import as_plain
-from launcher.job.objects.bits import as_integers
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
 
@@ -40,11 +39,13 @@ def outline_of(base: dict[str, Tensor]) -> str:
 
 
 class BaseWriter:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, job: nn.Module) -> None:
+        self._run, self._job = run, job
         self._checksums: dict[Path, int] = {}
 
-    def without_base(self, state: dict[str, Any], base: dict[str, Tensor]) -> dict[str, Any]:
+    def without_base(self, state: dict[str, Any]) -> dict[str, Any]:
+        if not (base := frozen_base(self._job)):
+            return state
         path = self._run.checkpoint_parts / f"base-{outline_of(base)}.pt"
         if path not in self._checksums or not path.exists():
             if not path.exists() or checkpoints.damage_in(path):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from launcher.core.parts import Empty
 from launcher.errors import UserError
 from launcher.job.names import listed
 from launcher.job.weights.files import read_weights
@@ -21,7 +22,7 @@ _SKIP = "To start a part afresh, name it in train.init_skip, as in ['head.*']."
 
 def initialise(job: nn.Module, source: Path, skip: Sequence[str] = (), mesh: "Mesh | None" = None) -> str:
     """Loads the weights. Returns a line that names the keys which only one side has."""
-    weights, line = weights_for(job, source, skip, **({"empty": mesh.empty} if mesh else {}))
+    weights, line = weights_for(job, source, skip, mesh.empty if mesh else None)
     if mesh:
         own = job.state_dict()
         weights = {key: mesh.cut(value, own.get(key)) for key, value in weights.items()}
@@ -29,9 +30,11 @@ def initialise(job: nn.Module, source: Path, skip: Sequence[str] = (), mesh: "Me
     return line
 
 
-def weights_for(job: nn.Module, source: Path, skip: Sequence[str], **placing: Any) -> tuple[dict[str, Any], str]:
+def weights_for(
+    job: nn.Module, source: Path, skip: Sequence[str], empty: Empty | None = None
+) -> tuple[dict[str, Any], str]:
     """The file's weights under the job's keys. Raises if some were meant to load and would not."""
-    weights, whole = read_weights(source, **placing), job.state_dict(keep_vars=True)
+    weights, whole = read_weights(source, empty), job.state_dict(keep_vars=True)
     for pattern in skip:
         if not any(_is_named(key, [pattern]) for key in whole):
             raise UserError(f"train.init_skip: {pattern!r} matches none of the job's keys: {listed(list(whole))}.")

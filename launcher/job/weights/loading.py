@@ -28,7 +28,7 @@ def load_job(run: str | Path, device: str | torch.device = "cpu") -> Job:
         job.train()  # as it was when it was saved
         if growth_in(state):
             config, cpu = read_stored(state["config"], path), torch.device("cpu")
-            regrow(job, Hooks(job, config, code, cpu, False), state, job.train_data, config.train, cpu)
+            regrow(job, Hooks(job, config, code, cpu, None), state, job.train_data, config.train, cpu)
     finally:
         # The run's copy goes last: it serves the job's late imports, but must not hide the caller's modules.
         sys.path[:] = own + [entry for entry in sys.path if entry not in own]

@@ -1,13 +1,24 @@
 """Every call into torch that has no public way. tests/training/test_internals.py fails when one of them changes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.job.sharding.tensors import own_part
+_STATE_DICT_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
+
+
+def is_sharded(value: Any) -> bool:
+    """Without the second that importing DTensor takes."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def own_part(tensor: Any) -> Tensor:
+    """This rank's values of a tensor, which share its memory."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
 def scale_and_check(tensors: list[Tensor], factor: Tensor, is_bad: Tensor) -> None:
@@ -70,6 +81,51 @@ def keep_from_ddp(root: nn.Module, names: Iterable[str]) -> None:
 def registries(root: nn.Module) -> list[dict[str, Any]]:
     """The dicts in which modules keep their children and parameters. Counting these is far faster than a walk."""
     return [each for module in root.modules() for each in (module._modules, module._parameters) if each]
+
+
+def containers_of_module(root: nn.Module) -> list[Iterable[Any]] | None:
+    """Live views of all that its state dict is made of. None if it has code of its own for that."""
+    modules = list(root.modules())
+    for module in modules:
+        has_methods = any(getattr(type(module), name) is not getattr(nn.Module, name) for name in _STATE_DICT_METHODS)
+        if has_methods or module._state_dict_hooks or module._state_dict_pre_hooks:
+            return None
+    return [each.values() for module in modules for each in (module._modules, module._parameters, module._buffers)]
+
+
+def has_usual_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its state dict is made of `state` and `param_groups` alone."""
+    if type(optimizer).state_dict is not torch.optim.Optimizer.state_dict:
+        return False
+    return not (optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks)
+
+
+def scaler_state(scaler: torch.amp.GradScaler) -> dict[str, Any]:
+    """Its state dict, with tensors for the two numbers that are on the device: reading those makes the host wait."""
+    if scaler._scale is None or scaler._scale.is_cpu:
+        return scaler.state_dict()
+    names = ("growth_factor", "backoff_factor", "growth_interval")
+    settings = {name: getattr(scaler, f"_{name}") for name in names}
+    return {"scale": scaler._scale, **settings, "_growth_tracker": scaler._growth_tracker}
+
+
+def load_scaler(scaler: torch.amp.GradScaler, state: dict[str, Any]) -> None:
+    scaler.load_state_dict({name: each.item() if isinstance(each, Tensor) else each for name, each in state.items()})
+
+
+def has_started(loader: Any) -> bool:
+    """Asking a StatefulDataLoader for its state before that would start it, and so draw its seeds too early."""
+    return getattr(loader, "_iterator", True) is not None or getattr(loader, "next_iter_state", True) is not None
+
+
+def nccl_error_check(device: torch.device) -> Callable[[], bool]:
+    """torch notes NCCL's error at once, a minute before its watchdog would abort the process."""
+
+    def has_error() -> bool:
+        group: Any = dist.group.WORLD  # a script may destroy it at any time
+        return group is not None and group._get_backend(device).get_error().name != "SUCCESS"
+
+    return has_error
 
 
 def has_reduced_all(ddp: DistributedDataParallel) -> bool:

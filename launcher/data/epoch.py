@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from launcher.core.digest import quick_digest
-from launcher.core.script.objects import is_stateful
-from launcher.core.script.random_state import generators_of, get_random_state, set_random_state
+from launcher.core.nested import as_plain
+from launcher.core.random_state import generators_of, get_random_state, set_random_state
+from launcher.core.registry import is_stateful
 from launcher.errors import UserError
 
 
@@ -17,14 +18,13 @@ class Epoch:
         self.loader: Any = None
         self.gave_other_batches = False  # whether the first batch differs from the one in the checkpoint
         self.generators = dict(generators)  # the script's, and once it has started the loader's
-        self._random_at_top = get_random_state(generators)  # for the script's lines above its inner loop
-        self._random_at_start: dict[str, Any] = {}
-        self._first_batch: str | None = None
+        # How it began, in the plain form. The state at its top is for the script's lines above its inner loop.
+        self.beginning = {"random_at_top": as_plain(get_random_state(generators)), "first_batch": None}
 
     def start(self, loader: Iterable[Any]) -> Iterator[Any]:
         self.loader = loader
         self.generators |= generators_of(loader)
-        self._random_at_start = get_random_state(self.generators)
+        self.beginning = self.beginning | {"random_at_start": as_plain(get_random_state(self.generators))}
         return iter(loader)
 
     def resume(self, loader: Any, saved: Mapping[str, Any], on_batch: Callable[[], None]) -> Iterator[Any]:
@@ -49,17 +49,11 @@ class Epoch:
                 self.note_first(batch)
             self.batches_done += 1
             on_batch()
-        self.gave_other_batches = self._first_batch != saved["first_batch"]
+        self.gave_other_batches = self.beginning["first_batch"] != saved["first_batch"]
         return batches
 
     def note_first(self, batch: Any) -> None:
-        self._first_batch = quick_digest(batch)
+        self.beginning = self.beginning | {"first_batch": quick_digest(batch)}
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "batches_done": self.batches_done,
-            "loader": self.loader.state_dict() if is_stateful(self.loader) else None,
-            "first_batch": self._first_batch,
-            "random_at_top": self._random_at_top,
-            "random_at_start": self._random_at_start,
-        }
+    def loader_state(self) -> Any:
+        return self.loader.state_dict() if is_stateful(self.loader) else None

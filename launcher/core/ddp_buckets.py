@@ -12,19 +12,24 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from launcher.core.registry import State
+
 
 class DdpBuckets:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._models = {name: model for name, each in objects.items() if (model := _regrouping_ddp(each))}
-        self.orders: dict[str, list[int]] = {name: [] for name in self._models}  # of the parameters' numbers
+        self.orders: dict[str, list[int]] = {}  # of the parameters' numbers. It is replaced, and never changed
         self._hooks: dict[tuple[str, int], Any] = {}
+
+    def state(self) -> State:
+        return State(lambda: self.orders, self._rehearse, is_copy=True)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Notes the order of each model's first backward pass, unless it is known."""
         for name, model in self._models.items():
             for number, parameter in enumerate(model.parameters()):
-                if parameter.requires_grad and not self.orders[name]:
+                if parameter.requires_grad and name not in self.orders:
                     note = partial(self._note, name, number)
                     self._hooks[name, number] = parameter.register_post_accumulate_grad_hook(note)
         try:
@@ -33,13 +38,15 @@ class DdpBuckets:
             while self._hooks:
                 self._hooks.popitem()[1].remove()
 
-    def rehearse(self, orders: Mapping[str, list[int]]) -> None:
+    def _rehearse(self, orders: Mapping[str, list[int]]) -> None:
         """Makes a backward pass in the saved order, which touches no data."""
         for name, model in self._models.items():
             parameters, order = list(model.parameters()), orders.get(name, [])
-            if sorted(order) != [number for number, each in enumerate(parameters) if each.requires_grad]:
+            if name in self.orders or sorted(order) != [
+                number for number, each in enumerate(parameters) if each.requires_grad
+            ]:
                 continue
-            self.orders[name] = order
+            self.orders = self.orders | {name: order}
             loss = partial(_sum_of, [parameters[number] for number in order])
             # DDP calls its module through this method. Replacing that leaves the module's own hooks out.
             vars(model)["_run_ddp_forward"] = loss
@@ -48,7 +55,7 @@ class DdpBuckets:
             model.zero_grad()
 
     def _note(self, name: str, number: int, parameter: torch.Tensor) -> None:
-        self.orders[name].append(number)
+        self.orders = self.orders | {name: [*self.orders.get(name, ()), number]}
         self._hooks.pop((name, number)).remove()
 
 

@@ -1,7 +1,11 @@
 """A thread that speaks for a rank whose main thread is busy or stuck. It imports no torch."""
 
+import faulthandler
+import os
+import select
 import signal
 import sys
+import sysconfig
 import threading
 import time
 import traceback
@@ -16,45 +20,48 @@ from launcher.slurm.environment import node_name
 LOOK_SECONDS = 0.5
 MAX_COMPILE_SECONDS = 2 * 3600
 
-# A rank whose innermost frame is in one of these waits for the others, on a GPU by way of waiting for the device.
+_LAUNCHER = str(Path(__file__).parents[1])
+# A rank whose innermost frame is in one of these waits for the others.
 _COLLECTIVES = (
     "/torch/distributed/",
     "/torch/nn/parallel/",
     "/torch/autograd/",
-    "/launcher/session/world.py",
-    "/launcher/session/rendezvous.py",
-    "/launcher/training/step/",
-    "/launcher/training/rescue/savers.py",
+    f"{_LAUNCHER}/core/world.py",
+    f"{_LAUNCHER}/job/step/",
 )
 _COMPILERS = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 
 
-class Sentry(threading.Thread):
+class HangReporter(threading.Thread):
     """Tells the supervisor where the rank is when asked, and keeps the watchdog quiet while torch compiles."""
 
     def __init__(self, attempt: RankAttempt, hang_seconds: float) -> None:
-        super().__init__(name="sentry", daemon=True)
+        super().__init__(name="hang-reporter", daemon=True)
         self._attempt, self._heartbeat = attempt, Heartbeat(attempt.run, hang_seconds)
         self._compile_start: float | None = None
-
-    def start(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {ASK_POSITION})
-        super().start()
+        self._questions, writer = os.pipe()
+        # Python's own handlers wait for the main thread. This one writes to the pipe at once, from any thread.
+        faulthandler.register(ASK_POSITION, writer, all_threads=False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {ASK_POSITION})
 
     def run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while True:
-            if signal.sigtimedwait({ASK_POSITION}, LOOK_SECONDS):
+            if select.select([self._questions], [], [], LOOK_SECONDS)[0]:
+                time.sleep(0.05)  # for the rest of what the handler writes
+                os.read(self._questions, 2**16)
                 with suppress(OSError):
                     self._answer()
             self._beat_while_compiling()
 
     def _answer(self) -> None:
         attempt, places = self._attempt, _places_in(threading.main_thread().ident)
-        own = [(file, line) for file, line in places if file.startswith(str(attempt.run.code()))]
+        libraries = (_LAUNCHER, "<", sysconfig.get_path("stdlib"))
+        own = [(file, line) for file, line in places if not file.startswith(libraries) and "-packages/" not in file]
         file, line = (own or places)[0]
         answer = Stalled(rank=attempt.placement.rank, node=node_name(), place=f"{Path(file).name}:{line}")
-        answer.waits_for_others = any(part in places[0][0] for part in _COLLECTIVES)
+        # On a GPU the host runs on past a collective, and waits wherever it next needs a result.
+        answer.waits_for_others = any(part in places[0][0] for part in _COLLECTIVES) or attempt.waits_for_its_gpu()
         answer.nodes = attempt.nodes
         attempt.record(answer)
 

@@ -1,0 +1,162 @@
+"""The objects that a script has given to its Session: what they are, and what the loop has to know of them."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from launcher.core.nested import as_plain, tensors_in
+from launcher.core.random_state import Generator
+from launcher.core.registry import State, is_stateful, state_of
+from launcher.core.torch_internals import has_started, registries
+from launcher.errors import UserError
+
+MAX_ACCUMULATION_STEPS = 1024  # past this, the updates are taken to be out of sight, as in a CUDA graph
+
+
+class Objects:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.given = {name: each for name, each in given.items() if each is not None}
+        self.generators = {name: each for name, each in self.given.items() if isinstance(each, Generator)}
+        self.stateful = {name: unwrapped(each) for name, each in self.given.items() if name not in self.generators}
+        self.loaders = {name: each for name, each in self.stateful.items() if _is_loader(each)}
+        self.optimizers = {name: each for name, each in self.stateful.items() if isinstance(each, Optimizer)}
+        self.modules = {name: each for name, each in self.stateful.items() if isinstance(each, nn.Module)}
+        self.states = {name: _checked_state(name, each) for name, each in self.stateful.items()}
+
+    def forgotten(self) -> list[str]:
+        """What a loop that has updated seems to have left out. It may be inside an object of the script's own."""
+        if not self.optimizers:
+            return ["an optimizer"]
+        others = (each for name, each in self.stateful.items() if name not in self.optimizers)
+        if any(hasattr(each, "optimizer") for each in others):
+            return []
+        scheduled = (name for name, each in self.optimizers.items() if hasattr(each.step, "_wrapped_by_lr_sched"))
+        return [f"the scheduler of {name}" for name in scheduled]
+
+
+class Modes:
+    """What is frozen or in eval mode, which no state dict has. An `if epoch == 3` will not set it again."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._modules = modules
+        self._members: list[Iterable[Any]] = []
+        self._flags: list[Any] | None = None
+        self._state: dict[str, dict[str, list[str]]] = {}
+
+    def state_dict(self) -> dict[str, dict[str, list[str]]]:
+        """The same object for as long as nothing has changed."""
+        if self._read_flags() != self._flags:
+            self._members = [
+                self._modules.values(),
+                *(each.values() for root in self._modules.values() for each in registries(root)),
+            ]
+            self._flags = self._read_flags()
+            self._state = {
+                name: {
+                    "frozen": [key for key, parameter in module.named_parameters() if not parameter.requires_grad],
+                    "evaluating": [key for key, part in module.named_modules() if not part.training],
+                }
+                for name, module in self._modules.items()
+            }
+        return self._state
+
+    def load_state_dict(self, modes: Mapping[str, Mapping[str, list[str]]]) -> None:
+        for name in modes.keys() & self._modules.keys():
+            frozen, evaluating = set(modes[name]["frozen"]), set(modes[name]["evaluating"])
+            for key, parameter in self._modules[name].named_parameters():
+                parameter.requires_grad = key not in frozen
+            for key, part in self._modules[name].named_modules():
+                part.training = key not in evaluating
+
+    def _read_flags(self) -> list[Any]:
+        return [
+            (id(each), each.training if isinstance(each, nn.Module) else each is not None and each.requires_grad)
+            for each in chain.from_iterable(self._members)
+        ]
+
+
+class Updates:
+    """Watches the optimizers, so that no checkpoint falls in the middle of a gradient accumulation."""
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self._optimizers = list(optimizers)
+        self.has_updated_in_this_step = False
+        self._steps_without_update = self._steps_with_update = 0
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return register_optimizer_step_post_hook(self._note)  # on all optimizers, so on wrapped ones too
+
+    def end_step(self) -> bool:
+        """Returns whether this step has made the first update."""
+        if not self.has_updated_in_this_step:
+            self._steps_without_update += 1
+            return False
+        self.has_updated_in_this_step, self._steps_without_update = False, 0
+        self._steps_with_update += 1
+        return self._steps_with_update == 1
+
+    def may_be_accumulating(self) -> bool:
+        """As `is_accumulating`, without making the host wait for the values."""
+        return bool(self._steps_without_update and self._gradients())
+
+    def is_accumulating(self) -> bool:
+        """Whether the last step has left gradients that are still to be used. A checkpoint would lose them."""
+        return any(gradient.is_sparse or gradient.any() for gradient in self._gradients())
+
+    def _gradients(self) -> list[torch.Tensor]:
+        if not 0 < self._steps_without_update < MAX_ACCUMULATION_STEPS:
+            return []
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return [parameter.grad for group in groups for parameter in group["params"] if parameter.grad is not None]
+
+    def _note(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
+        self.has_updated_in_this_step = True
+
+
+def unwrapped(each: Any) -> Any:
+    """A model without DDP and torch.compile, so that the keys are its own and a later attempt may do without them."""
+    while isinstance(each, nn.Module):
+        if isinstance(each, DistributedDataParallel | nn.DataParallel):
+            each = each.module
+        elif "_orig_mod" in each._modules:
+            each = each._orig_mod
+        else:
+            break
+    return each
+
+
+def _is_loader(each: Any) -> bool:
+    return isinstance(each, Iterable) and is_stateful(each) and not isinstance(each, nn.Module)
+
+
+def _checked_state(name: str, each: Any) -> State:
+    """Refuses now what would otherwise fail at the first save."""
+    if isinstance(each, DataLoader):
+        if is_stateful(each):
+            loader: Any = each
+            return State(
+                lambda: loader.state_dict() if has_started(loader) else None,
+                lambda state: state and loader.load_state_dict(state),
+            )
+        raise UserError(
+            f"{name} is a DataLoader, which has no state to save. Leave it out of the Session, and loop over "
+            f"`session.batches({name})`; or use torchdata's StatefulDataLoader."
+        )
+    if not (is_stateful(each) or isinstance(each, dict | torch.Tensor)):
+        raise UserError(
+            f"{name} is a {type(each).__name__}, which the Session cannot restore in place. Give it objects with "
+            "state_dict() and load_state_dict(), tensors, random generators, or a dict that holds plain values."
+        )
+    state = state_of(each)
+    tensors = tensors_in(as_plain(state.read(), (name,), lambda tensor, key: tensor)).values()
+    if isinstance(each, dict) and any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+        raise UserError(f"{name} is a dict of parameters, which restoring would replace. Make it an nn.ParameterDict.")
+    return state

@@ -1,0 +1,112 @@
+"""The state of a rank's random generators."""
+
+import ctypes
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from launcher.core.nested import as_plain
+from launcher.core.registry import State
+
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
+_MERSENNE_TWISTER_BYTES = 625 * 4
+
+
+def get_random_state(generators: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The states of Python, NumPy, torch, the GPUs that this process has used, and the script's `generators`."""
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+        "cuda": _states_of_gpus(),
+        "own": states_of(generators or {}),
+    }
+
+
+def random_state(generators: Callable[[], Mapping[str, Any]]) -> State:
+    """For the registry. The loop restores it by itself, once it has drawn what the first attempt drew on its way."""
+    readers: dict[str, Callable[[], Any]] = {
+        "python": random.getstate,
+        "numpy": _NumpyState().read,
+        "torch": torch.get_rng_state,
+        "cuda": _states_of_gpus,
+        "own": lambda: as_plain(states_of(own)) if (own := generators()) else {},
+    }
+    parts = {name: State(read, is_copy=True) for name, read in readers.items()}
+    return State(lambda: get_random_state(generators()), parts=parts)
+
+
+class _NumpyState:
+    """Asking NumPy takes as long as a tenth of a small model's step. So it is asked only once it has drawn."""
+
+    def __init__(self) -> None:
+        self._generator: Any = None
+        self._memory: Any = None
+        self._bytes = b""
+        self._state: Any = None
+
+    def read(self) -> Any:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if generator is not self._generator:
+            self._generator, self._state = generator, None
+            size = _MERSENNE_TWISTER_BYTES if isinstance(generator, np.random.MT19937) else 0
+            self._memory = (ctypes.c_char * size).from_address(generator.ctypes.state_address)
+        now = self._memory.raw
+        # The second of a pair of normal draws is kept aside, and taking it moves nothing else.
+        if not (now and now == self._bytes and self._state and not self._state["has_gauss"]):
+            self._bytes, self._state = now, as_plain(np.random.get_state(legacy=False))
+        return self._state
+
+
+def _states_of_gpus() -> list[torch.Tensor]:
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+
+
+def states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: state_of(generator) for name, generator in generators.items()}
+
+
+def set_random_state(state: Mapping[str, Any], generators: Mapping[str, Any] | None = None) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    for gpu, gpu_state in enumerate(state["cuda"][: torch.cuda.device_count()]):
+        torch.cuda.set_rng_state(gpu_state, gpu)
+    for name, generator in (generators or {}).items():
+        if name in state["own"]:
+            set_state(generator, state["own"][name])
+
+
+def generators_of(loader: Any) -> dict[str, torch.Generator]:
+    found = {}
+    for path in ("generator", "sampler.generator", "batch_sampler.generator", "batch_sampler.sampler.generator"):
+        each = loader
+        for name in path.split("."):
+            each = getattr(each, name, None)
+        if isinstance(each, torch.Generator):
+            found[f"loader.{path}"] = each
+    return found
+
+
+def state_of(generator: Generator) -> Any:
+    match generator:
+        case np.random.Generator():
+            return generator.bit_generator.state
+        case random.Random():
+            return generator.getstate()
+    return generator.get_state()
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    match generator:
+        case np.random.Generator():
+            generator.bit_generator.state = state
+        case random.Random():
+            generator.setstate(state)
+        case _:
+            generator.set_state(state)

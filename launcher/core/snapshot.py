@@ -1,0 +1,241 @@
+"""A quick record of a rank's state between two steps, from which that state can be had again during the next step.
+
+It has a copy of what is small, and a checksum of what is large. So it holds for as long as nothing large changes.
+"""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from launcher.config.section import Key, dotted
+from launcher.core.cuda import Fence, gpus_of
+from launcher.core.digest import as_integers, checksum
+from launcher.core.nested import INSIDE, map_tensors, walk
+from launcher.core.registry import Entry, Registry, Scope
+from launcher.core.world import World
+
+SMALL_BYTES = 2**20  # of a tensor that is copied, and of all the weights of an entry if those are
+MANY_SMALL_BYTES = 2**21  # where an entry has more in small tensors, as an average of a model has, only the
+TINY_BYTES = 2**14  # tiny ones among them are copied
+GROUP_BYTES = {"cuda": 2**26}  # are joined for one checksum, to save kernels. On a CPU they should stay in its cache
+CPU_GROUP_BYTES = 2**18
+
+_SLOT = "__launcher_slot__"
+_UNCHANGING = (Tensor, nn.Module, dict, list, tuple, type(None), bool, int, float, str, torch.dtype, torch.device)
+
+Place = tuple[int, int, tuple[int, ...], tuple[int, ...], torch.dtype]  # a group, a start in it, shape, strides, type
+
+
+class StateChanged(Exception):
+    """The state of a finished step cannot be had any more. The message says why."""
+
+
+class Joined:
+    """Dense tensors as a few flat groups of their bits. It has views of them, so it follows their values."""
+
+    def __init__(self, tensors: Sequence[Tensor], limit: float) -> None:
+        self.groups: list[list[Tensor]] = []
+        self.places: list[Place] = []
+        ends: dict[tuple[torch.device, torch.dtype], tuple[int, int]] = {}  # a kind's latest group, and its length
+        for tensor in tensors:
+            bits = as_integers(tensor.detach().as_strided((tensor.numel(),), (1,)))
+            group, start = ends.get((bits.device, bits.dtype), (-1, 0))
+            if group < 0 or start * bits.itemsize + bits.nbytes > limit:
+                group, start = len(self.groups), 0
+                self.groups.append([])
+            self.groups[group].append(bits)
+            self.places.append((group, start, (*tensor.shape,), tensor.stride(), tensor.dtype))
+            ends[bits.device, bits.dtype] = group, start + len(bits)
+
+    def copy(self) -> list[Tensor]:
+        return list(map(torch.cat, self.groups))
+
+    def checksums(self) -> list[Tensor]:
+        return [checksum(torch.cat(group) if len(group) > 1 else group[0]) for group in self.groups]
+
+    def on_cpu(self) -> Iterator[Tensor]:
+        """As `copy`. It launches no kernel, since loading one can block beside a collective that is stuck."""
+        return (torch.cat([each.cpu() for each in group]) for group in self.groups)
+
+
+def tensors_at(places: Iterable[Place], groups: Sequence[Tensor]) -> list[Tensor]:
+    """Cuts the groups up again."""
+    tensors = []
+    for group, start, shape, strides, dtype in places:
+        length = torch.Size(shape).numel() * dtype.itemsize // groups[group].itemsize
+        bits = groups[group][start : start + length]
+        tensors.append((bits if length == len(groups[group]) else bits.clone()).view(dtype).as_strided(shape, strides))
+    return tensors
+
+
+class Outline(NamedTuple):
+    """An entry's state with slots in place of its tensors. It seldom changes."""
+
+    structure: Any
+    own_places: list[Place]
+
+
+class Taken(NamedTuple):
+    """What a snapshot has of one entry."""
+
+    layout: "Layout"
+    own: list[Tensor]  # copies of what may differ between ranks: the groups, and then the tensors that are not dense
+    shared: list[Tensor]  # copies or checksums of the rest, which other ranks must have too
+
+    def shared_tensors(self) -> list[Tensor]:
+        """On the CPU, as they were then."""
+        layout = self.layout
+        if layout.copies_all:
+            return tensors_at(layout.shared.places, [each.cpu() for each in self.shared])
+        groups = []
+        for index, group in enumerate(layout.shared.on_cpu()):
+            # The copy is what gets checked, since the training may still be running.
+            if self.shared and not torch.equal(checksum(group), self.shared[index].cpu()):
+                raise StateChanged(
+                    f"{dotted(layout.entry.key)} has changed since, and is too large to copy in each step"
+                )
+            groups.append(group)
+        return tensors_at(layout.shared.places, groups)
+
+
+def filled(outline: Outline, own: Sequence[Tensor], shared: Sequence[Tensor]) -> Any:
+    tensors = {"own": tensors_at(outline.own_places, own), "odd": own, "shared": shared}
+
+    def visit(value: Any, key: Key) -> Any:
+        return tensors[value[_SLOT]][value["index"]] if type(value) is dict and _SLOT in value else INSIDE
+
+    return walk(outline.structure, visit)
+
+
+class Layout:
+    """Where an entry's tensors are. Finding them takes far longer than copying them, so it is kept while it holds."""
+
+    def __init__(self, entry: Entry, device: torch.device, earlier: "Layout | None") -> None:
+        self.entry = entry
+        self._containers = entry.state.containers()
+        self._contents = [*chain.from_iterable(self._containers or ())]
+        if not all(isinstance(each, _UNCHANGING) or callable(each) for each in self._contents):
+            self._containers = None
+
+        found: dict[int, Tensor] = {}
+        state = map_tensors(lambda tensor, key: found.setdefault(id(tensor), tensor), entry.read(device))
+        self._tensors = [each for each in found.values() if _is_dense(each)]
+        self._odd = [each for each in found.values() if not _is_dense(each)]
+        self._addresses = _addresses_of(self._tensors)
+        own, shared = _own_and_shared(entry, self._tensors)
+        kinds = {"own": enumerate(own), "shared": enumerate(shared), "odd": enumerate(self._odd, -len(self._odd))}
+        slots = {id(each): {_SLOT: kind, "index": index} for kind in kinds for index, each in kinds[kind]}
+
+        self.gpus = gpus_of(found.values())
+        self.shared_bytes = sum(each.nbytes for each in shared)
+        self.copies_all = self.shared_bytes <= SMALL_BYTES
+        self.relies_on_updates = entry.changes_only_in_updates and not self.copies_all
+        self._shared_forms: list[Any] = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in shared]
+        self.own = Joined(own, torch.inf)
+        if earlier and earlier._shared_forms == self._shared_forms:
+            self.shared: Joined = earlier.shared
+        else:
+            limit = GROUP_BYTES.get(shared[0].device.type, CPU_GROUP_BYTES) if not self.copies_all else torch.inf
+            self.shared = Joined(shared, limit)
+        self.outline = Outline(map_tensors(lambda tensor, key: slots[id(tensor)], state), self.own.places)
+
+    def holds(self) -> bool:
+        if self._containers is None:
+            return False
+        contents = [*chain.from_iterable(self._containers)]
+        has_same_contents = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
+        return has_same_contents and _addresses_of(self._tensors) == self._addresses  # `.data` may have been replaced
+
+    def take(self) -> Taken:
+        own = self.own.copy()
+        if self._odd:
+            own += [each.detach().clone() for each in self._odd]
+        if self.copies_all:
+            return Taken(self, own, self.shared.copy())
+        return Taken(self, own, [] if self.relies_on_updates else self.shared.checksums())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its values fill a stretch of memory, in any order."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    if not is_plain or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or not tensor.numel():
+        return False
+    return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+
+
+def _addresses_of(tensors: list[Tensor]) -> list[int]:
+    return [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
+
+
+def _own_and_shared(entry: Entry, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Which are likely to differ between ranks, or to change before an update. Being wrong costs a save, and no bit."""
+    if entry.scope is Scope.REPLICATED or entry.state.is_optimizer_state:
+        return [], tensors
+    own = [each for each in tensors if each.nbytes <= SMALL_BYTES and not isinstance(each, nn.Parameter)]
+    if sum(each.nbytes for each in own) > MANY_SMALL_BYTES:
+        own = [each for each in own if each.nbytes <= TINY_BYTES]
+    taken = set(map(id, own))
+    return own, [each for each in tensors if id(each) not in taken]
+
+
+@dataclass(slots=True)
+class Snapshot:
+    step: int
+    moment: str  # which of those between that step and the next
+    is_regular: bool  # a checkpoint is due anyway
+    copied_entries: list[Entry]
+    copies: list[Any]  # their states
+    taken: list[Taken]  # of the other entries
+    replicas: Sequence[int] = ()  # on several ranks: for each of those, a sum of its shared bits
+    fence: Fence | None = None  # after its work on the GPUs
+    next_update: Fence | None = None  # before that, once the host has come to it
+
+    def entries(self) -> list[Entry]:
+        return [*self.copied_entries, *(each.layout.entry for each in self.taken)]
+
+    def check_for_update(self) -> None:
+        """An update that is queued behind a dead rank's collective never runs, and so changes nothing."""
+        is_exposed = any(each.layout.relies_on_updates for each in self.taken)
+        if is_exposed and self.next_update and self.next_update.is_reached():
+            raise StateChanged("the fault came within the next update")
+
+
+class Snapshots:
+    def __init__(self, registry: Registry, world: World) -> None:
+        self._registry, self._world = registry, world
+        self._changes = -1
+        self.layouts: list[Layout] = []
+        self.gpus: set[torch.device] = set()
+
+    def take(self, step: int, moment: str, is_regular: bool) -> Snapshot:
+        if self._changes != self._registry.changes:
+            self._list_entries()
+        layouts = self.layouts
+        for index, layout in enumerate(layouts):
+            if not layout.holds():
+                layouts[index] = Layout(layout.entry, self._world.device, layout)
+                self.gpus |= layouts[index].gpus
+        copies = [read() for read in self._readers]
+        return Snapshot(step, moment, is_regular, self._copied, copies, [layout.take() for layout in layouts])
+
+    def _list_entries(self) -> None:
+        entries = [part for entry in self._registry.entries.values() for part in _parts_of(entry)]
+        self._changes, device = self._registry.changes, self._world.device
+        self._copied = [entry for entry in entries if entry.state.is_copy or entry.state.read_quickly]
+        self._readers = [entry.state.read_quickly or entry.state.read for entry in self._copied]
+        self.layouts = [Layout(entry, device, None) for entry in entries if entry not in self._copied]
+        self.gpus = {gpu for layout in self.layouts for gpu in layout.gpus} | (
+            {device} if device.type == "cuda" else set()
+        )
+
+
+def _parts_of(entry: Entry) -> list[Entry]:
+    if entry.scope is Scope.RUN:
+        return []
+    parts = [replace(entry, key=(*entry.key, name), state=part) for name, part in entry.state.parts.items()]
+    return [each for part in parts for each in _parts_of(part)] or [entry]

@@ -1,0 +1,93 @@
+"""The one place that knows the checkpoints of earlier releases. It turns them into today's as they are read."""
+
+from typing import Any
+
+from launcher.core.nested import TYPE
+
+FORMAT = 3
+JOB = "a Job"  # a checkpoint's `kind`
+
+Checkpoint = dict[str, Any]  # in the plain form
+
+
+def upgraded(saved: Checkpoint) -> Checkpoint:
+    if saved["format"] == FORMAT:
+        return saved
+    return (_of_a_script(saved) if "kind" in saved else _of_a_job(saved)) | {"format": FORMAT}
+
+
+def _metrics(sums: Any, values: Any, ended: Any) -> Checkpoint:
+    means = {name: tuple(each) for name, each in sums.items()}
+    return {"open": {"means": means, "arriving": [], "values": values}, "ended": ended}
+
+
+def _of_a_job(old: Checkpoint) -> Checkpoint:
+    saved, loop, settings = _with_later_keys(old), dict(old["loop"]), old["config"]["checkpoint"]
+    sums, values = loop.pop("unlogged_sums"), loop.pop("unlogged_values")
+    if saved.pop("line_is_due", False) or loop["validation_due"]:
+        metrics = _metrics(sums, {}, {old["step"]: ({}, values)})
+    else:
+        metrics = _metrics(sums, values, {})
+    best = {
+        "goal": [settings["best"], settings["best_mode"]],
+        "step": loop.pop("best_step"),
+        "value": loop.pop("best_value"),
+    }
+    del loop["step"]
+    for index in saved["averages"]:
+        # Buffers of whole numbers stood in the average as they were, and their own averages were kept aside.
+        state = saved["callbacks"][index]
+        unused = state.pop("unused", {})
+        state |= {"average": state["average"] | unused, "buffers": list(unused)}
+    own_metrics = [(("metrics",), _metrics({}, {}, {}))]
+    differences = [[*own, *own_metrics] if rank else own for rank, own in enumerate(saved["rank_differences"])]
+    return saved | {"kind": JOB, "loop": loop, "best": best, "metrics": metrics, "rank_differences": differences}
+
+
+def _with_later_keys(old: Checkpoint) -> Checkpoint:
+    """The first release saved less."""
+    if "parameters" in old:
+        return dict(old)
+    for optimizer in old["optimizers"].values():
+        for group in optimizer["optimizer"]["param_groups"]:
+            group["params"] = list(dict.fromkeys(group["params"]))  # it kept a parameter that was listed twice
+    return {
+        "averages": [index for index, entry in enumerate(old["config"]["callbacks"]) if entry["name"] == "ema"],
+        "parameters": {"growth": [], "requires_grad": {}},
+        "dataset": {"set": {}, "generators": {}},
+        "unsaved": {"job": {}, "dataset": []},
+        "rank_differences": [],
+        **{key: {} for key in ("evaluated", "modes", "generators", "feed", "group_members")},
+        **dict.fromkeys(("weight_per_sample", "torch", "base_at_start")),
+    } | old
+
+
+def _of_a_script(old: Checkpoint) -> Checkpoint:
+    """Each rank had a part of its own, which is now rank 0's and what differs from that."""
+    saved: Checkpoint = {"best": {"goal": [None, None], "step": None, "value": None}, "buckets": {}} | old
+    ranks = saved.pop("ranks")
+    own = [_own_part(part) for part in ranks]
+    differences = [
+        [*(((key,), value) for key, value in values.items()), *_changed_objects(part, old)]
+        for part, values in zip(ranks[1:], own[1:], strict=True)
+    ]
+    return saved | own[0] | {"rank_differences": [[], *differences]}
+
+
+def _own_part(part: Checkpoint) -> Checkpoint:
+    own = {key: value for key, value in part.items() if key not in ("objects", "unlogged")}
+    if "epoch" in own:
+        epoch = own["epoch"] and dict(own["epoch"])
+        own |= {"loader": epoch and epoch.pop("loader"), "epoch": epoch}
+    return own | {"metrics": _metrics(part["unlogged"], {}, {})}
+
+
+def _changed_objects(part: Checkpoint, old: Checkpoint) -> list[tuple[tuple[Any, ...], Any]]:
+    changes = []
+    for name, difference in part.get("objects", {}).items():
+        if "whole" in difference:
+            changes.append((("objects", name), difference["whole"]))
+        else:
+            holder = ("objects", name, "values") if TYPE in old["objects"][name] else ("objects", name)
+            changes += [((*holder, key), value) for key, value in difference["changed"].items()]
+    return changes
