@@ -53,7 +53,7 @@ def be_rank(run, rank, size, all_done):
         time.sleep(WAIT_SECONDS)
         server = listen("127.0.0.1")
         write_json(address_file(run, placement), [*server.getsockname(), ""], durable=False)
-    wait_for_address(address_file(run, placement), placement)
+    wait_for_address(run, placement)
     attempt.check_identity()
     heartbeat = Heartbeat(run, hang_seconds=20 * 60)
     for step in range(STEP_SECONDS):

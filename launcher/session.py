@@ -108,7 +108,7 @@ class _Loop:
     def __init__(self, rank: ScriptRank, objects: Objects) -> None:
         self._rank, self._objects = rank, objects
         self._modes, self._buckets = Modes(objects.modules), DdpBuckets(objects.given)
-        self._updates = Updates(objects.optimizers.values())
+        self._updates = Updates(objects.optimizers)
         self._shape, self._number = "steps", 0
         self._epoch: Epoch | None = None
         self._batches: Generator[Any, None, None] | None = None
@@ -132,6 +132,8 @@ class _Loop:
             rank.register(("objects", name), state, Scope.PER_RANK)
         rank.register("modes", State(self._modes.state_dict, is_copy=True), Scope.PER_RANK)
         rank.register("buckets", self._buckets.state(), Scope.FIRST_RANK)
+        if len(objects.optimizers) > 1:
+            rank.register("gradients", self._updates, Scope.PER_RANK)
         rank.register("loop", State(self._position, is_copy=True), Scope.REPLICATED)
         rank.register("random", random_state(lambda: (self._epoch or objects).generators), Scope.PER_RANK)
         rank.register("epoch", State(lambda: self._epoch and self._epoch.beginning, is_copy=True), Scope.PER_RANK)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from launcher.core.nested import as_plain, tensors_in
 from launcher.core.random_state import Generator
-from launcher.core.registry import State, is_stateful, state_of
+from launcher.core.registry import State, is_stateful, parameters_of, state_of
 from launcher.core.torch_internals import has_started, registries
 from launcher.errors import UserError
 
@@ -84,22 +84,31 @@ class Modes:
 
 
 class Updates:
-    """Watches the optimizers, so that no checkpoint falls in the middle of a gradient accumulation."""
+    """Watches the optimizers for gradients that are still to be used.
 
-    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
-        self._optimizers = list(optimizers)
-        self.has_updated_in_this_step = False
+    While none updates, a save waits for the next update. If only some have, the gradients of the others are saved.
+    """
+
+    def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._updating: list[Optimizer] = []  # in this step
+        self._updated: list[Optimizer] = []  # in the last
         self._steps_without_update = self._steps_with_update = 0
+
+    @property
+    def has_updated_in_this_step(self) -> bool:
+        return bool(self._updating)
 
     def watching(self) -> AbstractContextManager[Any]:
         return register_optimizer_step_post_hook(self._note)  # on all optimizers, so on wrapped ones too
 
     def end_step(self) -> bool:
         """Returns whether this step has made the first update."""
-        if not self.has_updated_in_this_step:
+        self._updated, self._updating = self._updating, []
+        if not self._updated:
             self._steps_without_update += 1
             return False
-        self.has_updated_in_this_step, self._steps_without_update = False, 0
+        self._steps_without_update = 0
         self._steps_with_update += 1
         return self._steps_with_update == 1
 
@@ -114,11 +123,28 @@ class Updates:
     def _gradients(self) -> list[torch.Tensor]:
         if not 0 < self._steps_without_update < MAX_ACCUMULATION_STEPS:
             return []
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return [parameter.grad for group in groups for parameter in group["params"] if parameter.grad is not None]
+        parameters = chain.from_iterable(map(parameters_of, self._optimizers.values()))
+        return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+    def state_dict(self) -> dict[str, dict[int, torch.Tensor]]:
+        updated = {id(each) for optimizer in self._updated for each in parameters_of(optimizer)}  # it may be wrapped
+        return {
+            name: {
+                index: each.grad
+                for index, each in enumerate(parameters_of(optimizer))
+                if each.grad is not None and updated and id(each) not in updated
+            }
+            for name, optimizer in self._optimizers.items()
+        }
+
+    def load_state_dict(self, gradients: Mapping[str, Mapping[int, torch.Tensor]]) -> None:
+        for name, own in gradients.items():
+            for index, parameter in enumerate(parameters_of(self._optimizers[name])):
+                if index in own:
+                    parameter.grad = own[index].to(parameter.device)
 
     def _note(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
-        self.has_updated_in_this_step = True
+        self._updating.append(optimizer)
 
 
 def unwrapped(each: Any) -> Any:

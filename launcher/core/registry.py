@@ -169,10 +169,11 @@ def _state_of_module(module: nn.Module) -> State:
     )
 
 
-def _state_of_optimizer(optimizer: Optimizer) -> State:
-    def parameters() -> Iterator[Tensor]:
-        return (parameter for group in optimizer.param_groups for parameter in group["params"])
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
+
+def _state_of_optimizer(optimizer: Optimizer) -> State:
     def part(name: str) -> State:
         return State(
             lambda: optimizer.state_dict()[name],
@@ -192,7 +193,7 @@ def _state_of_optimizer(optimizer: Optimizer) -> State:
         optimizer.state_dict,
         optimizer.load_state_dict,
         is_optimizer_state=True,
-        parameters=parameters,
+        parameters=partial(parameters_of, optimizer),
         places_tensors=True,
         parts=parts,
     )

@@ -114,6 +114,8 @@ class ScriptRank(Rank):
     def end_step(self, epoch: int | None = None, moment: str | None = "step") -> None:
         """Logs and saves if due. After a signal to any rank, it saves and raises `SystemExit(75)`."""
         write, save, stop = self.after_step(None, epoch, moment)
+        if stop:
+            self.signals.announce_stop()
         if write or save:
             self.write_lines()
         if save:
@@ -141,6 +143,7 @@ class ScriptRank(Rank):
         if save:
             self.save(is_last=True, is_final=True)
         if any(self.world.gather(self.signals.received())):
+            self.signals.announce_stop()
             self._stop()
         self.finish(self.latest_metrics())
         self.world.barrier()

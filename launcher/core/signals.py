@@ -56,8 +56,7 @@ class StopSignals:
         BaseProcess.start = _start  # type: ignore[method-assign, assignment]
         # As the process exits, multiprocessing sends TERM to the workers that are left, and waits for them.
         multiprocessing.util.Finalize(None, self.let_children_end, exitpriority=100)
-        keeper = int(os.environ.get(protocol.KEEPER, 0))
-        if keeper and is_ancestor(keeper):
+        if keeper := _own_keeper():
             faulthandler.register(DUMP_STACKS, file=sys.__stderr__ or 2)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {DUMP_STACKS})
             os.kill(keeper, LISTENING)
@@ -73,6 +72,11 @@ class StopSignals:
                     self.noted.add(number)
                     del self._job_handlers[number]
         return {signal.Signals(number).name for number in self.noted}
+
+    def announce_stop(self) -> None:
+        """The signal may have come to another rank. The keeper then ends the shell script around this one."""
+        if keeper := _own_keeper():
+            os.kill(keeper, protocol.STOPPING)
 
     def let_children_end(self) -> None:
         """From now on, any TERM ends a child."""
@@ -177,6 +181,11 @@ def _start(process: Any, start: Any = BaseProcess.start) -> None:
     process._launcher = _NewInterpreter(getattr(process._target, "__name__", "") == "_worker_loop")
     with holding_back_stop_signals(_PLAIN_HANDLERS):
         start(process)
+
+
+def _own_keeper() -> int | None:
+    keeper = int(os.environ.get(protocol.KEEPER, 0))
+    return keeper if keeper and is_ancestor(keeper) else None
 
 
 def keepers_signals(since: float = 0.0) -> set[str]:

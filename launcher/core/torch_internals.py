@@ -102,7 +102,7 @@ def has_usual_state(optimizer: torch.optim.Optimizer) -> bool:
 
 def scaler_state(scaler: torch.amp.GradScaler) -> dict[str, Any]:
     """Its state dict, with tensors for the two numbers that are on the device: reading those makes the host wait."""
-    if scaler._scale is None or scaler._scale.is_cpu:
+    if not scaler.is_enabled() or scaler._scale is None or scaler._scale.is_cpu:
         return scaler.state_dict()
     names = ("growth_factor", "backoff_factor", "growth_interval")
     settings = {name: getattr(scaler, f"_{name}") for name in names}

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.core.failures import RanksApart
-from launcher.core.nested import as_plain, from_bytes, from_plain, to_bytes
+from launcher.core.nested import as_plain, from_bytes, to_bytes
 from launcher.core.placement import Placement
 from launcher.errors import UserError
 from launcher.runs import protocol
@@ -43,7 +43,7 @@ Value = TypeVar("Value")
 
 
 class World:
-    """All ranks make the same calls in the same order. What they pass is what a checkpoint could hold."""
+    """All ranks make the same calls in the same order. What they pass arrives in the plain form of a checkpoint."""
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None, secret: bytes = b"") -> None:
         self.rank, self.size, self.store, self._secret = rank, size, store, secret
@@ -58,12 +58,12 @@ class World:
         """Rank 0 listens on a port that the system says is free, and leaves its address in the run directory."""
         if placement.size == 1:
             return cls()
-        path = address_file(run, placement)
         if placement.rank > 0:
-            host, port, secret = wait_for_address(path, placement)
+            host, port, secret = wait_for_address(run, placement)
             return cls(
                 placement.rank, placement.size, dist.TCPStore(host, port, placement.size, False, JOIN_TIME), secret
             )
+        path = address_file(run, placement)
         host, secret = _first_host(placement), os.urandom(32)
         server = listen(host)
         port = server.getsockname()[1]
@@ -125,7 +125,7 @@ class World:
                 raise RuntimeError("Something other than a rank of this run has written to the ranks' store.")
             if not data:
                 raise RanksApart(f"Rank {rank} has failed.")
-            values.append(self._announced if rank == self.rank else from_plain(from_bytes(data)))
+            values.append(self._announced if rank == self.rank else from_bytes(data))
         return values
 
     def abandon(self) -> None:
@@ -184,9 +184,10 @@ def address_file(run: Run, placement: Placement) -> Path:
     return run.events / f"address-{'-'.join(filter(None, start))}.json"
 
 
-def wait_for_address(path: Path, placement: Placement) -> tuple[str, int, bytes]:
+def wait_for_address(run: Run, placement: Placement) -> tuple[str, int, bytes]:
     deadline = time.monotonic() + JOIN_TIME.total_seconds()
     while time.monotonic() < deadline:
+        path = address_file(run, placement)  # rank 0 may still be making the run
         with suppress(FileNotFoundError, ConnectionRefusedError):  # the second: a start that was killed has left it
             os.close(os.open(path.parent, os.O_RDONLY))  # or NFS would go on saying that the file is absent
             host, port, secret = msgspec.json.decode(path.read_bytes(), type=tuple[str, int, bytes])

@@ -73,7 +73,8 @@ def test_ranks_agree_on_the_dynamic_batch(tmp_path, run):
 
 def test_unused_parameters_are_named_and_then_allowed(tmp_path, run, caplog):
     settings = {"job": f"{EXTRAS}:Branches", "optimizers.default.name": "adamw", "callbacks": STOP_AT_5}
-    launcher.submit(LINE, settings, local=True, procs=2, run_dir=run)
+    with pytest.raises(RuntimeError, match="has failed"):
+        launcher.submit(LINE, settings, local=True, procs=2, run_dir=run)
     [attempt] = launcher.status(run)["attempts"]
     assert "did not depend on odd in this step" in attempt["failure"]["message"] and attempt["end_step"] == 0
     launcher.resume(run, {"train.unused_parameters": True})

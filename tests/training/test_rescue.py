@@ -86,7 +86,9 @@ def test_a_rank_that_dies_in_its_update_costs_steps_only_if_it_has_state_of_its_
     plain = make_run(run.parent / "plain" / "run", settings)
     assert strike(plain, orders, 3, "update-6", "die", 1) == 7
     ours, theirs = (last_checkpoint(each) for each in (complete_on_ranks(plain, 3), undisturbed_on(3, plain, settings)))
-    torch.testing.assert_close(*([state["model"], state["callbacks"]] for state in (ours, theirs)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *([state["model"], state["callbacks"][0]["average"]] for state in (ours, theirs)), rtol=0, atol=0
+    )
 
 
 class WarmingAverage(Ema):

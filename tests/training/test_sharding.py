@@ -87,7 +87,7 @@ def assert_alike(run, reference, **tolerance):
 def test_it_trains_as_one_rank_does_and_resumes_to_the_bit(run, sharded, on_one_rank):
     assert_alike(sharded, on_one_rank)
     assert_alike(train(run, Tied, FSDP, ranks=3, stops=[2]), sharded, rtol=0, atol=0)
-    assert last_checkpoint(sharded)["format"] == 2 and len(list(Run(sharded).checkpoint_parts.iterdir())) == 3
+    assert "shards" in last_checkpoint(sharded) and len(list(Run(sharded).checkpoint_parts.iterdir())) == 3
     job = launcher.load_job(sharded)
     torch.testing.assert_close(job.state_dict(), launcher.load_job(on_one_rank).state_dict())
     assert job.head.weight is job.embedding.weight and not notes(run)
@@ -194,5 +194,5 @@ def test_a_frozen_base_is_written_once_and_a_resume_notices_another(tmp_path, ru
     assert torch.equal(launcher.load_job(run).base.weight, last_checkpoint(straight)["model"]["base.weight"])
     monkeypatch.setenv("BASE_SHIFT", "1")
     trainer()
-    assert "frozen base that the job builds has changed" in notes(run) and last_checkpoint(run)["format"] == 1
+    assert "frozen base that the job builds has changed" in notes(run) and "base" not in last_checkpoint(run)
     torch.testing.assert_close(last_checkpoint(run)["model"], last_checkpoint(straight)["model"], rtol=0, atol=0)

@@ -48,6 +48,7 @@ def regrow(
 
     progress, then = job.progress, Progress(*checkpoint["progress"])
     callbacks, results = hooks.users_callbacks, checkpoint["loop"]["results"]
+    errors: list[Exception] = []
     for step, place in growth_in(checkpoint):
         epoch, steps_into_epoch = divmod(step, then.steps_per_epoch or then.step + 1)
         job.progress = then._replace(step=step, epoch=epoch)
@@ -58,9 +59,14 @@ def regrow(
             "after_step": [job.after_step, *(partial(end_step, [each], is_between) for each in callbacks)],
             "validation": [partial(each.on_validation_end, results) for each in callbacks],
         }
-        _run_until_grown(job, makers[place])
+        errors += _run_until_grown(job, makers[place])
         if not any(map(is_sharded, job.parameters())):
             job.to(device)
+    if errors and job.state_dict().keys() != checkpoint["model"].keys():
+        raise UserError(
+            "The job made parameters while it trained. To resume, that code runs again, with no gradients and no "
+            f"earlier step, and it has raised {errors[0]!r}. Let it make them before that."
+        ) from errors[0]
     if growth_in(checkpoint):
         _resize(job, checkpoint["model"])
         hooks.logged.clear()
@@ -69,23 +75,18 @@ def regrow(
     job.progress = progress
 
 
-def _run_until_grown(job: Job, makers: list[Callable[[], None]]) -> None:
+def _run_until_grown(job: Job, makers: list[Callable[[], None]]) -> list[Exception]:
+    """Returns what they have raised. Out of their time, they may lack gradients or an earlier hook's work."""
     before, errors = job.state_dict(keep_vars=True), []
     for make in makers:
         try:
             make()
-        except Exception as error:  # out of its time, it may lack gradients or an earlier hook's work
+        except Exception as error:
+            log.warning("Run again to make the job's parameters, step %d has raised %r.", job.progress.step, error)
             errors.append(error)
         if _has_new_tensors(job, before):
             break
-    else:
-        if errors:
-            raise UserError(
-                f"The job made parameters at step {job.progress.step}. To resume, that code runs again, with no "
-                f"gradients and no earlier step. It has raised {errors[0]!r}. Let it make them before that."
-            ) from errors[0]
-    for each in errors:
-        log.warning("While the job made its parameters again, it raised %s: %s", type(each).__name__, each)
+    return errors
 
 
 def _resize(job: Job, saved: Mapping[str, Any]) -> None:
