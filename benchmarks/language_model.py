@@ -77,7 +77,7 @@ def with_hugging_face(folder):
 
 
 def main():
-    import_module("launcher.job.loop.loop")  # once, before the forks
+    import_module("launcher.job.loop")  # once, before the forks
     peer = "Hugging Face Trainer"
     turns = take_turns({"bare": bare, "launcher": with_launcher, peer: with_hugging_face}, 1, 1, ROUNDS)
     speeds = {name: [BATCH * Timed.Params().context / turn.cpu for turn in own] for name, own in turns.items()}

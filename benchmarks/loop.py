@@ -162,7 +162,7 @@ LOOPS = {
 
 
 def main(rank_counts):
-    for name in (*PEERS, "launcher.job.loop.loop", "torch.utils.tensorboard"):
+    for name in (*PEERS, "launcher.job.loop", "torch.utils.tensorboard"):
         import_module(name)
     for count in rank_counts:
         turns = take_turns(LOOPS, count, TURN_STEPS, ROUNDS[count])

@@ -9,10 +9,9 @@ if TYPE_CHECKING:
     from launcher.actions.shards import map_shards
     from launcher.errors import UserError
     from launcher.job.callbacks import Callback
-    from launcher.job.dynamic_batch import DynamicBatchSize
-    from launcher.job.job import Job, Output, Progress, Step
+    from launcher.job.job import DynamicBatchSize, Job, Output, Progress, Step
     from launcher.job.trainer import Trainer
-    from launcher.job.weights.loading import load_job
+    from launcher.job.weights.export import load_job
     from launcher.runs.logger import Logger
     from launcher.session import Session
 
@@ -39,7 +38,7 @@ __all__ = [
 # Imported on first use, so that `status` and the supervisor never pay for torch.
 _HOMES = {
     "Callback": "job.callbacks",
-    "DynamicBatchSize": "job.dynamic_batch",
+    "DynamicBatchSize": "job.job",
     "Job": "job.job",
     "Logger": "runs.logger",
     "Output": "job.job",
@@ -50,7 +49,7 @@ _HOMES = {
     "UserError": "errors",
     "cancel": "actions.control",
     "create": "actions.scripting",
-    "load_job": "job.weights.loading",
+    "load_job": "job.weights.export",
     "map_shards": "actions.shards",
     "resume": "actions.scripting",
     "status": "actions.control",

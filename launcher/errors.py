@@ -1,4 +1,6 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+_NAMES_SHOWN = 5
 
 
 class UserError(Exception):
@@ -16,3 +18,8 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(str(word), options, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(options[:30])}." if options else "There is none to choose from."
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -119,8 +119,7 @@ def _copies_in_evaluations(run: Run, keep: list[Path]) -> list[Path]:
 
 
 def _unused_parts(run: Run, remove: list[Path]) -> list[Path]:
-    from launcher.core.checkpoints import parts_of
-    from launcher.core.parts import other_parts
+    from launcher.core.checkpoints import other_parts, parts_of
 
     if not run.checkpoint_parts.is_dir():
         return []

@@ -13,10 +13,9 @@ import torch
 from launcher.config.schema import Checkpoint
 from launcher.config.section import Key
 from launcher.core.attempt import RankAttempt
-from launcher.core.checkpoints import final_weights, parts_of
+from launcher.core.checkpoints import final_weights, other_parts, parts_of
 from launcher.core.cuda import Fence, StateCopier, gpus_of
 from launcher.core.nested import as_plain, map_tensors, tensors_in
-from launcher.core.parts import other_parts
 from launcher.core.progress import ProgressReporter
 from launcher.core.registry import Registry, Scope, assembled
 from launcher.core.upgrade import FORMAT

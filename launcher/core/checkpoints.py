@@ -1,25 +1,54 @@
-"""Finds a run's newest whole checkpoint, and loads it."""
+"""Finds a run's newest whole checkpoint, verifies it and its parts, and loads it."""
 
 import errno
 import logging
 import pickle
+import weakref
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import torch
 
-from launcher.core.nested import from_plain
-from launcher.core.parts import Empty, Parts, damage_in_parts
+from launcher.core.nested import from_plain, tensors_in
 from launcher.core.upgrade import FORMAT, upgraded
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.history import read_history
 
+Parts = dict[str, int]  # each file's checksum, by its path below the checkpoints' folder
+
+Empty = Callable[[dict[str, Any]], Any]  # makes a tensor for a sharded one's mark, which has its `shape` and `dtype`
+_BLOCK_BYTES = 2**22
+
 _FOLDER_ATTRIBUTE = 0x10
 
 log = logging.getLogger(__name__)
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            value = google_crc32c.extend(value, block)
+    return value
+
+
+def damage_in_parts(folder: Path, parts: Mapping[str, int]) -> str | None:
+    for name, expected in parts.items():
+        if not (folder / name).is_file():
+            return f"its part {name} is missing"
+        if checksum(folder / name) != expected:
+            return f"the checksum of its part {name} does not match"
+    return None
+
+
+def other_parts(folder: Path, needed: Iterable[str]) -> list[Path]:
+    """The entries of `folder` that none of the `needed` parts lies in."""
+    kept = {Path(name).parts[1] for name in needed}
+    return sorted(entry for entry in folder.iterdir() if entry.name not in kept)
 
 
 def damage_in(path: Path) -> str | None:
@@ -125,3 +154,29 @@ def step_to_resume(run: Run) -> tuple[int | None, list[str]]:
 def final_weights(run: Run) -> Path:
     """What a script had as it exited, if it had left its loop inside a step. No resume goes on from that."""
     return run.checkpoints / "step-final.pt"
+
+
+class MappedCheckpoints:
+    """Remembers the tensors that it has mapped, since restoring keeps some, such as an optimizer's on the CPU."""
+
+    def __init__(self) -> None:
+        self._tensors: list[weakref.ref[torch.Tensor]] = []
+
+    def load(self, path: Path) -> dict[str, Any]:
+        state = load_plain(path, mapped=True)
+        tensors = tensors_in(state).values()
+        self._tensors += [weakref.ref(tensor) for tensor in tensors if tensor.layout == torch.strided]
+        return state
+
+    def release(self) -> None:
+        """Gives the tensors that were kept memory of their own. Or the file would take up the disk once pruned."""
+        while self._tensors:
+            if (tensor := self._tensors.pop()()) is not None and tensor.is_cpu:
+                _move_to_own_memory(tensor)
+
+
+def _move_to_own_memory(tensor: torch.Tensor) -> None:
+    mapped, place = weakref.ref(tensor.untyped_storage()), (tensor.storage_offset(), tensor.shape, tensor.stride())
+    tensor.data = tensor.detach().clone()
+    if (shared := mapped()) is not None:  # it has a view, which must go on seeing the same numbers
+        tensor.data = tensor.new_empty(0).set_(shared, *place)

@@ -3,19 +3,62 @@
 import logging
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from launcher.core.attempt import RankAttempt
-from launcher.core.stopwatch import Stopwatch
 from launcher.errors import UserError
 from launcher.runs.events import write_progress
 from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.protocol import ProgressRecord
 
+Batch = TypeVar("Batch")
+
+PHASES = ("start-up", "data", "compute", "validation", "saving")
+
 REPORT_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
+
+
+class Stopwatch:
+    def __init__(self, start_up_seconds: float = 0.0) -> None:
+        self.seconds = dict.fromkeys(PHASES, 0.0) | {"start-up": start_up_seconds}
+        self._phase, self._since = "start-up", time.perf_counter()
+
+    def switch(self, phase: str) -> None:
+        now = time.perf_counter()
+        self.seconds[self._phase] += now - self._since
+        self._phase, self._since = phase, now
+
+    def read(self) -> dict[str, float]:
+        """The seconds in each phase, up to now."""
+        self.switch(self._phase)
+        return dict(self.seconds)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        earlier = self._phase
+        self.switch(name)
+        try:
+            yield
+        finally:
+            self.switch(earlier)
+
+    def timing(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The batches, with the wait for each counted as data time."""
+        self.switch("data")
+        for batch in batches:
+            self.switch("compute")
+            yield batch
+            self.switch("data")
+        self.switch("compute")
+
+    def summary(self) -> str:
+        seconds = self.read()
+        total = sum(seconds.values()) or 1.0
+        return ", ".join(f"{phase} {spent:.1f} s ({spent / total:.0%})" for phase, spent in seconds.items())
 
 
 class ProgressReporter:

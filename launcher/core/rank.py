@@ -13,14 +13,13 @@ from launcher.config.section import Key
 from launcher.core import checkpoints
 from launcher.core.attempt import RankAttempt
 from launcher.core.checkpointer import Checkpointer
+from launcher.core.checkpoints import MappedCheckpoints
 from launcher.core.lines import METRICS, Lines, joined_states, lines_of
-from launcher.core.mapping import MappedCheckpoints
 from launcher.core.metrics import MetricsWriter, finite_or_none
 from launcher.core.nested import from_plain
-from launcher.core.progress import ProgressReporter
+from launcher.core.progress import ProgressReporter, Stopwatch
 from launcher.core.registry import Registry, Scope, State, with_differences
 from launcher.core.rescue import Rescue
-from launcher.core.stopwatch import Stopwatch
 from launcher.core.vote import Schedule, Vote, Voting
 from launcher.core.world import World
 from launcher.errors import UserError

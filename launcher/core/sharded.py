@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 
 from launcher.config.section import Key, dotted
+from launcher.core.checkpoints import Empty, Parts, checksum
 from launcher.core.nested import INSIDE, map_tensors, walk
-from launcher.core.parts import Empty, Parts, checksum
 from launcher.core.registry import States
 from launcher.core.torch_internals import is_sharded
 from launcher.core.world import World

@@ -29,10 +29,9 @@ from launcher.job.data.returned_loaders import refuse_loaders
 from launcher.job.importing import SHIPPED_JOBS, import_class
 from launcher.job.job import Job
 from launcher.job.settings import SettingError
-from launcher.job.step.group import Group
+from launcher.job.step.group import Group, steer
 from launcher.job.step.optimizers import check_group_names
 from launcher.job.step.own import check_own_step, has_own_step
-from launcher.job.step.steering import steer
 from launcher.job.weights.files import read_weights, without_values
 from launcher.job.weights.init_from import weights_for
 from launcher.runs.directory import Run

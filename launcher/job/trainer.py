@@ -74,8 +74,8 @@ def _work(attempt: RankAttempt, world: World) -> bool:
     from launcher.core.progress import BeatOnLog
     from launcher.core.rank import Rank
     from launcher.core.upgrade import JOB
-    from launcher.job.loop.evaluation import Evaluation
-    from launcher.job.loop.loop import Loop
+    from launcher.job.evaluation import Evaluation
+    from launcher.job.loop import Loop
 
     rank = Rank(attempt, world, JOB, Lines("train/", finite_only=True))
     with ExitStack() as cleanup, _reporting(attempt, rank.fail):
@@ -107,7 +107,7 @@ def _import_torch() -> None:
     """A third of the import's time would go to collecting garbage among objects that all stay."""
     if "torch" not in sys.modules and gc.isenabled():
         gc.disable()
-        for name in ("launcher.job.loop.loop", "torch._dynamo"):  # every optimizer imports the second
+        for name in ("launcher.job.loop", "torch._dynamo"):  # every optimizer imports the second
             importlib.import_module(name)
         gc.freeze()
         gc.enable()

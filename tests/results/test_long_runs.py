@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import launcher
 from launcher.config.schema import Train
-from launcher.core.mapping import MappedCheckpoints
+from launcher.core.checkpoints import MappedCheckpoints
 from launcher.job.data import sampler
 from launcher.job.data.shuffle import ComputedShuffle
 from launcher.job.seeding import Use, mix

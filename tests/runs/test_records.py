@@ -7,8 +7,7 @@ import pytest
 import launcher
 from launcher import UserError
 from launcher.cli.live import print_outcome
-from launcher.core.progress import ProgressReporter
-from launcher.core.stopwatch import Stopwatch
+from launcher.core.progress import ProgressReporter, Stopwatch
 from launcher.runs.directory import Run, runs_under
 from launcher.runs.events import failed_event, first_failure, rank_events, read_progress, record_event
 from launcher.runs.files import WRITE_BACK_BYTES, publishing, read_records, write_json

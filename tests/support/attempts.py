@@ -27,7 +27,7 @@ STOPPED = "stopped"
 
 # The ranks are forked from one process that has imported torch.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "launcher.job.loop.loop", "torchmetrics"])
+_FORKS.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "launcher.job.loop", "torchmetrics"])
 
 
 def new_run(path, **sections):

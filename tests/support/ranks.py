@@ -14,11 +14,11 @@ import launcher
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "launcher.job.loop.loop",
+        "launcher.job.loop",
         "torch._dynamo",
         "torchmetrics",
         "launcher.core.sharded",
-        "launcher.job.sharding.mesh",
+        "launcher.job.model.mesh",
     ]
 )
 

@@ -30,7 +30,7 @@ def train(run, job, settings=(), ranks=1, stops=()):
 
 
 def run_ahead_as_on_a_gpu(monkeypatch):
-    for module in ("gradients", "update"):
+    for module in ("summed", "update"):
         monkeypatch.setattr(f"launcher.job.step.{module}.runs_ahead", lambda device: True)
     monkeypatch.setattr(torch.cuda, "Event", Mock)
 

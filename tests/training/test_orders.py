@@ -7,7 +7,7 @@ import pytest
 
 from launcher import UserError
 from launcher.config.schema import Train
-from launcher.job.data.orders import order_of
+from launcher.job.data.sampler import order_of
 from tests.support.extras import Line
 from tests.support.runs import assert_same_bits
 from tests.support.training import column, train, weights

@@ -21,8 +21,8 @@ from launcher.core import checkpoints
 from launcher.core.placement import Placement
 from launcher.core.registry import Scope, State
 from launcher.core.world import listen
+from launcher.job.data.loading import moved
 from launcher.job.data.sampler import StepSampler
-from launcher.job.data.transfer import moved
 from launcher.job.seeding import mix
 from launcher.job.validation.evaluator import flatten
 from launcher.job.weights.export import export_weights

@@ -9,8 +9,7 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from launcher import Job
-from launcher.job.data.batches import Batches
-from launcher.job.data.sample_seeding import WATCHED_SAMPLES
+from launcher.job.data.batches import WATCHED_SAMPLES, Batches
 from launcher.job.data.sampler import Request
 from launcher.job.seeding import Use, mix, mix_each
 

@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 import launcher
 from launcher import Job, Output, UserError
 from launcher.core import checkpoints
-from launcher.core.parts import checksum
+from launcher.core.checkpoints import checksum
 from launcher.job.weights.export import export_weights
 from launcher.job.weights.files import read_weights, without_values
 from launcher.runs.directory import Run

@@ -1,21 +1,26 @@
 """Turns a request into a batch that does not depend on which process loads it."""
 
+import random
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from functools import cache
+from types import ModuleType
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, TensorDataset
 
-from launcher.job.data.sample_seeding import SampleSeeder
 from launcher.job.data.sampler import Request
 from launcher.job.job import Job, overrides
-from launcher.job.objects.attributes import holders_in
-from launcher.job.objects.generators import Generator, borrowed, generators_in, reseed
-from launcher.job.seeding import Use, mix, mix_each, seed_all
+from launcher.job.objects.attributes import Generator, borrowed, generators_in, holders_in, reseed
+from launcher.job.seeding import Use, mix, mix_each, seed_all, seed_numpy
 
 _NOT_INDEXABLE = (torch.uint16, torch.uint32, torch.uint64)  # by a tensor, in older versions of torch
+
+WATCHED_SAMPLES = 100
+_IDLE_SEED = 0x6A09E667  # any that a dataset is unlikely to choose
 
 
 class Batches:
@@ -89,3 +94,81 @@ class _OwnGenerators:
     def _find(self) -> list[Generator]:
         found = generators_in(holders_in(self._owner, self._skip)).values()
         return [each for each in found if str(getattr(each, "device", "cpu")) == "cpu"]  # a worker cannot use CUDA
+
+
+class _GlobalGenerator(NamedTuple):
+    module: ModuleType
+    seed: Callable[[int], None]
+    state_getter: str
+
+    def first_draw(self, seed: int) -> float:
+        self.seed(seed)
+        return self.module.random()
+
+
+_GLOBAL_GENERATORS = (
+    _GlobalGenerator(np.random, seed_numpy, "get_state"),
+    _GlobalGenerator(random, random.seed, "getstate"),
+)
+
+
+class SampleSeeder:
+    """The first samples get every seed, and show which generators are used. From then on, the others lie idle.
+
+    A batch that draws from an idle one after all is loaded again. torch's is always seeded, as a dataset may only read
+    `torch.initial_seed()`.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._samples_to_watch = WATCHED_SAMPLES
+        self._idle = list(_GLOBAL_GENERATORS)
+        self._seeders: list[Callable[[int], Any]] = [torch.default_generator.manual_seed]
+
+    def fetch(self, indices: list[int], seeds: list[int], own: list[Generator]) -> list[Any]:
+        """`own` are the generators that the dataset has made for itself."""
+        seeders = [*self._seeders, lambda seed: reseed(own, seed)] if own else self._seeders
+        if self._samples_to_watch > 0 and self._idle:
+            self._samples_to_watch -= len(indices)
+            return self._fetch_watching(indices, seeds, seeders)
+        for generator in self._idle:
+            generator.seed(_IDLE_SEED)
+        samples = self._fetch(indices, seeds, seeders)
+        if used := [each for each in self._idle if each.module.random() != _idle_draw(each)]:
+            self._wake(used)
+            return self.fetch(indices, seeds, own)
+        return samples
+
+    def _fetch(self, indices: list[int], seeds: list[int], seeders: list[Callable[[int], Any]]) -> list[Any]:
+        samples, dataset = [], self._dataset
+        for index, seed in zip(indices, seeds, strict=True):
+            for seeder in seeders:
+                seeder(seed)
+            samples.append(dataset[index])
+        return samples
+
+    def _fetch_watching(self, indices: list[int], seeds: list[int], seeders: list[Callable[[int], Any]]) -> list[Any]:
+        """A dataset that reads a generator's state uses it too, though it may leave it as it was."""
+        samples, used = [], set()
+        seeders = [*seeders, *(each.seed for each in self._idle)]
+        with ExitStack() as stack:
+            getters = {each: stack.enter_context(_spying_on(each.module, each.state_getter)) for each in self._idle}
+            for index, seed in zip(indices, seeds, strict=True):
+                samples += self._fetch([index], [seed], seeders)
+                used |= {each for each in self._idle if each.module.random() != each.first_draw(seed)}
+        self._wake([each for each, getter in getters.items() if each in used or getter.called])
+        return samples
+
+    def _wake(self, generators: list[_GlobalGenerator]) -> None:
+        for generator in generators:
+            self._idle.remove(generator)
+            self._seeders.append(generator.seed)
+
+
+@cache
+def _idle_draw(generator: _GlobalGenerator) -> float:
+    return generator.first_draw(_IDLE_SEED)
+
+
+def _spying_on(module: ModuleType, name: str) -> Any:
+    return patch.object(module, name, wraps=getattr(module, name))

@@ -9,7 +9,7 @@ from torch import nn
 from launcher.core.digest import digest
 from launcher.job.job import Job
 from launcher.job.objects.attributes import Watch, holders_in, is_same
-from launcher.job.objects.snapshot import is_small_array
+from launcher.job.objects.changes import is_small_array
 
 
 class CollateInputs:

@@ -11,8 +11,7 @@ from launcher.errors import UserError
 from launcher.job.data.loading import load_one
 from launcher.job.data.sampler import size_of
 from launcher.job.job import Job
-from launcher.job.objects.attributes import holders_in
-from launcher.job.objects.generators import generators_in
+from launcher.job.objects.attributes import generators_in, holders_in
 from launcher.job.seeding import seed_all
 
 Description = dict[str, Any]

@@ -14,8 +14,7 @@ from launcher.job.data.collating import CollateInputs
 from launcher.job.data.feed import MicroBatch
 from launcher.job.data.fingerprint import Description, describe_data
 from launcher.job.data.loading import loading
-from launcher.job.data.orders import order_of
-from launcher.job.data.sampler import Request, StepSampler, size_of
+from launcher.job.data.sampler import Request, StepSampler, order_of, size_of
 from launcher.job.data.settings import DatasetSettings
 from launcher.job.job import Job, Progress
 

@@ -10,8 +10,7 @@ from torch.utils.data import Dataset
 
 from launcher.core.random_state import Generator, set_state, states_of
 from launcher.job.job import Job
-from launcher.job.objects.attributes import PLAIN, Watch, holders_in, path_of
-from launcher.job.objects.generators import generators_in
+from launcher.job.objects.attributes import PLAIN, Watch, generators_in, holders_in, path_of
 
 _MAX_VALUES = 2**22  # of an array or list that each checkpoint is to hold
 

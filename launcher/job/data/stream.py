@@ -12,10 +12,10 @@ from launcher.errors import UserError
 from launcher.job.data.batches import Batches
 from launcher.job.data.feed import MicroBatch
 from launcher.job.data.fingerprint import Description, describe_paths
+from launcher.job.data.loading import moved
 from launcher.job.data.sampler import Piece, pieces, pieces_of_step, share
 from launcher.job.data.stream_probing import probe
 from launcher.job.data.stream_reading import Chunk, Mark, Pass, Position
-from launcher.job.data.transfer import moved
 from launcher.job.job import Job, Progress
 from launcher.job.seeding import mix
 from launcher.job.world import object_from

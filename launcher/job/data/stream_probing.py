@@ -12,8 +12,7 @@ from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.data.stream_reading import Chunk, Pass, Position, Reading
 from launcher.job.job import Job
-from launcher.job.objects.attributes import holders_in
-from launcher.job.objects.generators import generators_in, state_of
+from launcher.job.objects.attributes import generators_in, holders_in, state_of
 
 _ITEMS = 8  # in each chunk that is compared
 

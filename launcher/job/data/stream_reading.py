@@ -12,8 +12,7 @@ import torch
 from launcher.core.digest import digest
 from launcher.job.data.loading import loading
 from launcher.job.job import Job
-from launcher.job.objects.attributes import holders_in
-from launcher.job.objects.generators import generators_in, reseed
+from launcher.job.objects.attributes import generators_in, holders_in, reseed
 from launcher.job.seeding import Use, mix, seed_all
 
 

@@ -18,19 +18,22 @@ from launcher.core.random_state import Generator, set_state, states_of
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, state_of
 from launcher.core.torch_internals import saved_buffers
+from launcher.errors import listed
 from launcher.job.callbacks import Ema
 from launcher.job.data.settings import DatasetSettings
-from launcher.job.model.blocks import checkpoint_activations, fill
-from launcher.job.model.building import build_job, fill_whole, load_weights
-from launcher.job.model.compiling import let_progress_vary
-from launcher.job.model.growth import regrow
+from launcher.job.model.building import (
+    build_job,
+    checkpoint_activations,
+    fill,
+    fill_whole,
+    let_progress_vary,
+    load_weights,
+)
 from launcher.job.model.hooks import Hooks
 from launcher.job.model.modes import Modes
-from launcher.job.model.parameters import JobParameters
-from launcher.job.model.unsaved import LooseNumbers
-from launcher.job.names import listed
-from launcher.job.objects.attributes import holders_in
-from launcher.job.objects.generators import generators_in
+from launcher.job.model.parameters import JobParameters, regrow
+from launcher.job.objects.attributes import generators_in, holders_in
+from launcher.job.objects.changes import LooseNumbers
 from launcher.job.seeding import Use, mix, seed_all
 from launcher.job.step.precision import set_up_arithmetic
 from launcher.job.weights.frozen import frozen_base, outline_of
@@ -38,7 +41,7 @@ from launcher.job.weights.init_from import initialise
 from launcher.slurm.environment import node_name
 
 if TYPE_CHECKING:
-    from launcher.job.sharding.mesh import Mesh
+    from launcher.job.model.mesh import Mesh
 
 STEPS_PER_SEARCH = 500  # of the job and its datasets, for generators that they have made since
 
@@ -65,7 +68,7 @@ class Model:
         if config.train.compile:
             let_progress_vary()
         if is_sharding(rank):
-            from launcher.job.sharding import mesh  # slow to import
+            from launcher.job.model import mesh  # slow to import
 
             self.mesh = mesh.Mesh(config, world)
             self.mesh.shard(job, partial(fill, job))

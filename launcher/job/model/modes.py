@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from launcher.job.names import listed
+from launcher.errors import listed
 
 
 class Modes:

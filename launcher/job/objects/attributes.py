@@ -1,18 +1,24 @@
-"""Finds the objects that a job or a dataset holds, and notices when their attributes change."""
+"""Finds the objects and random generators that a job or a dataset holds, and notices when their attributes change."""
 
 import functools
 import operator
+import random
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
+
+from launcher.core.random_state import Generator, set_state, state_of
+from launcher.job.seeding import mix
 
 PLAIN = (bool, int, float, str, type(None))
 GONE = object()
@@ -108,3 +114,33 @@ class Watch:
 
 def is_same(one: Any, other: Any) -> bool:
     return one is other or (isinstance(one, PLAIN) and type(one) is type(other) and one == other)
+
+
+def generators_in(holders: Mapping[str, Any]) -> dict[str, Generator]:
+    global_ones = (torch.default_generator, np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
+    return {
+        path_of(path, name): value
+        for path, holder in holders.items()
+        for name, value in members(holder)
+        if isinstance(value, Generator) and not isinstance(value, random.SystemRandom) and value not in global_ones
+    }
+
+
+def reseed(generators: Iterable[Generator], seed: int) -> None:
+    for index, generator in enumerate(generators):
+        own = mix(seed, index)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own)
+
+
+@contextmanager
+def borrowed(generators: Collection[Generator]) -> Iterator[None]:
+    """Leaves them as they were: the job's other code may draw from them too, and sees no worker's draws."""
+    states = [state_of(generator) for generator in generators]
+    yield
+    for generator, state in zip(generators, states, strict=True):
+        set_state(generator, state)

@@ -1,5 +1,6 @@
-"""What has changed in an object since some moment, in a form that another process can apply to its own."""
+"""What changes in a user's objects outside any state dict: to undo it, to apply it elsewhere, or to name it."""
 
+import copy
 from collections import deque
 from collections.abc import Hashable, Iterator
 from types import MethodType
@@ -8,20 +9,77 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils.data import Dataset
 
 from launcher.core.digest import digest
 from launcher.core.nested import as_plain, from_plain, map_tensors
-from launcher.core.torch_internals import version_of
+from launcher.core.torch_internals import saved_buffers, version_of
 from launcher.errors import UserError
-from launcher.job.objects.attributes import PLAIN, holders_in, members, path_of
-from launcher.job.objects.generators import generators_in, set_state, state_of
-from launcher.job.objects.snapshot import is_small_array
+from launcher.job.objects.attributes import (
+    PLAIN,
+    contents,
+    generators_in,
+    holders_in,
+    members,
+    path_of,
+    set_state,
+    state_of,
+)
+
+MAX_ARRAY_VALUES = 2**16  # a larger one that is no parameter or buffer is data or a constant
 
 _MAX_ITEMS = 4096  # of a container, beyond which only its length is watched
 _MAX_DEPTH = 4
 
 # The holder's path, the attribute, its plain value, which of its tensors were on the CPU, whether it changed in place.
 Change = tuple[str, str, Any, list[bool], bool]
+
+
+def is_small_array(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        is_dense = value.layout is torch.strided and not value.is_nested and not nn.parameter.is_lazy(value)
+        return is_dense and not isinstance(value, nn.Parameter) and value.numel() <= MAX_ARRAY_VALUES
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size <= MAX_ARRAY_VALUES
+
+
+class Snapshot:
+    """Restores in place, so that whoever else holds one of the objects sees the old state too."""
+
+    def __init__(self, job: nn.Module) -> None:
+        holders = holders_in(job, skip=Dataset)
+        self._generators = [(generator, state_of(generator)) for generator in generators_in(holders).values()]
+        mutable: list[Any] = [
+            holder if isinstance(holder, list | tuple) else contents(holder) for holder in holders.values()
+        ]
+        mutable += [value for holder in holders.values() for value in contents(holder).values()]
+        self._containers = [(each, copy.copy(each)) for each in mutable if isinstance(each, dict | list | set | deque)]
+        saved = saved_buffers(job)
+        unsaved = [buffer for name, buffer in job.named_buffers() if name not in saved]
+        self._arrays: list[tuple[Any, Any]] = [
+            (each, each.detach().clone() if isinstance(each, Tensor) else each.copy())
+            for each in (*filter(is_small_array, mutable), *unsaved)
+        ]
+
+    def restore(self) -> None:
+        for generator, state in self._generators:
+            set_state(generator, state)
+        for array, before in self._arrays:
+            if digest(array) != digest(before):  # an unchanged one may be read-only
+                with torch.no_grad():
+                    array[...] = before
+        for container, before in self._containers:
+            if _identities(container) == _identities(before):
+                continue
+            container.clear()
+            if isinstance(container, dict | set):
+                container.update(before)
+            else:
+                container.extend(before)
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, container.values() if isinstance(container, dict) else container))
 
 
 class Changes:
@@ -115,3 +173,46 @@ def _overwrite(old: Any, new: Any) -> None:
     elif isinstance(old, dict | set | list | deque):
         old.clear()
         old.update(new) if isinstance(old, dict | set) else old.extend(new)
+
+
+class LooseNumbers:
+    """They cannot be restored for the job: a flag such as `is_set_up` would then hide work that is still to do."""
+
+    def __init__(self, job: nn.Module) -> None:
+        self._job = job
+        self._at_start = self._digests()
+
+    def changed(self) -> dict[str, str]:
+        now = self._digests()
+        return {path: now[path] for path, first in self._at_start.items() if now.get(path, first) != first}
+
+    def lost(self, changed: dict[str, str]) -> list[str]:
+        """Those of a checkpoint's `changed` that loading it has not brought back."""
+        now = self._digests()
+        return [path for path, value in changed.items() if now.get(path, value) != value]
+
+    def _digests(self) -> dict[str, str]:
+        values = {
+            path_of(path, name): value
+            for path, holder in holders_in(self._job, skip=Dataset).items()
+            for name, value in members(holder)
+            if not _is_derived(holder, name) and not path.startswith("progress")
+        }
+        saved = saved_buffers(self._job)
+        values |= {name: buffer for name, buffer in self._job.named_buffers() if name not in saved}
+        return {
+            path: digest(value)
+            for path, value in values.items()
+            if isinstance(value, int | float | None) or is_small_array(value)
+        }
+
+
+def _is_derived(holder: Any, name: Any) -> bool:
+    """What torch and torchmetrics work out again by themselves."""
+    if not isinstance(holder, nn.Module):
+        return False
+    is_reparametrised = hasattr(holder, f"{name}_orig") or hasattr(holder, f"{name}_v")
+    is_lazy = isinstance(holder, LazyModuleMixin)
+    return (
+        name == "training" or is_reparametrised or is_lazy or (name.startswith("_") and hasattr(holder, "metric_state"))
+    )

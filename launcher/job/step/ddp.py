@@ -14,16 +14,15 @@ from launcher.config.schema import Train
 from launcher.core.digest import digest
 from launcher.core.torch_internals import constant_tables, has_reduced_all, keep_from_ddp
 from launcher.core.world import World
-from launcher.errors import UserError
+from launcher.errors import UserError, listed
 from launcher.job.data.feed import MicroBatch
 from launcher.job.job import Job
 from launcher.job.model.parameters import JobParameters
-from launcher.job.names import listed
 from launcher.job.seeding import Use, mix, seed_all
-from launcher.job.step.numbers import Numbers, as_tensor
 from launcher.job.step.outputs import Result, read_output
 from launcher.job.step.parallel import AS_USUAL
 from launcher.job.step.precision import autocast
+from launcher.job.step.update import Numbers, as_tensor
 
 UNUSED_PARAMETERS_FIX = "On several ranks, that needs train.unused_parameters=true, or requires_grad=False on them."
 

@@ -15,12 +15,10 @@ from launcher.config.schema import Config
 from launcher.config.validation import parse
 from launcher.core.rank import Rank
 from launcher.core.registry import State, state_of
-from launcher.errors import UserError, suggestion
+from launcher.errors import UserError, listed, suggestion
 from launcher.job.job import Job, Progress
-from launcher.job.names import listed
 from launcher.job.settings import SettingError
-from launcher.job.step.group import Group
-from launcher.job.step.steering import steer
+from launcher.job.step.group import Group, steer
 
 log = logging.getLogger(__name__)
 

@@ -17,13 +17,10 @@ from launcher.job.data.feed import MicroBatch
 from launcher.job.job import Job, Output, has_hook
 from launcher.job.model.model import Model
 from launcher.job.seeding import Use, mix, seed_all
-from launcher.job.step.checking import GradientCheck
-from launcher.job.step.numbers import vote_as_number, vote_in
 from launcher.job.step.optimizers import Optimizers
 from launcher.job.step.outputs import read_output, read_weight
-from launcher.job.step.precision import autocast
-from launcher.job.step.scalers import Scalers
-from launcher.job.step.update import StepReport
+from launcher.job.step.precision import Scalers, autocast
+from launcher.job.step.update import GradientCheck, StepReport, vote_as_number, vote_in
 from launcher.job.world import copy_from_first
 
 

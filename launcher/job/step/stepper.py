@@ -3,21 +3,27 @@
 import logging
 from collections.abc import Iterable
 
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from launcher.core.lines import Tally, as_number
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope
+from launcher.core.torch_internals import copy_all
 from launcher.core.vote import Vote
+from launcher.core.world import World
+from launcher.errors import UserError
 from launcher.job.data.feed import MicroBatch
 from launcher.job.data.sampler import pieces, share
-from launcher.job.job import Output
+from launcher.job.job import DynamicBatchSize, Job, Output
 from launcher.job.model.model import Model
 from launcher.job.model.parameters import Place
-from launcher.job.step.collectives import UnevenShardsGuard
-from launcher.job.step.counts import Counts
 from launcher.job.step.ddp import UNUSED_PARAMETERS_FIX, unused_names
 from launcher.job.step.optimizers import Optimizers
 from launcher.job.step.own import OwnStep, has_own_step
-from launcher.job.step.skipped import SkippedSteps
-from launcher.job.step.statistics import RunningStatistics
+from launcher.job.step.parallel import UnevenShardsGuard
+from launcher.job.step.precision import Scalers
 from launcher.job.step.summed import SummedStep
 from launcher.job.step.update import StepReport
 
@@ -107,3 +113,75 @@ def _guard_for(rank: Rank) -> UnevenShardsGuard | None:
     return UnevenShardsGuard(
         world, len(pieces(first, train.micro_batch_size)) != len(pieces(last, train.micro_batch_size))
     )
+
+
+class Counts:
+    def __init__(self, job: Job, world: World) -> None:
+        self._world = world
+        self.tally = Tally()
+        self.controllers = [module for module in job.modules() if isinstance(module, DynamicBatchSize)]
+
+    def add_step(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            self.tally.add(output.counts, 1)
+        for controller in self.controllers:
+            controller.update(self._totals(controller.count, outputs))
+
+    def _totals(self, name: str, outputs: list[Output]) -> dict[str, float]:
+        """Without `name` if no rank has reported it, and then with the names that this one has."""
+        own = [as_number(name, output.counts[name]) for output in outputs if name in output.counts]
+        total, reports = sum(own), len(own)
+        if self._world.size > 1:
+            shared = torch.tensor([total, reports], dtype=torch.float64, device=self._world.device)
+            dist.all_reduce(shared)
+            total, reports = shared.tolist()
+        return {name: total} if reports else {other: 0.0 for output in outputs for other in output.counts}
+
+
+class SkippedSteps:
+    def __init__(self, rank: Rank, scalers: Scalers, limit: int) -> None:
+        self._rank, self._scalers, self._limit = rank, scalers, limit
+        self._in_a_row = 0
+
+    def note(self, report: StepReport) -> None:
+        if not report.is_finite and self._rank.world.is_first:
+            values = self._rank.lines.values
+            values["train/skipped_steps"] = values.get("train/skipped_steps", 0) + 1
+        if report.is_finite or (report.loss_is_finite and self._scalers.can_shrink()):
+            self._in_a_row = 0
+            return
+        self._in_a_row += 1
+        own = {name for output in report.outputs for name, loss in output.losses.items() if not loss.isfinite()}
+        terms = sorted(set().union(*self._rank.world.gather(own)))
+        what = f"the loss {' and '.join(map(repr, terms))}" if terms else "the gradients' norm"
+        hint = " If it is a mean over no labels, give their number as Output(weight=...)." if terms else ""
+        log.warning("Step %d was skipped: %s is not finite.%s", report.step, what, hint)
+        if self._in_a_row >= self._limit:
+            raise UserError(
+                f"At step {report.step}, {what} has not been finite for {self._in_a_row} steps in a row. "
+                "The weights were left alone. Check the data and the loss, or start again with a lower learning rate."
+            )
+
+
+class RunningStatistics:
+    def __init__(self, job: nn.Module) -> None:
+        self._layers = [module for module in job.modules() if getattr(module, "track_running_stats", False)]
+        self._before: list[tuple[list[Tensor], Tensor]] = []
+
+    def remember(self) -> None:
+        buffers = [each for layer in self._layers for each in layer.buffers(False) if not nn.parameter.is_lazy(each)]
+        by_type = [[each for each in buffers if each.dtype is dtype] for dtype in {each.dtype for each in buffers}]
+        self._before = [(group, _flat(group)) for group in by_type]
+
+    def restore_if(self, condition: Tensor | bool) -> None:
+        """A condition on the device is never read by the host."""
+        if condition is False:
+            return
+        for group, before in self._before:
+            kept = before if condition is True else torch.where(condition, before, _flat(group))
+            parts = kept.split([buffer.numel() for buffer in group])
+            copy_all(group, [part.view_as(buffer) for part, buffer in zip(parts, group, strict=True)])
+
+
+def _flat(buffers: list[Tensor]) -> Tensor:
+    return torch.cat([buffer.reshape(-1) for buffer in buffers])

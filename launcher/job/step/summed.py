@@ -7,20 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.config.schema import Train
 from launcher.core.lines import Tally
 from launcher.core.rank import Rank
-from launcher.core.registry import Scope
+from launcher.core.registry import Scope, State
+from launcher.core.vote import Vote
+from launcher.core.world import World
+from launcher.errors import UserError
 from launcher.job.data.feed import MicroBatch
 from launcher.job.job import Output
 from launcher.job.model.model import Model
-from launcher.job.step.checking import GradientCheck
+from launcher.job.seeding import Use, mix, seed_all
 from launcher.job.step.ddp import DataParallel
-from launcher.job.step.fsdp import FullySharded
-from launcher.job.step.gradients import Accumulator
 from launcher.job.step.optimizers import Optimizers
-from launcher.job.step.parallel import OneRank, Parallel
-from launcher.job.step.scalers import WHOLE, Scalers
-from launcher.job.step.update import StepReport, Updater
+from launcher.job.step.outputs import Result
+from launcher.job.step.parallel import AS_USUAL, FullySharded, OneRank, Parallel
+from launcher.job.step.precision import WHOLE, Scalers, autocast
+from launcher.job.step.update import GradientCheck, Gradients, StepReport, Updater, joined, vote_as_number
+from launcher.job.world import runs_ahead
 
 
 class SummedStep:
@@ -61,3 +65,69 @@ class SummedStep:
 
     def close(self) -> None:
         self._parallel.close()
+
+
+class Accumulator:
+    def __init__(self, parallel: Parallel, train: Train, world: World, scaler: Any, values: Tally) -> None:
+        self._parallel, self._train, self._world, self._scaler, self._values = parallel, train, world, scaler, values
+        self._autocast = autocast(train, world.device)
+        self._is_undivided = world.size == 1 and (train.micro_batch_size or train.batch_size) >= train.batch_size
+        self.weight_per_sample: float | None = None  # as the run's first batches have it
+        self._zero = torch.zeros(1, device=world.device) if runs_ahead(world.device) else 0.0
+
+    def state(self) -> State:
+        return State(
+            lambda: self.weight_per_sample, lambda value: setattr(self, "weight_per_sample", value), is_copy=True
+        )
+
+    def run(
+        self,
+        step: int,
+        micro_batches: Iterable[MicroBatch],
+        vote: Callable[[], Vote],
+        guard: AbstractContextManager[Any] | None,
+    ) -> Gradients:
+        """`guard` goes around the forward passes."""
+        outputs: list[Output] = []
+        weight, loss_sum = 0.0, self._zero
+        assumed_weight: float = self._train.batch_size
+        for index, micro_batch in enumerate(micro_batches):
+            if index == 0:
+                self._parallel.start_step(micro_batch)
+            seed_all(mix(self._train.seed, Use.FORWARD, step, micro_batch.samples.start), self._world.device)
+            with self._parallel.accumulating(micro_batch):
+                with self._autocast, guard or AS_USUAL:
+                    result = self._parallel.forward(micro_batch)
+                if index == 0:
+                    assumed_weight = self._assume_weight(result, micro_batch)
+                loss = self._weighted_loss(result, assumed_weight)
+                weight += result.weight
+                if result.loss is not None:
+                    is_on_device = isinstance(loss_sum, Tensor)
+                    loss_sum = loss_sum + (result.loss.detach().reshape(1) if is_on_device else result.loss.item())
+                if micro_batch.is_last:
+                    numbers = joined(vote_as_number(vote()), weight, loss_sum, self._world.device)
+                    sums = self._parallel.last_backward(loss, numbers)
+                else:
+                    self._parallel.backward(loss)
+            self._values.add(result.values, result.weight)
+            outputs.append(Output(result.output.losses if result.weight else {}, counts=result.output.counts))
+        return Gradients(sums, assumed_weight, outputs)
+
+    def _assume_weight(self, first: Result, micro_batch: MicroBatch) -> float:
+        """About the step's total, so that fp16 and gradient hooks meet gradients of their usual size."""
+        if self._is_undivided:
+            return first.weight or 1
+        if self.weight_per_sample is None:
+            parts = self._world.gather((first.weight, 0 if micro_batch.is_filler else len(micro_batch.samples)))
+            self.weight_per_sample = sum(weight for weight, _ in parts) / sum(size for _, size in parts) or None
+        return self._train.batch_size * (self.weight_per_sample or 1)
+
+    def _weighted_loss(self, result: Result, total_weight: float) -> Tensor | None:
+        if not result.weight:
+            return None
+        if result.loss is None or not result.loss.requires_grad:
+            raise UserError("forward returned no loss that depends on the parameters. Put one in Output(losses=...).")
+        factor = result.weight * self._world.size / total_weight  # the ranks' gradients are averaged
+        loss = result.loss if factor == 1 else result.loss * factor
+        return self._scaler.scale(loss) if self._scaler else loss

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from launcher.core.lines import as_number
 from launcher.errors import UserError
-from launcher.job.data.transfer import moved
+from launcher.job.data.loading import moved
 from launcher.job.job import Job
 from launcher.job.objects.attributes import holders_in, path_of
 from launcher.job.objects.changes import Changes

@@ -9,15 +9,35 @@ from launcher.config.schema import Train
 from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.data.batches import Batches
-from launcher.job.data.loading import loading
-from launcher.job.data.sampler import size_of
+from launcher.job.data.loading import loading, moved
+from launcher.job.data.sampler import Request, pieces, share, size_of
 from launcher.job.data.stream_probing import probe
 from launcher.job.data.stream_reading import Pass, Position, Reading
-from launcher.job.data.transfer import moved
 from launcher.job.job import Job
-from launcher.job.step.collectives import UnevenShardsGuard
-from launcher.job.validation.shards import Shard, sample_of, shard_of
+from launcher.job.step.parallel import UnevenShardsGuard
 from launcher.job.world import object_from
+
+
+class Shard(NamedTuple):
+    requests: list[Request]
+    counted: int  # the requests after these only keep the rank in step with the others
+
+
+def shard_of(samples: int, batch_size: int, rank: int, ranks: int, even: bool) -> Shard:
+    """With `even`, all ranks get batches of the same sizes: each runs the samples left over, and rank 0 counts them."""
+    divided = samples - samples % ranks if even else samples
+    own = pieces(share(divided, rank, ranks), batch_size)
+    left_over = pieces(range(divided, samples), batch_size)
+    requests = [Request(piece.start, list(piece)) for piece in own + left_over]
+    return Shard(requests, len(requests) if rank == 0 else len(own))
+
+
+def sample_of(shard: Shard, batches: int) -> Shard:
+    """A few of its batches. The last is among them, since it is often the odd one."""
+    if len(shard.requests) <= batches:
+        return shard
+    requests = [*shard.requests[: batches - 1], shard.requests[-1]]
+    return Shard(requests, min(shard.counted, batches - 1) + (shard.counted == len(shard.requests)))
 
 
 class ValidationBatch(NamedTuple):

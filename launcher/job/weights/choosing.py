@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from launcher.errors import UserError, suggestion
-from launcher.job.names import listed
+from launcher.errors import UserError, listed, suggestion
 
 log = logging.getLogger(__name__)
 

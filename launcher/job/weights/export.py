@@ -1,23 +1,28 @@
-"""Writes a run's weights for other tools."""
+"""Brings a run's weights out of it: as a trained job, or as files for other tools."""
 
 import logging
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 
-from launcher.errors import UserError
-from launcher.job.names import listed
-from launcher.job.weights.files import read_of_a_script, read_trained
-from launcher.job.weights.loading import load_job
+from launcher.config.stored import read_stored
+from launcher.errors import UserError, listed
+from launcher.job.job import Job, Progress
+from launcher.job.model.building import build_job, fill_whole, load_weights
+from launcher.job.model.hooks import Hooks
+from launcher.job.model.parameters import growth_in, regrow
+from launcher.job.weights.files import evaluation_weights, read_checkpoint, read_of_a_script, read_trained
+from launcher.runs.directory import Run
 from launcher.runs.files import publishing
-
-log = logging.getLogger(__name__)
 
 # What the Hugging Face Trainer saves in order to resume, beside the model and its tokenizer.
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|trainer_state|training_args)\.\w+")
+
+log = logging.getLogger(__name__)
 
 
 def export_weights(run: str | Path, out: Path, module: str | None = None) -> int:
@@ -85,3 +90,44 @@ def _as_safetensors(weights: dict[str, Any]) -> bytes:
     if others := [key for key in weights if key not in tensors]:
         log.warning("Left out %s: safetensors holds only tensors.", listed(others))
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
+
+
+def load_job(run: str | Path, device: str | torch.device = "cpu") -> Job:
+    """The trained job of a run or a checkpoint file, in eval mode, with the weights that validation saw."""
+    path, state = read_checkpoint(run)
+    beside, params = _run_beside(path), state["config"]["params"]
+    code = beside.code() if beside else None
+    if beside and beside.config_values()["params"] == params:
+        params = beside.config().params  # with the secrets, which a checkpoint does not hold
+    own = sys.path.copy()
+    try:
+        job = build_job(state["config"]["job"], params, code)
+        fill_whole(job)
+        job.train()  # as it was when it was saved
+        if growth_in(state):
+            config, cpu = read_stored(state["config"], path), torch.device("cpu")
+            regrow(job, Hooks(job, config, code, cpu, None), state, job.train_data, config.train, cpu)
+    finally:
+        # The run's copy goes last: it serves the job's late imports, but must not hide the caller's modules.
+        sys.path[:] = own + [entry for entry in sys.path if entry not in own]
+    if code:
+        _warn_of_other_code(code)
+    load_weights(job, evaluation_weights(state), path)
+    job.progress = Progress(*state["progress"])
+    job.to(device).eval()
+    return job
+
+
+def _run_beside(checkpoint: Path) -> Run | None:
+    """None for a checkpoint that has been copied out of its run: a folder called `code` near it is not the run's."""
+    run = Run(checkpoint.parent.parent)
+    return run if checkpoint.parent == run.checkpoints and run.config_file().is_file() else None
+
+
+def _warn_of_other_code(code: Path) -> None:
+    """A package that this process has imported already stays as it is, and may differ from the run's copy."""
+    for copy in code.glob("*/**/*.py"):
+        module = sys.modules.get(".".join(copy.relative_to(code).with_suffix("").parts))
+        file = getattr(module, "__file__", None)
+        if file and Path(file).is_file() and Path(file).read_bytes() != copy.read_bytes():
+            log.warning("Using %s, which differs from the run's copy in %s.", file, code)

@@ -14,11 +14,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file
 
 from launcher.core import checkpoints
-from launcher.core.parts import Empty
+from launcher.core.checkpoints import Empty
 from launcher.core.upgrade import JOB
-from launcher.errors import UserError
+from launcher.errors import UserError, listed
 from launcher.job.callbacks import whole_numbers
-from launcher.job.names import listed
 from launcher.job.weights.choosing import (
     USUAL_KEYS,
     holds_tensors,

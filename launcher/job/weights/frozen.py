@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from launcher.core import checkpoints
+from launcher.core.checkpoints import checksum
 from launcher.core.digest import as_integers, digest
 from launcher.core.nested import as_plain
-from launcher.core.parts import checksum
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
 

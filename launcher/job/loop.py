@@ -1,4 +1,4 @@
-"""The one loop that trains every job."""
+"""The one loop that trains every job, with its speedometer and its profiler."""
 
 import logging
 import math
@@ -12,11 +12,16 @@ import torch
 from launcher.core.progress import BeatOnLog
 from launcher.core.rank import Rank
 from launcher.core.vote import Vote, agreement
-from launcher.job.loop import trial
-from launcher.job.loop.tracing import Tracer
-from launcher.job.loop.training import Training
-from launcher.job.loop.validating import ALL_SIGNALS, expected_results, signals_to_heed_at_start, validate
+from launcher.job.evaluation import (
+    ALL_SIGNALS,
+    expected_results,
+    signals_to_heed_at_start,
+    try_saving,
+    try_validating_and_loading,
+    validate,
+)
 from launcher.job.model.building import set_progress
+from launcher.job.training import Training
 from launcher.job.validation.validator import Results
 
 PRINT_SECONDS = 15.0
@@ -153,8 +158,8 @@ class Loop:
     def _run_trial(self) -> None:
         self._needs_trial = False
         if self._rank.step == 1:
-            trial.try_saving(self._rank, self._training)
-        trial.try_validating_and_loading(self._rank, self._training, self._expected)
+            try_saving(self._rank, self._training)
+        try_validating_and_loading(self._rank, self._training, self._expected)
 
     def _validate(self, signals: frozenset[str], is_left_over: bool) -> bool:
         """Returns whether to stop, for one of the `signals`. Cut short, the validation stays due."""
@@ -229,3 +234,27 @@ def _peak_memory_mb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+class Tracer:
+    def __init__(self, rank: Rank) -> None:
+        first, last = rank.config.log.trace_steps or (0, -1)
+        self._steps = range(first, last + 1) if rank.world.is_first else range(0)
+        self._path = rank.run.path / f"trace-attempt-{rank.attempt.number:04}.json"
+        self._profiler: torch.profiler.profile | None = None
+
+    def before_step(self, step: int) -> None:
+        """`step` is counted from 1."""
+        if step not in self._steps:
+            self.close()
+        elif self._profiler is None:
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+
+    def close(self) -> None:
+        if self._profiler is None:
+            return
+        profiler, self._profiler = self._profiler, None
+        profiler.stop()
+        profiler.export_chrome_trace(str(self._path))
+        log.info("Wrote the profiler's trace to %s.", self._path)

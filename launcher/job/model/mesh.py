@@ -1,4 +1,4 @@
-"""Spreads a job's parameters over the ranks."""
+"""Spreads a job's parameters over the ranks, with FSDP2."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +13,9 @@ from torch.distributed.fsdp import fully_shard
 from launcher.config.schema import Config
 from launcher.core.torch_internals import is_sharded
 from launcher.core.world import World
-from launcher.errors import UserError
+from launcher.errors import UserError, listed
 from launcher.job.job import Job, Output
-from launcher.job.model.blocks import blocks_of
-from launcher.job.names import listed
+from launcher.job.model.building import blocks_of
 from launcher.job.step.optimizers import member_names
 
 # Or torch 2.11 would find no tensor in it, and so not gather the job's own parameters for the backward pass.

@@ -1,1 +1,0 @@
-"""A model that is spread over the ranks, with FSDP2 and torch.distributed.checkpoint."""
