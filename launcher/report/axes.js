@@ -47,7 +47,8 @@ function axis([lowest, highest], from, to, { isLog = false, smallestTick = 0, mo
   }
   const ticks = isLog ? roundPowers(low, high) : roundNumbers(low, high, smallestTick, mostTicks);
   const share = (value) => Math.max(-100, Math.min(100, (warp(value) - low) / (high - low))); // browsers drop far points
-  return { ticks, pixel: (value) => from + share(value) * (to - from) };
+  const has = (value) => value !== null && (value > 0 || !isLog);
+  return { ticks, has, pixel: (value) => from + share(value) * (to - from) };
 }
 
 function roundNumbers(low, high, smallestGap, most = 6) {

@@ -1,6 +1,6 @@
 // Draws the curves, and shows their values under a pointer or a finger. Names reach the page only as text nodes.
 
-const { runs, charts } = JSON.parse(document.getElementById("data").textContent);
+const { runs, charts, usage } = JSON.parse(document.getElementById("data").textContent);
 const figures = document.querySelectorAll(".chart");
 const boxes = [...document.querySelectorAll("#runs input")];
 const logarithmic = document.getElementById("logarithmic");
@@ -16,6 +16,7 @@ const NEAR_PIXELS = 6;
 
 const canDraw = (value) => value !== null && (value > 0 || !logarithmic.checked);
 const stepText = (step) => `step ${step.toLocaleString("en")}`;
+const ownerOf = (curve) => curve.owner ?? runs[curve.run]; // a node, a GPU or a run
 const extent = (values) => [quantile(values, 0), quantile(values, 1)];
 
 function add(parent, tag, attributes, text = "") {
@@ -25,52 +26,57 @@ function add(parent, tag, attributes, text = "") {
   return parent.appendChild(element);
 }
 
-function addLine(parent, { colour, label }, text) {
+function addLine(parent, curve, text) {
+  const { colour, label } = ownerOf(curve);
   const line = add(parent, "div", {});
   add(line, "span", { class: "key", style: `background: ${colour}` });
   add(line, "b", {}, text);
-  if (runs.length > 1) add(line, "bdi", {}, label);
+  if (curve.owner || runs.length > 1) add(line, "bdi", {}, label);
 }
 
 function drawAll() {
-  charts.forEach((chart, index) => draw(chart, ...figures[index].querySelectorAll("svg, .notes")));
+  [...charts, ...usage].forEach((chart, index) => draw(chart, ...figures[index].querySelectorAll("svg, .notes")));
 }
 
 function draw(chart, svg, notes) {
   const curves = chart.curves.filter((curve) => boxes[curve.run]?.checked ?? true);
-  const range = valueRange(curves, chart.mode);
+  const range = chart.unit ? rangeFromZero(curves) : valueRange(curves, chart.mode);
   const [right, bottom] = [svg.clientWidth - MARGIN.right, svg.clientHeight - MARGIN.bottom];
   svg.replaceChildren();
   svg.onpointermove = svg.onpointerdown = null;
-  writeNotes(notes, curves, range);
+  if (!chart.unit) writeNotes(notes, curves, range);
   if (!range) {
     add(svg, "text", { x: MARGIN.left, y: bottom / 2 }, "Nothing to show");
     return;
   }
-  const y = axis(range, bottom, MARGIN.top, { isLog: logarithmic.checked });
+  const y = axis(range, bottom, MARGIN.top, { isLog: !chart.unit && logarithmic.checked });
   const labels = y.ticks.map((value) => format(value, 9));
   const left = Math.max(MARGIN.left, ...labels.map((label) => 8 + CHARACTER_PIXELS * label.length));
   const steps = extent(curves.flatMap((curve) => curve.steps));
-  const mostTicks = Math.min(6, (right - left) / (CHARACTER_PIXELS * (format(steps[1], 3).length + 3)));
+  const mostTicks = Math.min(6, (right - left) / (CHARACTER_PIXELS * (format(steps[1], 3).length + (chart.unit ? 6 : 3))));
   const x = axis(steps, left, right, { smallestTick: 1, mostTicks });
   y.ticks.forEach((value, index) => {
     add(svg, "line", { class: "rule", x1: left, x2: right, y1: y.pixel(value), y2: y.pixel(value) });
     add(svg, "text", { x: left - 6, y: y.pixel(value) + 4, "text-anchor": "end" }, labels[index]);
   });
   for (const step of x.ticks) {
-    add(svg, "text", { x: x.pixel(step), y: bottom + 16, "text-anchor": "middle" }, format(step, 12));
+    const label = [format(step, 12), chart.unit].join(" ").trim();
+    add(svg, "text", { x: x.pixel(step), y: bottom + 16, "text-anchor": "middle" }, label);
   }
   const [top, height] = [MARGIN.top - 3, bottom - MARGIN.top + 6];
   const plot = add(svg, "svg", { y: top, height, viewBox: `0 ${top} ${svg.clientWidth} ${height}` }); // it clips
   for (const curve of curves.slice().reverse()) { // the best on top
-    drawEvents(svg, runs[curve.run], x, steps, bottom);
     drawCurve(plot, curve, x, y);
+    if (curve.owner) continue;
+    drawEvents(svg, runs[curve.run], x, steps, bottom);
     drawFaults(svg, curve, x, range, bottom);
   }
   const dot = add(svg, "circle", { r: 0, class: "pointed" });
-  svg.onpointermove = svg.onpointerdown = (event) => showValues(event, svg, dot, curves, x, y);
+  svg.onpointermove = svg.onpointerdown = (event) => showValues(event, svg, dot, curves, x, y, chart.unit);
   svg.onpointerleave = (event) => event.pointerType === "touch" || hideValues();
 }
+
+const rangeFromZero = (curves) => [0, quantile(curves.flatMap(({ values }) => values), 1) || 1];
 
 function valueRange(curves, mode) {
   const drawable = curves
@@ -99,23 +105,24 @@ function writeNotes(element, curves, range) {
       texts.push(`leaves the axes by ${stepText(curve.steps[exit])}, for ${format(farthest, 2)}`);
     }
     if (count) texts.push(`${count.toLocaleString("en")} not finite, the first at ${stepText(curve.first_gap)}`);
-    return texts.length ? [[runs[curve.run], texts.join("; ")]] : [];
+    return texts.length ? [[curve, texts.join("; ")]] : [];
   });
   element.replaceChildren();
   for (const note of notes.slice(0, MOST_NOTES)) addLine(element, ...note);
   if (notes.length > MOST_NOTES) add(element, "div", {}, `and ${notes.length - MOST_NOTES} more`);
 }
 
-function drawCurve(plot, { run, steps, values }, x, y) {
+function drawCurve(plot, curve, x, y) {
+  const { run, steps, values } = curve;
   let [line, dots] = ["", ""];
   values.forEach((value, index) => {
-    if (!canDraw(value)) return;
+    if (!y.has(value)) return;
     const point = `${x.pixel(steps[index]).toFixed(1)} ${y.pixel(value).toFixed(1)}`;
-    line += `${canDraw(values[index - 1] ?? null) ? "L" : "M"}${point}h0`;
-    if (values.length < MOST_DOTS) dots += `M${point}h0`;
+    line += `${y.has(values[index - 1] ?? null) ? "L" : "M"}${point}h0`;
+    if (values.length < MOST_DOTS && !curve.is_limit) dots += `M${point}h0`;
   });
-  const group = add(plot, "g", { class: "curve", "data-run": run, style: `stroke: ${runs[run].colour}` });
-  add(group, "path", { d: line });
+  const group = add(plot, "g", { class: "curve", "data-run": run, style: `stroke: ${ownerOf(curve).colour}` });
+  add(group, "path", { d: line, class: curve.is_limit ? "limit" : "" });
   add(group, "path", { d: dots, class: "dots" });
 }
 
@@ -147,7 +154,7 @@ function drawEvents(svg, { restarts, changes, colour }, x, [first, last], bottom
 }
 
 /** Lists the runs whose points are nearest to the pointer, and the changes of settings beside it. */
-function showValues(event, svg, dot, curves, x, y) {
+function showValues(event, svg, dot, curves, x, y, unit) {
   hideValues();
   const frame = svg.getBoundingClientRect();
   const [left, top] = [event.clientX - frame.left, event.clientY - frame.top];
@@ -156,25 +163,25 @@ function showValues(event, svg, dot, curves, x, y) {
   const points = curves.map((curve) => {
     const { steps, values } = curve;
     const index = steps.reduce((best, step, each) => (across(step) < across(steps[best]) ? each : best), 0);
-    const at = canDraw(values[index]) ? height(values[index]) : frame.height - MARGIN.bottom;
+    const at = y.has(values[index]) ? height(values[index]) : frame.height - MARGIN.bottom;
     return { curve, index, at, distance: Math.hypot(across(steps[index]), at - top) };
   });
   const nearest = points.sort((one, other) => one.distance - other.distance).slice(0, MOST_IN_TOOLTIP);
-  const lines = nearest.map(({ curve, index }) => [runs[curve.run], describe(curve, index)]);
-  for (const { run } of curves) {
-    for (const { step, text } of runs[run].changes) {
-      if (across(step) <= NEAR_PIXELS) lines.push([runs[run], `${text} at ${stepText(step)}`]);
+  const lines = nearest.map(({ curve, index }) => [curve, describe(curve, index, unit)]);
+  for (const curve of curves) {
+    for (const { step, text } of ownerOf(curve).changes ?? []) {
+      if (across(step) <= NEAR_PIXELS) lines.push([curve, `${text} at ${stepText(step)}`]);
     }
   }
   showTooltip(event, frame, lines.slice(0, 2 * MOST_IN_TOOLTIP));
   const [{ curve, index, at }] = nearest;
-  const place = { r: 4, cx: x.pixel(curve.steps[index]), cy: at, style: `fill: ${runs[curve.run].colour}` };
+  const place = { r: 4, cx: x.pixel(curve.steps[index]), cy: at, style: `fill: ${ownerOf(curve).colour}` };
   for (const [name, setting] of Object.entries(place)) dot.setAttribute(name, setting);
-  choose(svg, runs.length > 1 ? curve.run : null);
+  choose(svg, curves.length > 1 ? curve.run : null);
 }
 
-function describe({ steps, values, means, gaps }, index) {
-  const [value, step] = [values[index], stepText(steps[index])];
+function describe({ steps, values, means, gaps }, index, unit) {
+  const [value, step] = [values[index], unit ? `${format(steps[index], 4)} ${unit}` : stepText(steps[index])];
   if (!means || value === null) return `${format(value)} at ${step}`;
   return `${format(value)} on average, up to ${step}${gaps[index] ? `, and ${gaps[index]} not finite` : ""}`;
 }

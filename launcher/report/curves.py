@@ -66,5 +66,10 @@ def as_curves(lines: Iterable[tuple[float, Values]], most_points: int) -> dict[s
     return dict(curves)
 
 
+def colour(index: int) -> str:
+    """Steps of the golden angle keep neighbours in the table far apart in hue."""
+    return f"hsl({(213 + 137.5 * index) % 360:.0f} 62% calc({(46, 34, 56)[index % 3]}% + var(--lighter)))"
+
+
 def _plain(step: float) -> float:
     return int(step) if step.is_integer() else step

@@ -17,13 +17,16 @@ from launcher.actions.comparing import Comparison, Row
 from launcher.config.direction import direction
 from launcher.config.tree import Tree
 from launcher.errors import UserError
-from launcher.report.curves import as_curves
+from launcher.report.curves import as_curves, colour
+from launcher.report.usage import usage_charts
 from launcher.runs.disk import disk_use
 from launcher.runs.files import Record, publishing
 from launcher.runs.finding import locate
 from launcher.runs.goodput import duration
 from launcher.runs.metrics import finite, kept_metrics
 from launcher.runs.results import Goal
+from launcher.runs.usage import read_usage
+from launcher.supervisor.status import Status
 
 MOST_RUNS_DRAWN = 200
 MOST_POINTS = 600  # of a curve
@@ -60,6 +63,7 @@ def _render(comparison: Comparison) -> str:
         "data": {
             "runs": [_run_data(row, index) for index, row in enumerate(drawn)],
             "charts": _charts(drawn, comparison.goal),
+            "usage": _usage(rows[0].status) if len(rows) == 1 else [],
         },
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -122,18 +126,13 @@ def _run_data(row: Row, index: int) -> Record:
     restarts = [attempt.start_step for attempt in row.status.history.attempts[1:] if attempt.start_step]
     return {
         "label": row.label,
-        "colour": _colour(index),
+        "colour": colour(index),
         "settings": {key: _setting(value) for key, value in row.settings.items() if value is not None},
         "state": row.status.state_for_people,
         "diverged": row.diverged_step,
         "restarts": sorted(row.survey.restarts)[:MOST_POINTS] if row.survey else restarts,
         "changes": [{"step": change.step, "text": str(change)} for change in row.changes if change.step is not None],
     }
-
-
-def _colour(index: int) -> str:
-    """Steps of the golden angle keep neighbours in the table far apart in hue."""
-    return f"hsl({(213 + 137.5 * index) % 360:.0f} 62% calc({(46, 34, 56)[index % 3]}% + var(--lighter)))"
 
 
 def _charts(rows: list[Row], goal: Goal | None) -> list[Record]:
@@ -148,6 +147,11 @@ def _charts(rows: list[Row], goal: Goal | None) -> list[Record]:
         return name != (goal and goal.name), _SECTIONS.get(name.partition("/")[0], 2), not name.endswith("loss"), name
 
     return [{"name": name, "mode": modes[name], "curves": curves[name]} for name in sorted(curves, key=place)]
+
+
+def _usage(status: Status) -> list[Record]:
+    attempts = status.history.attempts
+    return usage_charts(read_usage(status.run), attempts[0].start_time) if attempts else []
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

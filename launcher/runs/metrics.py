@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ Values = dict[str, float | None]  # by name; None for one that is not finite
 
 BLOCK_BYTES = 2**18
 _LARGEST = sys.float_info.max
+_DECIMAL = re.compile(r"[+-]?(\d+\.\d+(e[+-]?\d+)?|\d+e[+-]\d+|nan|inf|infinity)", re.IGNORECASE)
 
 
 def read_metrics(run: Run, name: str | None = None) -> Iterator[Record]:
@@ -36,6 +38,7 @@ class Survey:
     restarts: set[int] = field(default_factory=set)  # the steps that it has gone back to
     has_one_count: bool = True  # false if some names count epochs, say, or come late
     unusable_lines: int = 0
+    quoted: set[str] = field(default_factory=set)  # names with a number that was written as text
 
 
 def survey_metrics(run: Run) -> Survey:
@@ -54,6 +57,8 @@ def survey_metrics(run: Run) -> Survey:
             before = step if numbers else before
             last_steps.update((name, step) for name in numbers)
             survey.latest |= numbers
+            if len(numbers) < len(record) - 1:
+                survey.quoted.update(name for name, value in record.items() if _is_quoted_number(value))
     return survey
 
 
@@ -134,6 +139,10 @@ def drop_steps_from(run: Run, first_step: int) -> tuple[Record, Values]:
 def finite(value: Any) -> float | None:
     """The value if it is a finite number, or else None. A command that writes the file may put anything there."""
     return value if type(value) in (int, float) and -_LARGEST <= value <= _LARGEST else None
+
+
+def _is_quoted_number(value: Any) -> bool:
+    return isinstance(value, str) and bool(_DECIMAL.fullmatch(value))
 
 
 def _open(run: Run) -> IO[bytes]:

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.results import HOSTILE, curve, finished, resumed, scripted, with_rate
+from tests.support.results import HOSTILE, add_usage, curve, finished, resumed, scripted, with_rate
 
 pytestmark = pytest.mark.browser
 
@@ -138,6 +138,7 @@ def test_a_far_better_run_stays_within_the_axes(tmp_path, cli, page):
 def test_on_a_dark_phone_all_can_be_read_and_a_tap_shows_values(bad_day, cli, phone):
     long = finished(bad_day.parent / ("w" * 100), curve("val/loss", [63712.5, 63712.6]), **with_rate(0.1))
     resumed(long, curve("val/loss", [63712.55], start=20), **with_rate(0.01))
+    add_usage(long, nodes=2)
     for run, texts in [
         (bad_day, [ERROR, "2 diverged", "63,712"]),
         (bad_day / "crashes", [ERROR, "crashed"]),
@@ -152,3 +153,7 @@ def test_on_a_dark_phone_all_can_be_read_and_a_tap_shows_values(bad_day, cli, ph
         assert phone.evaluate(CONTRAST) > 3
         phone.locator("h1").tap()
         assert phone.locator("#tooltip").is_hidden()
+    phone.get_by_label("Log scale").check()
+    phone.get_by_role("img", name="CPUs in use").tap(position={"x": 56, "y": 186})
+    lines = phone.locator("#tooltip div").all_text_contents()
+    assert lines == ["0 at 0.017 hnode 0 (n0)", "1 at 0.017 hnode 1 (n1)", "32 at 0.017 hallocated"]

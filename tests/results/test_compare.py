@@ -122,9 +122,11 @@ def test_a_job_has_diverged_where_it_wrote_null(run, compare):
 
 
 def test_what_a_script_has_written_in_vain_is_named(tmp_path, cli):
-    scripted(tmp_path / "runs/a", [{"epoch": 1, "val_loss": 2}, {"step": "2", "val_loss": 1}], results=[0.9])
+    lines = [{"epoch": 1, "val_loss": 2}, {"step": "2", "val_loss": 1}, {"step": 3, "val_loss": "0.5", "id": "007"}]
+    scripted(tmp_path / "runs/a", lines, results=[0.9])
     warnings = cli("compare", "runs").stderr
     assert "a: 2 lines of metrics.jsonl are left out" in warnings and "a: results.json is left out" in warnings
+    assert "a: Values of 'val_loss' are left out" in warnings
 
 
 def test_seeds_are_grouped_unless_a_run_was_steered(tmp_path, command, compare):
@@ -177,7 +179,8 @@ def test_a_sweep_of_a_command_that_writes_its_own_results(tmp_path, cli, command
         (2, 2, 1),
     ]
     assert [each["best"] for each in compare(*(tmp_path / "sweep").iterdir(), "--by=accuracy")] == [2, 1]
-    assert '"name":"loss"' in Path(command("report", "sweep").strip()).read_text()
+    page = Path(command("report", "sweep").strip()).read_text()
+    assert '"name":"loss"' in page and "2 lines of metrics.jsonl are left out" in page
     assert "keeps its own checkpoints" in command("clean", "sweep", "--yes")
     with pytest.raises(UserError, match="keeps its own checkpoints"):
         command("export", "sweep", "--best")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import launcher
 from launcher.report.curves import as_curves
 from launcher.runs.metrics import kept_metrics, survey_metrics
-from tests.support.results import HOSTILE, curve, finished, resumed, scripted, with_rate
+from tests.support.results import HOSTILE, add_usage, curve, finished, resumed, scripted, with_rate
 from tests.support.runs import EXTRAS, make_run
 
 
@@ -111,3 +111,14 @@ def test_names_that_count_their_own_steps_discard_nothing_of_each_other(run, com
 
     run = scripted(run, [*epoch(1, 5), *epoch(2, 9), *epoch(3, 9), *epoch(2, 4), *epoch(3, 3)])
     assert drawn(command, run)[0] == {"loss": {100: 5, 200: 4, 300: 3}, "val_loss": {1: 5, 2: 4, 3: 3}}
+
+
+def test_of_many_nodes_the_idlest_and_the_busiest_are_drawn_beside_what_was_allocated(run, command):
+    run = finished(run, curve("loss", [1]))
+    add_usage(run, nodes=20)
+    cpus, memory, load, *others = Page(command("report", run.path)).data["usage"]
+    assert (cpus["name"], cpus["unit"], len(others)) == ("CPUs in use, the lowest and highest 8", "h", 2)
+    assert [each["values"][0] for each in cpus["curves"]] == [*range(8), *range(12, 20), 32]
+    assert memory["curves"][0]["values"] == [*range(1, 11), None, *range(1, 11)]
+    assert memory["curves"][0]["steps"][-1] == pytest.approx(10 + 1 / 6, abs=0.001)
+    assert {(each["owner"]["label"][:5], each["values"][0]) for each in load["curves"]} == {("GPU 0", 75)}

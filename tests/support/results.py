@@ -1,5 +1,6 @@
 """Finished runs with given results, made without training."""
 
+import itertools
 import json
 
 from launcher.config.schema import Config
@@ -7,6 +8,7 @@ from launcher.config.validation import parse
 from launcher.runs.directory import Run, write_config
 from launcher.runs.events import record_event
 from launcher.runs.protocol import Ended, Failure, Started, Submitted
+from launcher.runs.usage import Gpu, Sample, UsageWriter, usage_folder
 
 HOSTILE = [
     "<script>window.hacked=1<\\script>",
@@ -54,6 +56,17 @@ def add_attempt(run, number, start, lines, hours):
     record_event(run.attempt_file(number), Started(time=time, submission=number, ranks=run.config().resources.ranks))
     ended = Ended(action="finish", reason="completed", end_time=time + 3600 * hours, metrics=latest, **steps)
     record_event(run.attempt_file(number), ended)
+
+
+def add_usage(run, nodes):
+    """Ten minutes of each of the first two attempts. Node N uses N CPUs, and the driver says nothing of GPU 1."""
+    usage_folder(run).mkdir()
+    for node in range(nodes):
+        writer = UsageWriter(run, node)
+        gpus = [Gpu(0, 0.75, 2**33, 2**35, 300.0, 1), Gpu(1, None, None, None, None, None)]
+        for attempt, minute in itertools.product((1, 2), range(1, 11)):
+            time = 36_000 * attempt + 60 * minute
+            writer.add(Sample(time, 60, attempt, f"n{node}", node, minute * 2**30, gpus, 32, 2**34))
 
 
 def curve(name, values, start=0):
