@@ -15,7 +15,7 @@ from launcher.config.direction import Mode, direction
 from launcher.config.tree import Tree
 from launcher.errors import UserError, suggestion
 from launcher.runs.changes import Change, read_changes
-from launcher.runs.directory import SWEEP_FILE, Run, read_versioned
+from launcher.runs.directory import Run, is_sweep, read_versioned
 from launcher.runs.files import Record
 from launcher.runs.finding import gather_runs, locate
 from launcher.runs.metrics import Survey, Values, finite, survey_metrics
@@ -171,7 +171,7 @@ def best_checkpoint(name: str | Path) -> Path:
             f"--best chooses among a run's checkpoints, and {name} is a file. Name the run, or drop --best."
         )
     runs = gather_runs([name])
-    run = _with_the_best_checkpoint(runs) if (locate(name) / SWEEP_FILE).exists() else runs[0]
+    run = _with_the_best_checkpoint(runs) if is_sweep(locate(name)) else runs[0]
     if run.config_values().get("command") and not status_of(run).latest:
         raise UserError(
             f"--best: the command of {run.path} keeps its own checkpoints. Take the file that it has saved."

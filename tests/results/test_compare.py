@@ -173,7 +173,7 @@ def test_a_sweep_of_a_command_that_writes_its_own_results(tmp_path, cli, command
         "json.dump({'accuracy': lr, 'model': 'big'}, open(out + '/results.json', 'w'))\n"
     )
     cli("run", "--local", "--run-dir=sweep", "--sweep=lr=2,1,3", "--", sys.executable, "train.py", "{run}", "{lr}")
-    shutil.rmtree(tmp_path / "sweep/2-lr=3")
+    shutil.rmtree(tmp_path / "sweep/2-lr_3")
     assert [(each["settings"]["lr"], each["best"], each["best_step"]) for each in compare("sweep")] == [
         (1, 1, 1),
         (2, 2, 1),
