@@ -26,7 +26,6 @@ from launcher.runs.goodput import duration
 from launcher.runs.metrics import finite, kept_metrics
 from launcher.runs.results import Goal
 from launcher.runs.usage import read_usage
-from launcher.supervisor.status import Status
 
 MOST_RUNS_DRAWN = 200
 MOST_POINTS = 600  # of a curve
@@ -55,6 +54,7 @@ def write_report(comparison: Comparison, out: Path) -> None:
 
 def _render(comparison: Comparison) -> str:
     rows, drawn = comparison.rows, comparison.rows[:MOST_RUNS_DRAWN]
+    status = rows[0].status
     script = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in ("axes.js", "charts.js", "controls.js"))
     shared = {
         "comparison": comparison,
@@ -63,7 +63,7 @@ def _render(comparison: Comparison) -> str:
         "data": {
             "runs": [_run_data(row, index) for index, row in enumerate(drawn)],
             "charts": _charts(drawn, comparison.goal),
-            "usage": _usage(rows[0].status) if len(rows) == 1 else [],
+            "usage": usage_charts(read_usage(status.run), status.history.attempts) if len(rows) == 1 else [],
         },
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -72,7 +72,6 @@ def _render(comparison: Comparison) -> str:
         results = dict.fromkeys(name for row in rows if row.survey for name in row.results)
         states = Counter("diverged" if row.has_diverged else row.status.state_for_people for row in rows)
         return _templates().get_template("several.html").render(shared, results=list(results), states=states)
-    status = rows[0].status
     return (
         _templates()
         .get_template("one.html")
@@ -147,11 +146,6 @@ def _charts(rows: list[Row], goal: Goal | None) -> list[Record]:
         return name != (goal and goal.name), _SECTIONS.get(name.partition("/")[0], 2), not name.endswith("loss"), name
 
     return [{"name": name, "mode": modes[name], "curves": curves[name]} for name in sorted(curves, key=place)]
-
-
-def _usage(status: Status) -> list[Record]:
-    attempts = status.history.attempts
-    return usage_charts(read_usage(status.run), attempts[0].start_time) if attempts else []
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

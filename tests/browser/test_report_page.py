@@ -156,4 +156,4 @@ def test_on_a_dark_phone_all_can_be_read_and_a_tap_shows_values(bad_day, cli, ph
     phone.get_by_label("Log scale").check()
     phone.get_by_role("img", name="CPUs in use").tap(position={"x": 56, "y": 186})
     lines = phone.locator("#tooltip div").all_text_contents()
-    assert lines == ["0 at 0.017 hnode 0 (n0)", "1 at 0.017 hnode 1 (n1)", "32 at 0.017 hallocated"]
+    assert lines == ["0 at 1 minnode 0 (n0)", "1 at 1 minnode 1 (n1)", "32 at 1 minallocated"]

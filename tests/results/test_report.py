@@ -115,10 +115,14 @@ def test_names_that_count_their_own_steps_discard_nothing_of_each_other(run, com
 
 def test_of_many_nodes_the_idlest_and_the_busiest_are_drawn_beside_what_was_allocated(run, command):
     run = finished(run, curve("loss", [1]))
+    resumed(run, curve("loss", [1], start=10))
     add_usage(run, nodes=20)
     cpus, memory, load, *others = Page(command("report", run.path)).data["usage"]
-    assert (cpus["name"], cpus["unit"], len(others)) == ("CPUs in use, the lowest and highest 8", "h", 2)
+    assert (cpus["name"], cpus["unit"], len(others)) == ("CPUs in use, the lowest and highest 8", "min", 2)
     assert [each["values"][0] for each in cpus["curves"]] == [*range(8), *range(12, 20), 32]
     assert memory["curves"][0]["values"] == [*range(1, 11), None, *range(1, 11)]
-    assert memory["curves"][0]["steps"][-1] == pytest.approx(10 + 1 / 6, abs=0.001)
-    assert {(each["owner"]["label"][:5], each["values"][0]) for each in load["curves"]} == {("GPU 0", 75)}
+    assert memory["curves"][0]["steps"][-1] == 70
+    assert {(each["owner"]["label"][:5], each["values"][0]) for each in load["curves"]} == {
+        ("GPU 0", 75),
+        ("alloc", 100),
+    }
