@@ -32,6 +32,7 @@ class Row:
     label: str  # its path below the folder that holds all the runs
     settings: Record  # those that differ between the runs
     changes: list[Change]
+    is_command: bool
     survey: Survey | None  # for a script that writes its own metrics
     best: Result | None = None
     last: Result | None = None
@@ -52,7 +53,7 @@ class Row:
     @property
     def names(self) -> list[str]:
         """Of all its numbers."""
-        own = [name for name, value in self.results.items() if finite(value) is not None] if self.survey else []
+        own = [name for name, value in self.results.items() if finite(value) is not None] if self.is_command else []
         return [name for name in dict.fromkeys([*self.latest, *own]) if name != "step"]
 
     @property
@@ -147,6 +148,7 @@ def compare(runs: Sequence[Run], by: str | None = None, mode: Mode | None = None
             os.path.relpath(status.run.path, home),
             {key: own.get(key) for key in keys},
             read_changes(status.run, status.history),
+            bool(config.get("command")),
             survey_metrics(status.run) if config.get("command") and not status.latest else None,
         )
         for status, config, own in zip(found, configs, settings, strict=True)
@@ -199,7 +201,7 @@ def _with_the_best_checkpoint(runs: Sequence[Run]) -> Run:
         if not (goal and run.config_values()["checkpoint"]["best"] == goal.name and run.best_checkpoint.exists()):
             return math.inf
         saved = checkpoints.load(run.best_checkpoint, mapped=True)
-        return goal.badness(saved["best"]["value"] if "best" in saved else saved["loop"]["best_value"])
+        return goal.badness(saved["best"]["value"])
 
     return min(runs, key=badness)
 

@@ -69,7 +69,7 @@ def _render(comparison: Comparison) -> str:
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
     if len(rows) > 1:
-        results = dict.fromkeys(name for row in rows if row.survey for name in row.results)
+        results = dict.fromkeys(name for row in rows if row.is_command for name in row.results)
         states = Counter("diverged" if row.has_diverged else row.status.state_for_people for row in rows)
         return _templates().get_template("several.html").render(shared, results=list(results), states=states)
     return (

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from launcher.config.direction import Mode
@@ -61,12 +62,13 @@ def diverged_step(run: Run, goal: Goal | None, latest: Values, survey: Survey | 
 
 
 def final_results(run: Run) -> Record:
-    """What results.json has, by dotted name. Empty if a command has written something else than an object."""
-    try:
-        values = json.loads(run.results.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return dict(_flat(values)) if isinstance(values, dict) else {}
+    """What results.json has, by dotted name. A script with a Session may have one of its own beside launcher's."""
+    found: Record = {}
+    for path in dict.fromkeys([run.results, run.path / "results.json"]):
+        with suppress(OSError, ValueError):
+            if isinstance(values := json.loads(path.read_bytes()), dict):
+                found.update(_flat(values))
+    return found
 
 
 def _flat(values: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -88,15 +88,17 @@ def test_a_stored_run_keeps_the_directions_that_it_had(name):
 
 
 @pytest.mark.slow
-def test_a_script_keeps_the_weights_of_its_highest_accuracy(tmp_path, cli):
+def test_a_script_keeps_the_weights_of_its_highest_accuracy_and_its_own_results(tmp_path, cli, command):
     (tmp_path / "train.py").write_text(
-        "import torch, launcher\n"
+        "import sys, torch, launcher\n"
         "session = launcher.Session(model=torch.nn.Linear(1, 1))\n"
         "for step in session.steps(5):\n"
         "    session.log(val_accuracy=[0.2, 0.4, 0.8, 0.6, 0.5][step])\n"
+        "open(sys.argv[1] + '/results.json', 'w').write('{\"test_acc\": 0.7}')\n"
     )
-    cli("run", "--local", "--run-dir=out", "checkpoint.best=val_accuracy", "--", sys.executable, "train.py")
+    cli("run", "--local", "--run-dir=out", "checkpoint.best=val_accuracy", "--", sys.executable, "train.py", "{run}")
     assert (tmp_path / "out/checkpoints/best.pt").resolve(strict=True).name == "step-000000003.pt"
+    assert json.loads(command("compare", "out", "--json", "--by=test_acc"))[0]["best"] == 0.7
 
 
 def test_final_results_are_ranked_in_their_direction(tmp_path, command):
