@@ -13,6 +13,7 @@ from transformers import Trainer, TrainingArguments
 import launcher
 from launcher import UserError
 from launcher.actions.comparing import best_checkpoint
+from launcher.runs.directory import Run
 from launcher.integrations import lightning, transformers
 from launcher.job.weights.files import read_trained
 from tests.support.attempts import STOPPED, attempt, attempt_on, new_run, term
@@ -116,7 +117,8 @@ def test_the_result_may_come_from_any_rank(run):
 
 
 def test_a_scripts_own_best_file_stays(run):
-    (own := new_run(run) / "checkpoints/best.pt").write_text("mine")
+    (own := new_run(run) / "checkpoints/best.pt").parent.mkdir(exist_ok=True)
+    own.write_text("mine")
     attempt(run, in_steps)
     assert own.read_text() == "mine"
 
@@ -131,8 +133,8 @@ def test_a_misspelt_result_is_named_and_a_changed_one_is_chosen_again(run):
     attempt(run, in_steps, stop_at=7)
     with pytest.raises(UserError, match="no checkpoint with a value of eval_los"):
         best_checkpoint(run)
-    config = (run / "config.json").read_text()
-    (run / "config.json").write_text(config.replace("eval_los", "eval_loss"))
+    config = Run(run).first_config.read_text()
+    Run(run).first_config.write_text(config.replace("eval_los", "eval_loss"))
     attempt(run, in_steps)
     assert best_of(run) == (3, 3)
 
