@@ -13,9 +13,9 @@ from transformers import Trainer, TrainingArguments
 import launcher
 from launcher import UserError
 from launcher.actions.comparing import best_checkpoint
-from launcher.runs.directory import Run
 from launcher.integrations import lightning, transformers
 from launcher.job.weights.files import read_trained
+from launcher.runs.directory import Run
 from tests.support.attempts import STOPPED, attempt, attempt_on, new_run, term
 from tests.support.extras import Line
 from tests.support.training import notes, train
