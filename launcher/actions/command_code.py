@@ -66,8 +66,8 @@ def command_sources(configs: Sequence[Config]) -> Sources:
     text = " ".join(word for words in commands for word in words)
     texts = [script.read_text(errors="replace") for script in set(scripts) if script and script.suffix != ".py"]
     sources.add_named(_ask(_python_of(commands[0], folder), folder).get("editable", {}), text, "\n".join(texts))
-    for words, script in zip(commands, scripts, strict=True):
-        ShellReader(sources, folder).read_command(words, script)
+    for words, its_script in zip(commands, scripts, strict=True):
+        ShellReader(sources, folder).read_command(words, its_script)
     return sources
 
 

@@ -116,7 +116,3 @@ def share_snapshot(source: Path, target: Path) -> None:
     shutil.copytree(
         source, target, symlinks=True, copy_function=link_or_copy, ignore=shutil.ignore_patterns("__pycache__")
     )
-
-
-def remarks_on(code: Path) -> list[str]:
-    return []

@@ -222,7 +222,9 @@ def test_the_runs_of_a_sweep_read_all_that_is_there_and_share_nothing_that_they_
 
 @pytest.mark.slow
 def test_torch_saves_over_no_file_of_the_project_in_a_sweep(project, run):
-    write_files(project, {"out/a.pt": "\0", "train.py": "import torch; torch.save(7, 'out/a.pt')"})
+    script = "import torch\ndef f(x):\n    open('train.py').close()\n    return x + 1\n"
+    script += "torch.save(torch.compile(f, backend='eager')(torch.ones(1)), 'out/a.pt')"
+    write_files(project, {"out/a.pt": "\0", "train.py": script})
     launching.run_here(plan(run, "python", "train.py", "{n}", sweep=["n=1"]))
     assert (project / "out/a.pt").read_text() == "\0" and (run / "0-n_1/work/project/out/a.pt").stat().st_size > 1
 
@@ -295,4 +297,4 @@ def test_a_token_in_the_command_closes_the_run_is_never_shown_and_resumes(projec
 
 def test_a_failed_open_is_blamed_on_the_scripts_own_line(project, run):
     launching.run_here(plan(run, "python", "-c", "open('none')"))
-    assert "FileNotFoundError" in log_of(run) and log_of(run).count("File ") == 1
+    assert "FileNotFoundError" in log_of(run) and "file_hooks" not in log_of(run)
