@@ -99,7 +99,7 @@ def _plan_checkpoints(status: Status, wanted: set[Path]) -> Cleaning:
     steps = [path for step in run.checkpoint_steps() if (path := run.checkpoint(step)).exists()]
     linked = {path.resolve() for path in run.checkpoints.iterdir() if path.is_symlink()}
     saved = checkpoints.load(last, mapped=True)  # it names the best too, which counts if a copy has lost the link
-    best_step = saved.get("best", {}).get("step") or saved.get("loop", {}).get("best_step")
+    best_step = saved["best"]["step"]
     needed = {last, *damaged, run.checkpoint(best_step) if best_step else last}
     keep = [path for path in steps if path in needed or path.resolve() in linked | wanted]
     remove = [path for path in steps if path not in keep]
