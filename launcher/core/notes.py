@@ -9,12 +9,11 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
 
 from launcher.config.section import Key
 from launcher.core.nested import from_bytes, to_bytes
-from launcher.core.registry import Scope
-from launcher.core.snapshot import Outline, Snapshot
+from launcher.core.registry import Entry, Scope
+from launcher.core.snapshot import Bits, Outline, Snapshot
 from launcher.core.world import World, listen
 
 CONNECT_TIME = timedelta(seconds=60)
@@ -25,7 +24,7 @@ VERSIONS = 3  # that a store keeps: a rank may be a step ahead of a saver, which
 class Note(NamedTuple):
     copies: dict[Key, Any]
     outlines: dict[Key, Outline]
-    own: dict[Key, list[Tensor]]
+    own: dict[Key, list[Bits]]
     replicas: Sequence[int]  # for each entry, a sum of the bits that the rank takes the savers to have too
 
 
@@ -41,6 +40,8 @@ class Notes:
         self._lasting: dict[Key, tuple[Any, bytes, int]] = {}  # what was last sent of an entry, its bytes and version
         self._references: dict[Key, tuple[str, bytes]] = {}  # where the stores have that, and its signature
         self._lasting_index: tuple[str, bytes] = "", b""
+        self._stored: dict[Key, Any] = {}  # the very objects that those are of
+        self._entries: list[Entry] = []
         self._sent = self._indices = 0
         self._own: Any = world.store.clone() if world.is_first else None  # a wait would block a shared connection
         self._others: list[Any] = [] if world.is_first else [world.store.clone()]
@@ -55,18 +56,24 @@ class Notes:
             except dist.DistError:
                 remark(f"{last[0]} cannot be reached, so survivors may not be able to save after a fault.")
 
-    def send(self, snapshot: Snapshot, own: list[list[Tensor]]) -> None:
+    def send(self, snapshot: Snapshot, own: list[list[Bits]]) -> None:
         """`own` are the snapshot's copies, on the CPU. What is as in the last note is not sent again."""
         values: dict[str, bytes] = {}
-        fresh, tensors, scopes = {}, {}, self._scopes
-        for entry, state in zip(snapshot.copied_entries, snapshot.copies, strict=True):
-            if entry.scope in scopes and not self._is_lasting(entry.key, state, values):
-                fresh[entry.key] = state
-        for taken, copies in zip(snapshot.taken, own, strict=True):
-            if (entry := taken.layout.entry).scope in scopes:
-                tensors[entry.key] = copies
-                if not self._is_lasting(entry.key, taken.layout.outline, values):
-                    fresh[entry.key] = (*taken.layout.outline,)
+        fresh, tensors = {}, {}
+        if snapshot.copied_entries is not self._entries:
+            self._entries = snapshot.copied_entries
+            self._copies = [(index, each.key) for index, each in enumerate(self._entries) if each.scope in self._scopes]
+            entries = (each.layout.entry for each in snapshot.taken)
+            self._taken = [(index, each.key) for index, each in enumerate(entries) if each.scope in self._scopes]
+        for index, key in self._copies:
+            if (state := snapshot.copies[index]) is not self._stored.get(key, self) and not self._is_lasting(
+                key, state, values
+            ):
+                fresh[key] = state
+        for index, key in self._taken:
+            tensors[key], outline = own[index], snapshot.taken[index].layout.outline
+            if outline is not self._stored.get(key) and not self._is_lasting(key, outline, values):
+                fresh[key] = (*outline,)
         if values:
             self._indices += 1
             self._lasting_index = self._put(f"index/{self._indices % VERSIONS}", to_bytes(self._references), values)
@@ -109,10 +116,12 @@ class Notes:
             self._lasting[key] = state, now, version
             if now != data:
                 self._references.pop(key, None)
+                self._stored.pop(key, None)
                 return False
         if key not in self._references:
             self._lasting[key] = state, data, version + 1
             self._references[key] = self._put(f"{key}/{version % VERSIONS}", data, values)
+        self._stored[key] = state
         return True
 
     def _put(self, name: str, data: bytes, values: dict[str, bytes]) -> tuple[str, bytes]:

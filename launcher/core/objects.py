@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from launcher.core.registry import State, is_stateful, parameters_of, state_of
 from launcher.core.torch_internals import has_started, registries
 from launcher.errors import UserError
 
+_TRAINING, _REQUIRES_GRAD = attrgetter("training"), attrgetter("requires_grad")
 MAX_ACCUMULATION_STEPS = 1024  # past this, the updates are taken to be out of sight, as in a CUDA graph
 
 
@@ -48,6 +50,8 @@ class Modes:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
         self._members: list[Iterable[Any]] = []
+        self._parts: list[nn.Module] = []
+        self._parameters: list[nn.Parameter] = []
         self._flags: list[Any] | None = None
         self._state: dict[str, dict[str, list[str]]] = {}
 
@@ -58,6 +62,8 @@ class Modes:
                 self._modules.values(),
                 *(each.values() for root in self._modules.values() for each in registries(root)),
             ]
+            self._parts = [each for root in self._modules.values() for each in root.modules()]
+            self._parameters = [each for root in self._modules.values() for each in root.parameters()]
             self._flags = self._read_flags()
             self._state = {
                 name: {
@@ -77,10 +83,7 @@ class Modes:
                 part.training = key not in evaluating
 
     def _read_flags(self) -> list[Any]:
-        return [
-            (id(each), each.training if isinstance(each, nn.Module) else each is not None and each.requires_grad)
-            for each in chain.from_iterable(self._members)
-        ]
+        return [*map(id, chain(*self._members)), *map(_TRAINING, self._parts), *map(_REQUIRES_GRAD, self._parameters)]
 
 
 class Updates:

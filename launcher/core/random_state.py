@@ -1,5 +1,6 @@
 """The state of a rank's random generators."""
 
+import _random
 import ctypes
 import random
 from collections.abc import Callable, Mapping
@@ -30,9 +31,9 @@ def get_random_state(generators: Mapping[str, Any] | None = None) -> dict[str, A
 def random_state(generators: Callable[[], Mapping[str, Any]]) -> State:
     """For the registry. The loop restores it by itself, once it has drawn what the first attempt drew on its way."""
     readers: dict[str, Callable[[], Any]] = {
-        "python": random.getstate,
+        "python": _PythonState().read,
         "numpy": _NumpyState().read,
-        "torch": torch.get_rng_state,
+        "torch": _TorchState().read,
         "cuda": _states_of_gpus,
         "own": lambda: as_plain(states_of(own)) if (own := generators()) else {},
     }
@@ -40,8 +41,38 @@ def random_state(generators: Callable[[], Mapping[str, Any]]) -> State:
     return State(lambda: get_random_state(generators()), parts=parts)
 
 
+class _PythonState:
+    """Asking takes far longer than a look at the generator's memory. So it is asked only once it has drawn."""
+
+    def __init__(self) -> None:
+        self._generator: Any = random.random.__self__  # type: ignore[attr-defined]
+        start = object.__basicsize__
+        self._memory = (ctypes.c_char * (_random.Random.__basicsize__ - start)).from_address(
+            id(self._generator) + start
+        )
+        self._seen: Any = None
+
+    def read(self) -> Any:
+        if (now := (self._memory.raw, self._generator.gauss_next)) != self._seen:
+            self._seen, self._state = now, random.getstate()
+        return self._state
+
+
+class _TorchState:
+    """The same object for as long as it has not drawn, which spares the ranks sending it."""
+
+    def __init__(self) -> None:
+        self._bytes = b""
+
+    def read(self) -> torch.Tensor:
+        state = torch.default_generator.get_state()
+        if (now := ctypes.string_at(state.data_ptr(), state.nbytes)) != self._bytes:
+            self._bytes, self._state = now, state
+        return self._state
+
+
 class _NumpyState:
-    """Asking NumPy takes as long as a tenth of a small model's step. So it is asked only once it has drawn."""
+    """As `_PythonState`."""
 
     def __init__(self) -> None:
         self._generator: Any = None

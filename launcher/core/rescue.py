@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import google_crc32c
 import torch
 
 from launcher.config.section import dotted
@@ -20,7 +21,7 @@ from launcher.core.nested import as_plain
 from launcher.core.notes import Note, Notes, TooLarge
 from launcher.core.registry import Registry, Scope, States, assembled, differences, outline
 from launcher.core.signals import keepers_signals
-from launcher.core.snapshot import Snapshot, Snapshots, StateChanged, filled
+from launcher.core.snapshot import Bits, Snapshot, Snapshots, StateChanged, as_tensor, filled
 from launcher.core.world import World
 from launcher.runs.events import read_events
 from launcher.runs.protocol import Aborting, CanRescue, Failed, RankEvent, Rescued, Rescuing
@@ -144,16 +145,17 @@ class Rescue:
 
     def _send(self, snapshot: Snapshot, gpus: set[torch.device], notes: Notes) -> float:
         """Returns the seconds for which it has waited for the GPU."""
-        own, waited = [each.own for each in snapshot.taken], 0.0
-        sums = [[bits.sum(dtype=bits.dtype) for bits in each.shared] for each in snapshot.taken]
+        own, shared, waited = [each.own for each in snapshot.taken], [each.shared for each in snapshot.taken], 0.0
         if gpus:
-            own, sums = (
-                [[each.to("cpu", non_blocking=True) for each in some] for some in lists] for lists in (own, sums)
-            )
+            own = [[*map(_on_its_way, some)] for some in own]
+            shared = [
+                [each if isinstance(each, bytes) else _on_its_way(each.sum(dtype=each.dtype)) for each in some]
+                for some in shared
+            ]
             snapshot.fence, start = Fence(gpus), time.perf_counter()
             snapshot.fence.wait()
             waited = time.perf_counter() - start
-        snapshot.replicas = [sum(map(int, each)) for each in sums]
+        snapshot.replicas = [sum(map(_as_number, some)) for some in shared]
         notes.send(snapshot, own)
         return waited
 
@@ -285,12 +287,20 @@ class Rescue:
                 self._attempt.record(event)
 
 
+def _on_its_way(bits: Bits) -> Bits:
+    return bits if isinstance(bits, bytes) else bits.to("cpu", non_blocking=True)
+
+
+def _as_number(bits: Bits) -> int:
+    return google_crc32c.value(bits) if isinstance(bits, bytes) else int(bits.sum(dtype=bits.dtype))
+
+
 def _note_of(snapshot: Snapshot) -> Note:
     """With all its entries, whatever their scope."""
     return Note(
         {entry.key: state for entry, state in zip(snapshot.copied_entries, snapshot.copies, strict=True)},
         {each.layout.entry.key: each.layout.outline for each in snapshot.taken},
-        {each.layout.entry.key: [tensor.cpu() for tensor in each.own] for each in snapshot.taken},
+        {each.layout.entry.key: [*map(as_tensor, each.own)] for each in snapshot.taken},
         snapshot.replicas,
     )
 

@@ -3,9 +3,12 @@
 It has a copy of what is small, and a checksum of what is large. So it holds for as long as nothing large changes.
 """
 
+import ctypes
+import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -28,7 +31,8 @@ CPU_GROUP_BYTES = 2**18
 _SLOT = "__launcher_slot__"
 _UNCHANGING = (Tensor, nn.Module, dict, list, tuple, type(None), bool, int, float, str, torch.dtype, torch.device)
 
-Place = tuple[int, int, tuple[int, ...], tuple[int, ...], torch.dtype]  # a group, a start in it, shape, strides, type
+Place = tuple[int, int, tuple[int, ...], tuple[int, ...], torch.dtype]  # a group, its byte there, shape, strides, type
+Bits = Tensor | bytes  # those on a CPU are bytes, which take far less time to join and to send
 
 
 class StateChanged(Exception):
@@ -38,38 +42,52 @@ class StateChanged(Exception):
 class Joined:
     """Dense tensors as a few flat groups of their bits. It has views of them, so it follows their values."""
 
-    def __init__(self, tensors: Sequence[Tensor], limit: float) -> None:
+    def __init__(self, tensors: Sequence[Tensor], limit: float = math.inf) -> None:
         self.groups: list[list[Tensor]] = []
         self.places: list[Place] = []
-        ends: dict[tuple[torch.device, torch.dtype], tuple[int, int]] = {}  # a kind's latest group, and its length
+        ends: dict[tuple[torch.device, torch.dtype], tuple[int, int]] = {}  # a kind's latest group, and its bytes
         for tensor in tensors:
             bits = as_integers(tensor.detach().as_strided((tensor.numel(),), (1,)))
             group, start = ends.get((bits.device, bits.dtype), (-1, 0))
-            if group < 0 or start * bits.itemsize + bits.nbytes > limit:
+            if group < 0 or start + bits.nbytes > limit:
                 group, start = len(self.groups), 0
                 self.groups.append([])
             self.groups[group].append(bits)
             self.places.append((group, start, (*tensor.shape,), tensor.stride(), tensor.dtype))
-            ends[bits.device, bits.dtype] = group, start + len(bits)
+            ends[bits.device, bits.dtype] = group, start + bits.nbytes
+        self._copiers = [
+            partial(b"".join, [*map(_memory_of, group)]) if group[0].is_cpu else partial(torch.cat, group)
+            for group in self.groups
+        ]
 
-    def copy(self) -> list[Tensor]:
-        return list(map(torch.cat, self.groups))
+    def copy(self) -> list[Bits]:
+        return [*map(operator.call, self._copiers)]
 
-    def checksums(self) -> list[Tensor]:
+    def checksums(self) -> list[Bits]:
         return [checksum(torch.cat(group) if len(group) > 1 else group[0]) for group in self.groups]
 
     def on_cpu(self) -> Iterator[Tensor]:
-        """As `copy`. It launches no kernel, since loading one can block beside a collective that is stuck."""
+        """A copy that launches no kernel, since loading one can block beside a collective that is stuck."""
         return (torch.cat([each.cpu() for each in group]) for group in self.groups)
+
+
+def _memory_of(flat: Tensor) -> Any:
+    """Through NumPy, the tensor could never be resized again."""
+    return (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+
+
+def as_tensor(bits: Bits) -> Tensor:
+    """On the CPU."""
+    return torch.frombuffer(bytearray(bits), dtype=torch.uint8) if isinstance(bits, bytes) else bits.cpu()
 
 
 def tensors_at(places: Iterable[Place], groups: Sequence[Tensor]) -> list[Tensor]:
     """Cuts the groups up again."""
     tensors = []
     for group, start, shape, strides, dtype in places:
-        length = torch.Size(shape).numel() * dtype.itemsize // groups[group].itemsize
-        bits = groups[group][start : start + length]
-        tensors.append((bits if length == len(groups[group]) else bits.clone()).view(dtype).as_strided(shape, strides))
+        whole = groups[group].view(torch.uint8)
+        bits = whole[start : start + math.prod(shape) * dtype.itemsize]
+        tensors.append((bits if len(bits) == len(whole) else bits.clone()).view(dtype).as_strided(shape, strides))
     return tensors
 
 
@@ -84,18 +102,18 @@ class Taken(NamedTuple):
     """What a snapshot has of one entry."""
 
     layout: "Layout"
-    own: list[Tensor]  # copies of what may differ between ranks: the groups, and then the tensors that are not dense
-    shared: list[Tensor]  # copies or checksums of the rest, which other ranks must have too
+    own: list[Bits]  # copies of what may differ between ranks: the groups, and then the tensors that are not dense
+    shared: list[Bits]  # copies or checksums of the rest, which other ranks must have too
 
     def shared_tensors(self) -> list[Tensor]:
         """On the CPU, as they were then."""
         layout = self.layout
         if layout.copies_all:
-            return tensors_at(layout.shared.places, [each.cpu() for each in self.shared])
+            return tensors_at(layout.shared.places, [*map(as_tensor, self.shared)])
         groups = []
         for index, group in enumerate(layout.shared.on_cpu()):
             # The copy is what gets checked, since the training may still be running.
-            if self.shared and not torch.equal(checksum(group), self.shared[index].cpu()):
+            if self.shared and not torch.equal(checksum(group), as_tensor(self.shared[index])):
                 raise StateChanged(
                     f"{dotted(layout.entry.key)} has changed since, and is too large to copy in each step"
                 )
@@ -103,7 +121,8 @@ class Taken(NamedTuple):
         return tensors_at(layout.shared.places, groups)
 
 
-def filled(outline: Outline, own: Sequence[Tensor], shared: Sequence[Tensor]) -> Any:
+def filled(outline: Outline, bits: Sequence[Bits], shared: Sequence[Tensor]) -> Any:
+    own = [*map(as_tensor, bits)]
     tensors = {"own": tensors_at(outline.own_places, own), "odd": own, "shared": shared}
 
     def visit(value: Any, key: Key) -> Any:
@@ -112,22 +131,38 @@ def filled(outline: Outline, own: Sequence[Tensor], shared: Sequence[Tensor]) ->
     return walk(outline.structure, visit)
 
 
+class _Watch:
+    """Tells whether containers still hold the same objects, and tensors the same memory: `.data` may be replaced."""
+
+    def __init__(self, containers: list[Iterable[Any]], tensors: list[Tensor]) -> None:
+        self.containers, self.tensors = containers, tensors
+        self._contents, self._addresses = self._look()
+
+    def holds(self) -> bool:
+        contents, addresses = self._look()
+        is_alike = addresses == self._addresses and len(contents) == len(self._contents)
+        return is_alike and all(map(operator.is_, contents, self._contents))
+
+    def _look(self) -> tuple[list[Any], list[int]]:
+        tensors = self.tensors
+        return [*chain(*self.containers)], [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
+
+
 class Layout:
     """Where an entry's tensors are. Finding them takes far longer than copying them, so it is kept while it holds."""
 
     def __init__(self, entry: Entry, device: torch.device, earlier: "Layout | None") -> None:
         self.entry = entry
-        self._containers = entry.state.containers()
-        self._contents = [*chain.from_iterable(self._containers or ())]
-        if not all(isinstance(each, _UNCHANGING) or callable(each) for each in self._contents):
-            self._containers = None
-
         found: dict[int, Tensor] = {}
         state = map_tensors(lambda tensor, key: found.setdefault(id(tensor), tensor), entry.read(device))
-        self._tensors = [each for each in found.values() if _is_dense(each)]
+        dense = [each for each in found.values() if _is_dense(each)]
         self._odd = [each for each in found.values() if not _is_dense(each)]
-        self._addresses = _addresses_of(self._tensors)
-        own, shared = _own_and_shared(entry, self._tensors)
+        containers = entry.state.containers()
+        is_known = containers is not None and all(
+            isinstance(each, _UNCHANGING) or callable(each) for each in chain(*containers)
+        )
+        self.watch = _Watch(containers or [], dense) if is_known else None
+        own, shared = _own_and_shared(entry, dense)
         kinds = {"own": enumerate(own), "shared": enumerate(shared), "odd": enumerate(self._odd, -len(self._odd))}
         slots = {id(each): {_SLOT: kind, "index": index} for kind in kinds for index, each in kinds[kind]}
 
@@ -136,22 +171,18 @@ class Layout:
         self.copies_all = self.shared_bytes <= SMALL_BYTES
         self.relies_on_updates = entry.changes_only_in_updates and not self.copies_all
         self._shared_forms: list[Any] = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in shared]
-        self.own = Joined(own, torch.inf)
+        self.own = Joined(own)
         if earlier and earlier._shared_forms == self._shared_forms:
             self.shared: Joined = earlier.shared
         else:
-            limit = GROUP_BYTES.get(shared[0].device.type, CPU_GROUP_BYTES) if not self.copies_all else torch.inf
+            limit = GROUP_BYTES.get(shared[0].device.type, CPU_GROUP_BYTES) if not self.copies_all else math.inf
             self.shared = Joined(shared, limit)
         self.outline = Outline(map_tensors(lambda tensor, key: slots[id(tensor)], state), self.own.places)
-
-    def holds(self) -> bool:
-        if self._containers is None:
-            return False
-        contents = [*chain.from_iterable(self._containers)]
-        has_same_contents = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
-        return has_same_contents and _addresses_of(self._tensors) == self._addresses  # `.data` may have been replaced
+        self._constant = None if found else Taken(self, [], [])
 
     def take(self) -> Taken:
+        if self._constant:
+            return self._constant
         own = self.own.copy()
         if self._odd:
             own += [each.detach().clone() for each in self._odd]
@@ -166,10 +197,6 @@ def _is_dense(tensor: Tensor) -> bool:
     if not is_plain or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or not tensor.numel():
         return False
     return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-
-
-def _addresses_of(tensors: list[Tensor]) -> list[int]:
-    return [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
 
 
 def _own_and_shared(entry: Entry, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -215,13 +242,24 @@ class Snapshots:
     def take(self, step: int, moment: str, is_regular: bool) -> Snapshot:
         if self._changes != self._registry.changes:
             self._list_entries()
-        layouts = self.layouts
-        for index, layout in enumerate(layouts):
-            if not layout.holds():
-                layouts[index] = Layout(layout.entry, self._world.device, layout)
+        layouts, all_hold = self.layouts, self._watch.holds()
+        for index in self._unwatched if all_hold else range(len(layouts)):
+            if not ((watch := layouts[index].watch) and watch.holds()):
+                layouts[index] = Layout(layouts[index].entry, self._world.device, layouts[index])
                 self.gpus |= layouts[index].gpus
-        copies = [read() for read in self._readers]
-        return Snapshot(step, moment, is_regular, self._copied, copies, [layout.take() for layout in layouts])
+        if not all_hold:
+            self._watch_all()
+        copies = [*map(operator.call, self._readers)]
+        return Snapshot(step, moment, is_regular, self._copied, copies, [*map(Layout.take, layouts)])
+
+    def _watch_all(self) -> None:
+        """One look at all takes less time than one at each."""
+        watches = [layout.watch for layout in self.layouts if layout.watch]
+        self._watch = _Watch(
+            [each for watch in watches for each in watch.containers],
+            [each for watch in watches for each in watch.tensors],
+        )
+        self._unwatched = [index for index, layout in enumerate(self.layouts) if not layout.watch]
 
     def _list_entries(self) -> None:
         entries = [part for entry in self._registry.entries.values() for part in _parts_of(entry)]
@@ -229,6 +267,7 @@ class Snapshots:
         self._copied = [entry for entry in entries if entry.state.is_copy or entry.state.read_quickly]
         self._readers = [entry.state.read_quickly or entry.state.read for entry in self._copied]
         self.layouts = [Layout(entry, device, None) for entry in entries if entry not in self._copied]
+        self._watch_all()
         self.gpus = {gpu for layout in self.layouts for gpu in layout.gpus} | (
             {device} if device.type == "cuda" else set()
         )
