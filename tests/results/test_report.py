@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 import launcher
 from launcher.report.curves import as_curves
+from launcher.runs.events import record_event
 from launcher.runs.metrics import kept_metrics, survey_metrics
+from launcher.runs.protocol import Ended
 from tests.support.results import HOSTILE, add_usage, curve, finished, resumed, scripted, with_rate
 from tests.support.runs import EXTRAS, make_run
 
@@ -126,3 +128,14 @@ def test_of_many_nodes_the_idlest_and_the_busiest_are_drawn_beside_what_was_allo
         ("GPU 0", 75),
         ("alloc", 100),
     }
+
+
+def test_a_local_run_that_was_cancelled_and_resumed_gets_no_advice(run, command):
+    run = finished(run, curve("loss", [2]))
+    resumed(run, curve("loss", [1], start=10))
+    for number, action, reason in ((1, "stop", "cancelled"), (2, "finish", "completed")):
+        steps = {"start_step": 10 * number - 10, "end_step": 10 * number, "saved_step": 10 * number}
+        time = {"end_time": 36_000 * number + 20, "seconds": {"start-up": 10, "compute": 10}}
+        record_event(run.attempt_file(number), Ended(action=action, reason=reason, **steps, **time))
+    texts = Page(command("report", run.path)).texts
+    assert "cancelled" in texts and not [text for text in texts if text.startswith("Advice")]
