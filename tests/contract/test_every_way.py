@@ -8,7 +8,7 @@ import pytest
 import launcher
 from tests.contract.commands import STOPPED, assert_same_bits, attempts, checkpoint_steps, curves, exported, notes
 from tests.contract.programs.common import RATE, STEPS_PER_EPOCH
-from tests.contract.trials import EVERY_WAY, JOB, LENGTH, LIGHTNING, TRAINER, Program, Trial
+from tests.contract.trials import EVERY_WAY, LENGTH, Program, Trial
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,7 @@ SIGNALS = "term:{last}:forward:1 usr2:0:forward:7"
 
 @pytest.fixture(scope="module", params=EVERY_WAY, ids=str)
 def program(request):
-    return replace(request.param, ranks=2) if request.param == LIGHTNING else request.param
+    return request.param
 
 
 def settings(program):
@@ -116,8 +116,8 @@ def test_a_new_rate_holds_from_the_saved_step_and_is_applied_once(program, stopp
     trial.assert_ends_as(oracles.plain(program, HALVE_AFTER=7))
 
 
-def test_a_lone_rank_that_is_killed_goes_on_from_a_recovery_checkpoint(oracles, tmp_path):
-    trial = Trial(program := replace(JOB, ranks=1), tmp_path)
+def test_a_lone_rank_that_is_killed_goes_on_from_a_recovery_checkpoint(program, oracles, tmp_path):
+    trial = Trial(program := replace(program, ranks=1), tmp_path)
     trial.start(faults="dawdle:0:forward:1 dawdle:0:forward:2 kill-once-saved:0:forward:4")
     (_, _, reason), (start, _, _) = attempts(trial.run)
     assert reason == "killed" and start > 0 and trial.computed().count(1) == 1
@@ -126,7 +126,7 @@ def test_a_lone_rank_that_is_killed_goes_on_from_a_recovery_checkpoint(oracles, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", [JOB, LIGHTNING, TRAINER, Program("job.yaml train.parallel=fsdp")], ids=str)
+@pytest.mark.parametrize("way", [*EVERY_WAY, Program("job.yaml train.parallel=fsdp")], ids=str)
 def test_on_two_gpus_a_stop_changes_no_bit(way, oracles, tmp_path):
     trial = stop_twice(Trial(way := replace(way, ranks=2, device="cuda"), tmp_path))
     trial.resume()

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import launcher
-from tests.contract.commands import assert_same_bits, attempts, command, curves, exported, python
+from tests.contract.commands import STOPPED, assert_same_bits, attempts, command, curves, exported, python
+from tests.contract.trials import LENGTH, Oracles, Program, Trial
 from tests.formats.examples import HERE, copy_site, finding
 from tests.support.runs import wait_for_state
 
@@ -103,3 +104,16 @@ def test_a_run_that_a_release_had_queued_goes_on_after_resume(tmp_path, cluster,
     cli("resume", run)
     wait_for_state(run, "completed")
     assert attempts(run) == [(0, 10, "completed")]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "words",
+    ["job.yaml", "loop.py steps ema scaler", "loop.py stateful two-optimizers", "loop.py accumulate fork", "tune.py"],
+)
+def test_other_programs_that_the_latest_release_stops_end_as_they_would_without_launcher(words, tmp_path, release):
+    trial = Trial(program := Program(words), tmp_path)
+    trial.start("checkpoint.every_steps=6", faults="term:0:forward:6", code=STOPPED, **finding(release(2)))
+    trial.resume()
+    assert attempts(trial.run) == [(0, 6, "signal"), (6, LENGTH, "completed")]
+    trial.assert_ends_as(Oracles(tmp_path).plain(program))

@@ -33,10 +33,10 @@ def on_gpus():
 class Network(nn.Module):
     """Its layers run in another order than they were made, so DDP regroups the gradients after its first pass."""
 
-    def __init__(self):
+    def __init__(self, width=16):
         super().__init__()
-        self.last, self.first = nn.Linear(16, 1), nn.Linear(8, 16)
-        self.middle = nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(0.3), nn.Tanh())
+        self.last, self.first = nn.Linear(width, 1), nn.Linear(8, width)
+        self.middle = nn.Sequential(nn.BatchNorm1d(width), nn.Dropout(0.3), nn.Tanh())
 
     def forward(self, x):
         return self.last(self.middle(self.first(x)))[:, 0]

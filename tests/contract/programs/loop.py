@@ -81,7 +81,7 @@ def main():
     if ranks() > 1:
         dist.init_process_group("nccl" if on_gpus() else "gloo")
     torch.manual_seed(0)
-    network = Network().to(device)
+    network = Network(2**15 if "wide" in HABITS else 16).to(device)
     ema = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(0.8), use_buffers=False)
     model = wrap(network)
     if "two-optimizers" in HABITS:
@@ -100,7 +100,10 @@ def main():
     data = Augmented()
     sampler = DistributedSampler(data, ranks(), rank())
     [start] = HABITS & {"fork", "spawn", "forkserver"} or [None]
-    loader = DataLoader(data, BATCH, sampler=sampler, num_workers=int(bool(start)), multiprocessing_context=start)
+    kind = DataLoader
+    if "stateful" in HABITS:
+        from torchdata.stateful_dataloader import StatefulDataLoader as kind
+    loader = kind(data, BATCH, sampler=sampler, num_workers=int(bool(start)), multiprocessing_context=start)
     held_out = torch.utils.data.default_collate(points(8, seed=1))
 
     objects = {"model": model, **optimizers, "scheduler": scheduler, "scaler": scaler, "sums": sums}
@@ -117,24 +120,28 @@ def main():
         reach("start", step)
         if "counts-first" in HABITS:
             sums["batches"] += 1
+        if "zero-first" in HABITS:
+            model.zero_grad(set_to_none=False)
         updates = "accumulate" not in HABITS or step % 3 == 0
         with nullcontext() if updates or "no-sync" not in HABITS else model.no_sync():
             loss = (model(x.to(device)) - y.to(device)).square().mean()
             sums["loss"] += loss.item()
             session.log(loss=loss)
             reach("forward", step)
-            scaler.scale(loss).backward()
+            scaler.scale(loss * (1e38 if "overflows" in HABITS and step == 2 else 1)).backward()
         reach("backward", step)
         if updates:
             if "clip" in HABITS:
                 scaler.unscale_(optimizer)
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             for each in optimizers.values():
-                scaler.step(each)
-                reach("updated", step)
+                if each is optimizer or "slow-head" not in HABITS or step % 3 == 0:
+                    scaler.step(each)
+                    reach("updated", step)
+                    if "zero-first" not in HABITS:
+                        each.zero_grad()
             scaler.update()
             scheduler.step()
-            model.zero_grad()
             if "ema" in HABITS:
                 ema.update_parameters(network)
         sums["on_device"] += loss.detach()

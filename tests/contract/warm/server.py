@@ -120,7 +120,7 @@ def run(words):
 def main_of(script):
     """Unlike runpy's, this module is still there when Python exits."""
     main = sys.modules["__main__"] = type(sys)("__main__")
-    main.__file__ = script
+    main.__file__ = os.path.abspath(script)
     return vars(main)
 
 
