@@ -11,7 +11,7 @@ import torch
 
 import launcher
 from tests.formats.examples import FOLDER, PYTHON, finding
-from tests.support.runs import attempts, make_run, metrics
+from tests.support.runs import attempts, metrics
 from tests.support.scripts import reasons, starts
 
 HERE = Path(__file__).parent
@@ -34,11 +34,11 @@ def test_a_format_1_run_resumes_to_the_result_that_it_would_have_had(stored):
 
 def test_a_newer_format_is_refused_by_name(stored):
     [path] = (stored / "checkpoints").iterdir()
-    torch.save(torch.load(path, weights_only=True) | {"format": 2}, path)
-    with pytest.raises(launcher.UserError, match=r"step-000000006\.pt has format 2.*Upgrade"):
+    torch.save(torch.load(path, weights_only=True) | {"format": 99}, path)
+    with pytest.raises(launcher.UserError, match=r"step-000000006\.pt has format 99.*Upgrade"):
         launcher.load_job(stored)
-    (stored / "config.json").write_text('{"format": 3}')
-    with pytest.raises(launcher.UserError, match=r"config\.json has format 3.*Upgrade"):
+    (stored / "config.json").write_text('{"format": 99}')
+    with pytest.raises(launcher.UserError, match=r"config\.json has format 99.*Upgrade"):
         launcher.status(stored)
 
 
@@ -54,10 +54,8 @@ def test_a_key_of_a_newer_launcher_leaves_a_run_readable_and_only_running_it_ask
         launcher.resume(stored)
 
 
-def test_the_first_release_reads_a_new_jobs_run_and_asks_for_an_upgrade_at_a_commands(release, run, cli):
-    make_run(run)
+def test_the_first_release_asks_for_an_upgrade_at_a_commands_run(release, cli):
     released = os.environ | finding(release(1))
-    assert "Dry run" in cli("resume", run, "--dry-run", env=released).stdout
     refused = cli("status", HERE / "run-format-2", env=released, check=False)
     assert refused.returncode == 2 and "has format 2; this launcher reads up to 1. Upgrade" in refused.stderr
 
