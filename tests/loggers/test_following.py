@@ -31,7 +31,7 @@ from tests.support.wandb_server import wandb_server
 
 
 def follower(run, build):
-    (folder := run / "loggers" / "own").mkdir(parents=True, exist_ok=True)
+    (folder := Run(run).loggers / "own").mkdir(parents=True, exist_ok=True)
     return Follower(Run(run), folder, build)
 
 
@@ -107,9 +107,9 @@ def test_mlflow_has_one_run_and_says_itself_what_it_lacks(run, tmp_path, mlflow_
     writer.write_picture(2, "val/picture", torch.zeros(2, 4, 3))
     assert catch_up(follower(run, lambda: Mlflow(store, "ours")))
     writer.write({3: {"acc@1": 3.0}})
-    (run / "loggers" / "own" / "delivery.json").unlink()
+    (Run(run).loggers / "own" / "delivery.json").unlink()
     (run / "previews" / "val-picture.png").unlink()
-    config = run / "config.json"
+    config = Run(run).first_config
     config.write_text(config.read_text().replace('"script"', '"other"'))
     assert catch_up(follower(run, lambda: Mlflow(store, "ours")), "failed")
 
@@ -161,7 +161,7 @@ def test_wandb_has_one_run_and_says_itself_what_it_lacks(run, monkeypatch):
             writer.write({1: {"loss": 1.0}, 2: {"loss": 2.0}})
             assert catch_up(follower(run, lambda: Wandb(mode="online")))
             writer.write({3: {"loss": 3.0}, 7: {"loss": 7.0}})
-            (run / "loggers" / "own" / "delivery.json").unlink()
+            (Run(run).loggers / "own" / "delivery.json").unlink()
             assert catch_up(follower(run, lambda: Wandb(mode="online")), "completed")
         finally:
             wandb.teardown()

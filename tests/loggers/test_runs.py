@@ -90,7 +90,7 @@ def test_wandb_and_mlflow_have_one_run_through_a_requeue(cluster, run, orders, c
     orders.give("step-5", "await_signal")
     cli("run", "--run-dir", run, "loggers=[wandb, {name: mlflow, tracking_uri: store}]", "--", *CURVES)
     orders.arrival("step-5")
-    deliveries = [run / "loggers" / name / "delivery.json" for name in ("wandb", "mlflow")]
+    deliveries = [Run(run).loggers / name / "delivery.json" for name in ("wandb", "mlflow")]
     wait_until(lambda: all(each.exists() and '"step": 5' in each.read_text() for each in deliveries), "the loggers")
     cluster("scontrol", "requeue", launcher.status(run)["job_id"])
     wait_for_state(run, "completed")

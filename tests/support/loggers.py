@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import launcher
+from launcher.runs.directory import Run
 
 
 class Diary(launcher.Logger):
@@ -44,7 +45,7 @@ def offline_wandb_records(run):
     """Of all its files, oldest first."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    for path in sorted(run.glob("loggers/wandb/wandb/offline-run-*/*.wandb")):
+    for path in sorted(Run(run).loggers.glob("wandb/wandb/offline-run-*/*.wandb")):
         data, at, pieces = path.read_bytes(), 7, b""  # LevelDB's log format, after a header
         while at + 7 <= len(data):
             if (left := -at % 32768) in range(1, 7):
