@@ -203,7 +203,7 @@ def test_a_run_keeps_its_code_until_resume_asks_for_todays(cli, tmp_path, run):
     assert done.returncode == 1 and "--new-code" in done.stdout
     assert {
         str(path.relative_to(run / "code")) for path in (run / "code").rglob("[!.]*.*") if path.suffix != ".pyc"
-    } == {"mine.py", "extras.py", "lib/late.py"}
+    } == {"mine.py", "extras.py", "lib/late.py", "data/labels.json"}
     recorded = json.loads((run / "code" / ".environment.json").read_text())
     assert recorded["commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     assert recorded["uncommitted_changes"] and recorded["packages"]["torch"].startswith(
@@ -265,7 +265,7 @@ def test_more_steps_a_branch_an_evaluation_and_an_export(cli, tmp_path, run):
 def test_a_local_sweep_runs_one_after_another(tmp_path):
     sweep = launcher.submit(LINE, sweep={"optimizers.default.lr": [0.1, 0.2]}, local=True, run_dir=tmp_path / "sweep")
     first, second = launcher.status(sweep)
-    assert [Path(each["run"]).name for each in (first, second)] == ["0-lr=0.1", "1-lr=0.2"]
+    assert [Path(each["run"]).name for each in (first, second)] == ["0-lr_0.1", "1-lr_0.2"]
     assert first["attempts"][0]["end_time"] <= second["attempts"][0]["start_time"]
     assert second["metrics"]["val/same/loss"] == pytest.approx(2 * first["metrics"]["val/same/loss"])
 
