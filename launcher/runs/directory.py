@@ -18,7 +18,7 @@ from launcher.runs.files import RESERVE, RESERVE_BYTES, Record, publishing, writ
 if TYPE_CHECKING:
     from launcher.config.schema import Config
 
-FORMAT = 2  # the newest that can be read. Only a command's run needs it, so older launchers can open all others
+FORMAT = 3
 SWEEP_FILE = "sweep.json"
 HOME = ".launcher"
 LAUNCHER_COPY = ".lib-"  # how the name of a submission's copy of launcher begins
@@ -246,7 +246,7 @@ def write_config(path: Path, config: Config) -> None:
     """It lists its secrets, since a reader may lack the variables by which they were known."""
     values = config.model_dump(mode="json")
     listed = {"secrets": sorted(secrets)} if (secrets := _secrets(values)) else {}
-    write_json(path, {"format": 2 if config.command else 1, **values, **listed})
+    write_json(path, {"format": FORMAT, **values, **listed})
     if secrets:
         path.chmod(0o600)
 
