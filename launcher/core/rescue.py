@@ -225,7 +225,7 @@ class Rescue:
         raise errors[0] if errors else StateChanged(self._why_not)
 
     def _checkpoint_at(self, snapshot: Snapshot) -> dict[str, Any]:
-        snapshot.check_for_update()
+        snapshot.check()
         for entry in snapshot.copied_entries:
             if (quickly := entry.state.read_quickly) and digest(quickly()) != digest(entry.read(self._world.device)):
                 raise StateChanged(f"{dotted(entry.key)} has gained or replaced something since it was last searched")
@@ -235,7 +235,7 @@ class Rescue:
             notes = self._notes_on(snapshot, own)
             shared = {each.layout.entry.key: each.shared_tensors() for each in snapshot.taken}
             about_the_run = as_plain(assembled(self._registry.read(Scope.RUN)))
-        snapshot.check_for_update()
+        snapshot.check()
 
         def states_in(note: Note) -> States:
             return note.copies | {key: filled(note.outlines[key], note.own[key], shared[key]) for key in note.own}

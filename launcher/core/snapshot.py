@@ -27,6 +27,7 @@ MANY_SMALL_BYTES = 2**21  # where an entry has more in small tensors, as an aver
 TINY_BYTES = 2**14  # tiny ones among them are copied
 GROUP_BYTES = {"cuda": 2**26}  # are joined for one checksum, to save kernels. On a CPU they should stay in its cache
 CPU_GROUP_BYTES = 2**18
+STEPS_PER_LOOK = 16  # until a tensor has been given other memory, they are checked only once in so many steps
 
 _SLOT = "__launcher_slot__"
 _UNCHANGING = (Tensor, nn.Module, dict, list, tuple, type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -136,16 +137,17 @@ class _Watch:
 
     def __init__(self, containers: list[Iterable[Any]], tensors: list[Tensor]) -> None:
         self.containers, self.tensors = containers, tensors
-        self._contents, self._addresses = self._look()
+        self._contents, self._addresses = [*chain(*containers)], self._read_addresses()
 
-    def holds(self) -> bool:
-        contents, addresses = self._look()
-        is_alike = addresses == self._addresses and len(contents) == len(self._contents)
-        return is_alike and all(map(operator.is_, contents, self._contents))
+    def has_same_contents(self) -> bool:
+        contents = [*chain(*self.containers)]
+        return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
 
-    def _look(self) -> tuple[list[Any], list[int]]:
-        tensors = self.tensors
-        return [*chain(*self.containers)], [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
+    def has_same_memory(self) -> bool:
+        return self._read_addresses() == self._addresses
+
+    def _read_addresses(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self.tensors), *map(Tensor.numel, self.tensors)]
 
 
 class Layout:
@@ -218,6 +220,7 @@ class Snapshot:
     copied_entries: list[Entry]
     copies: list[Any]  # their states
     taken: list[Taken]  # of the other entries
+    unchecked: _Watch | None  # the tensors that it has taken to be where they were
     replicas: Sequence[int] = ()  # on several ranks: for each of those, a sum of its shared bits
     fence: Fence | None = None  # after its work on the GPUs
     next_update: Fence | None = None  # before that, once the host has come to it
@@ -225,8 +228,10 @@ class Snapshot:
     def entries(self) -> list[Entry]:
         return [*self.copied_entries, *(each.layout.entry for each in self.taken)]
 
-    def check_for_update(self) -> None:
+    def check(self) -> None:
         """An update that is queued behind a dead rank's collective never runs, and so changes nothing."""
+        if self.unchecked and not self.unchecked.has_same_memory():
+            raise StateChanged("a tensor has been given other memory since the last look")
         is_exposed = any(each.layout.relies_on_updates for each in self.taken)
         if is_exposed and self.next_update and self.next_update.is_reached():
             raise StateChanged("the fault came within the next update")
@@ -235,22 +240,27 @@ class Snapshot:
 class Snapshots:
     def __init__(self, registry: Registry, world: World) -> None:
         self._registry, self._world = registry, world
-        self._changes = -1
+        self._changes, self._count, self._has_moved = -1, 0, False
         self.layouts: list[Layout] = []
         self.gpus: set[torch.device] = set()
 
     def take(self, step: int, moment: str, is_regular: bool) -> Snapshot:
         if self._changes != self._registry.changes:
             self._list_entries()
-        layouts, all_hold = self.layouts, self._watch.holds()
+        layouts, all_hold = self.layouts, self._watch.has_same_contents()
+        self._count += 1
+        if self._has_moved or self._count % STEPS_PER_LOOK == 0 or self._count < STEPS_PER_LOOK:
+            has_moved = not self._watch.has_same_memory()
+            all_hold, self._has_moved = all_hold and not has_moved, self._has_moved or has_moved
         for index in self._unwatched if all_hold else range(len(layouts)):
-            if not ((watch := layouts[index].watch) and watch.holds()):
+            if not ((watch := layouts[index].watch) and watch.has_same_contents() and watch.has_same_memory()):
                 layouts[index] = Layout(layouts[index].entry, self._world.device, layouts[index])
                 self.gpus |= layouts[index].gpus
         if not all_hold:
             self._watch_all()
         copies = [*map(operator.call, self._readers)]
-        return Snapshot(step, moment, is_regular, self._copied, copies, [*map(Layout.take, layouts)])
+        unchecked = None if self._has_moved else self._watch
+        return Snapshot(step, moment, is_regular, self._copied, copies, [*map(Layout.take, layouts)], unchecked)
 
     def _watch_all(self) -> None:
         """One look at all takes less time than one at each."""

@@ -49,7 +49,8 @@ class Training:
         if saved and world.is_first and (remark := compare_data(data, saved["data"])):
             rank.progress.remark(remark)
         model.register_and_restore(lambda: dataset)
-        rank.register("feed", self.feed, Scope.PER_RANK if self.feed.differs_by_rank else Scope.REPLICATED)
+        feed = State(self.feed.state_dict, self.feed.load_state_dict, is_copy=isinstance(self.feed, IndexedFeed))
+        rank.register("feed", feed, Scope.PER_RANK if self.feed.differs_by_rank else Scope.REPLICATED)
         rank.restore()
 
         self.optimizers = Optimizers(job, config, rank.run.code(), saved.get("group_members"))

@@ -110,7 +110,12 @@ class Model:
         rank.register("modes", modes, Scope.REPLICATED)
         rank.register(
             "dataset",
-            _with_generators(self.settings.generators, self.settings.state_dict, self.settings.load_state_dict),
+            _with_generators(
+                self.settings.generators,
+                self.settings.state_dict,
+                self.settings.load_state_dict,
+                self.hooks.has_users_code,
+            ),
             Scope.PER_RANK,
         )
         rank.register("generators", _with_generators(self.generators, states_of, self._load_generators), Scope.PER_RANK)
@@ -181,15 +186,20 @@ class Model:
 
 
 def _with_generators(
-    search: Callable[[], dict[str, Generator]], read: Callable[[dict[str, Generator]], Any], load: Callable[[Any], None]
+    search: Callable[[], dict[str, Generator]],
+    read: Callable[[dict[str, Generator]], Any],
+    load: Callable[[Any], None],
+    has_more: bool = False,
 ) -> State:
-    """The search for them is too slow for every step."""
-    found, steps = {}, count()
+    """The search for them is too slow for every step. Unless it `has_more`, nothing else in the state changes."""
+    found, steps, state = {}, count(), None
 
     def read_quickly() -> Any:
-        nonlocal found
-        if next(steps) % STEPS_PER_SEARCH == 0:
+        nonlocal found, state
+        if is_due := next(steps) % STEPS_PER_SEARCH == 0:
             found = search()
-        return as_plain(read(found), convert=lambda tensor, key: tensor.clone())
+        if is_due or found or has_more:
+            state = as_plain(read(found), convert=lambda tensor, key: tensor.clone())
+        return state
 
     return State(lambda: read(search()), load, read_quickly=read_quickly)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from launcher.config import schema
 from launcher.config.schema import Config
 from launcher.config.validation import parse
+from launcher.core.nested import as_plain
 from launcher.core.rank import Rank
 from launcher.core.registry import State, state_of
 from launcher.errors import UserError, listed, suggestion
@@ -96,9 +97,12 @@ class Optimizers:
 
     def state(self, rank: Rank) -> State:
         def of(group: Group) -> State:
+            schedule = State(
+                lambda: as_plain(group.schedule_state(), convert=lambda each, key: each.clone()), is_copy=True
+            )
             parts = {
                 "optimizer": state_of(group.optimizer),
-                "schedule": State(group.schedule_state, is_copy=not group.schedule),
+                "schedule": schedule,
             }
             return State(group.state_dict, parts=parts)
 
