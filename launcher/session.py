@@ -127,9 +127,7 @@ class _Loop:
 
     def _register(self) -> None:
         rank, objects = self._rank, self._objects
-        rank.register("objects", State(dict), Scope.RUN)
-        for name, state in objects.states.items():
-            rank.register(("objects", name), state, Scope.PER_RANK)
+        objects.register(rank)
         rank.register("modes", State(self._modes.state_dict, is_copy=True), Scope.PER_RANK)
         rank.register("buckets", self._buckets.state(), Scope.FIRST_RANK)
         if len(objects.optimizers) > 1:
@@ -270,13 +268,14 @@ class _Loop:
 
     def _begin(self, total_steps: int | None) -> None:
         self._rank.begin(total_steps)
-        self._rank.steer(self._objects.optimizers, self._objects.stateful.values())
+        self._objects.steer(self._rank)
 
     def _count_step(self) -> None:
         self._rank.step += 1
         if self._updates.end_step():
             for name in self._objects.forgotten():
                 self._rank.progress.remark(f"The Session was not given {name}, so a resume will start that afresh.")
+        self._objects.unsaved_optimizers.check(self._updates.updated)
 
     def _end_step(self, epoch: int | None = None, moment: str = "step") -> None:
         self._rank.end_step(epoch, None if self._updates.may_be_accumulating() else moment)

@@ -14,8 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from launcher.core.nested import as_plain, tensors_in
+from launcher.core.optimizers import FirstSettings, UnsavedOptimizers, left_out, state_of_some
 from launcher.core.random_state import Generator
-from launcher.core.registry import State, is_stateful, parameters_of, state_of
+from launcher.core.registry import Scope, State, is_stateful, parameters_of, state_of
+from launcher.core.script import ScriptRank
 from launcher.core.torch_internals import has_started, registries
 from launcher.errors import UserError
 
@@ -32,13 +34,29 @@ class Objects:
         self.optimizers = {name: each for name, each in self.stateful.items() if isinstance(each, Optimizer)}
         self.modules = {name: each for name, each in self.stateful.items() if isinstance(each, nn.Module)}
         self.states = {name: _checked_state(name, each) for name, each in self.stateful.items()}
+        self._found, self.first_settings = left_out(self.given.values()), FirstSettings(self.optimizers)
+        self._all_saved = [*self.stateful.values(), *self._found.values()]
+
+    def register(self, rank: ScriptRank) -> None:
+        rank.register("objects", State(dict), Scope.RUN)
+        for name, state in self.states.items():
+            rank.register(("objects", name), state, Scope.PER_RANK)
+        rank.register("found", state_of_some(self._found), Scope.PER_RANK)
+        rank.register("first_settings", self.first_settings.state(), Scope.REPLICATED)
+        saved, registry = (*self.optimizers.values(), *self._found.values()), rank.registry
+        self.unsaved_optimizers = UnsavedOptimizers(saved, registry.parameters, lambda: registry.read(Scope.PER_RANK))
+
+    def steer(self, rank: ScriptRank) -> None:
+        """Once they are restored, and the rank has begun."""
+        rank.steer(self.optimizers, self._all_saved)
+        if rank.has_same_ranks and (command := rank.config.command):  # on other ranks, a script may scale its rate
+            self.first_settings.refuse_if_ignored(
+                {name: each.model_dump() for name, each in command.optimizers.items()}
+            )
 
     def forgotten(self) -> list[str]:
-        """What a loop that has updated seems to have left out. It may be inside an object of the script's own."""
-        if not self.optimizers:
-            return ["an optimizer"]
-        others = (each for name, each in self.stateful.items() if name not in self.optimizers)
-        if any(hasattr(each, "optimizer") for each in others):
+        """Schedulers that are out of sight. One may be inside an object of the script's own."""
+        if any(hasattr(each, "optimizer") for each in self._all_saved if not isinstance(each, Optimizer)):
             return []
         scheduled = (name for name, each in self.optimizers.items() if hasattr(each.step, "_wrapped_by_lr_sched"))
         return [f"the scheduler of {name}" for name in scheduled]
@@ -95,7 +113,7 @@ class Updates:
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
         self._optimizers = optimizers
         self._updating: list[Optimizer] = []  # in this step
-        self._updated: list[Optimizer] = []  # in the last
+        self.updated: list[Optimizer] = []  # in the last
         self._steps_without_update = self._steps_with_update = 0
 
     @property
@@ -107,8 +125,8 @@ class Updates:
 
     def end_step(self) -> bool:
         """Returns whether this step has made the first update."""
-        self._updated, self._updating = self._updating, []
-        if not self._updated:
+        self.updated, self._updating = self._updating, []
+        if not self.updated:
             self._steps_without_update += 1
             return False
         self._steps_without_update = 0
@@ -130,7 +148,7 @@ class Updates:
         return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
     def state_dict(self) -> dict[str, dict[int, torch.Tensor]]:
-        updated = {id(each) for optimizer in self._updated for each in parameters_of(optimizer)}  # it may be wrapped
+        updated = {id(each) for optimizer in self.updated for each in parameters_of(optimizer)}  # it may be wrapped
         return {
             name: {
                 index: each.grad

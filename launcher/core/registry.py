@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -148,7 +149,36 @@ def state_of(thing: Any) -> State:
         return State(
             lambda: thing, lambda value: thing.detach().copy_(value), parameters=lambda: [thing], places_tensors=True
         )
-    return State(lambda: thing, lambda values: (thing.clear(), thing.update(values)))
+    return State(lambda: thing, partial(refilled, thing))
+
+
+def refilled(old: Any, new: Any) -> Any:
+    """`old` with the contents of `new`, at any depth, so that a script's other names for its parts stay good.
+
+    What cannot be changed in place gives way to `new`.
+    """
+    if isinstance(old, dict) and isinstance(new, dict):
+        items = dict(zip(new, _each_refilled([*map(old.get, new)], new.values()), strict=True))
+        old.clear()
+        for key, value in items.items():
+            old[key] = value
+    elif type(old) is type(new) and isinstance(old, list | deque):
+        values = _each_refilled([*old], new)
+        old.clear()
+        old.extend(values)
+    elif type(old) is type(new) and isinstance(old, set):
+        old.clear()
+        old.update(new)
+    else:
+        return new
+    return old
+
+
+def _each_refilled(olds: list[Any], news: Iterable[Any]) -> list[Any]:
+    """One that stands in two places, as in `[[]] * 2`, serves neither: those may have parted since."""
+    uses = Counter(map(id, olds))
+    kept = chain((old if uses[id(old)] == 1 else None for old in olds), repeat(None))
+    return list(map(refilled, kept, news))
 
 
 def is_stateful(thing: Any) -> bool:
@@ -187,11 +217,21 @@ def _state_of_optimizer(optimizer: Optimizer) -> State:
             ],
         )
 
+    def load(state: dict[str, Any]) -> None:
+        """torch makes new groups, where a script may hold the old ones."""
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(state)
+        if (new := optimizer.param_groups) is not groups and torch_internals.has_usual_state(optimizer):
+            for old, group in zip(groups, new, strict=True):
+                old.clear()
+                old.update(group)
+            optimizer.param_groups = groups
+
     # A schedule changes the groups at every step, and the state is far larger.
     parts = {name: part(name) for name in ("state", "param_groups") if torch_internals.has_usual_state(optimizer)}
     return State(
         optimizer.state_dict,
-        optimizer.load_state_dict,
+        load,
         is_optimizer_state=True,
         parameters=partial(parameters_of, optimizer),
         places_tensors=True,

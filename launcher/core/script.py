@@ -30,7 +30,9 @@ from launcher.core.world import World
 from launcher.errors import UserError, suggestion
 from launcher.runs import protocol
 from launcher.runs.directory import Run
+from launcher.runs.events import read_events
 from launcher.runs.files import write_json
+from launcher.runs.protocol import Completed
 
 LEAVING_TIME = timedelta(seconds=30)  # for all ranks to leave a loop early
 
@@ -88,6 +90,11 @@ class ScriptRank(Rank):
             raise UserError(
                 f"The process group has {dist.get_world_size()} ranks, of which the Session knew nothing when it was "
                 "made. Make it after init_process_group()."
+            )
+        if any(isinstance(event, Completed) for event in read_events(self.run.rank_file(self.attempt.number, 0))):
+            raise UserError(
+                "The command has started a second training, which would go on from the first one's checkpoint. "
+                "Give each a run of its own, as with `launcher run --sweep fold=1,2,3 -- python train.py {fold}`."
             )
         super().begin(total_steps, survivors_save)
 

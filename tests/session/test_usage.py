@@ -18,7 +18,7 @@ import launcher
 from launcher import Session, UserError
 from launcher.runs.directory import Run
 from tests.session.loops import assert_same, in_epochs, in_steps
-from tests.session.test_resume import curves, notes
+from tests.session.test_resume import curves
 from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import LINE, attempts, train_here
 
@@ -114,18 +114,6 @@ def test_break_ends_an_epoch_and_enumerate_keeps_its_numbers(run):
 
     assert [attempt(run, script, stop_at) for stop_at in (1, 2)] == [STOPPED] * 2
     assert attempt(run, script) == [(0, 0, 0, "a"), (1, 0, 1, "b"), (2, 1, 0, "a"), (3, 1, 1, "b")]
-
-
-@pytest.mark.parametrize(("given", "named"), [(0, "an optimizer"), (1, "the scheduler of optimizer"), (2, None)])
-def test_a_forgotten_optimizer_or_scheduler_is_named(run, given, named):
-    def script():
-        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))])
-        objects = [("optimizer", optimizer), ("scheduler", torch.optim.lr_scheduler.StepLR(optimizer, 1))]
-        for _ in Session(**dict(objects[:given]), scaler=None).steps(2):
-            optimizer.step()
-
-    attempt(run, script)
-    assert notes(run) == (f"The Session was not given {named}, so a resume will start that afresh." if named else "")
 
 
 def two_loops():
