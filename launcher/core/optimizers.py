@@ -25,8 +25,13 @@ def left_out(given: Iterable[Any]) -> dict[str, Any]:
     """The optimizers, schedulers and scalers in the variables of the script's function that are not among `given`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     variables = next(frame for frame in frames if not frame.f_code.co_filename.startswith(_LAUNCHER)).f_locals
-    known, kinds = set(map(id, given)), Optimizer | LRScheduler | torch.amp.GradScaler
-    return {name: each for name, each in variables.items() if isinstance(each, kinds) and id(each) not in known}
+    known, kinds = set(map(_identity, given)), Optimizer | LRScheduler | torch.amp.GradScaler
+    return {name: each for name, each in variables.items() if isinstance(each, kinds) and _identity(each) not in known}
+
+
+def _identity(thing: Any) -> int:
+    """An optimizer and its wrapper share their groups."""
+    return id(thing.param_groups if isinstance(thing, Optimizer) else thing)
 
 
 def state_of_some(things: Mapping[str, Any]) -> State:
@@ -60,8 +65,8 @@ class UnsavedOptimizers:
             self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
             if self._steps[optimizer] == 2 and self._is_lost(optimizer):
                 raise UserError(
-                    f"The loop trains with a {type(optimizer).__name__} that the Session was not given, so a resume would "
-                    "lose its state. Make every optimizer before the Session, also one for a later phase, and give it all."
+                    f"The loop trains with a {type(optimizer).__name__} that the Session was not given, so a resume "
+                    "would lose its state. Make every optimizer before the Session, also one for a later phase."
                 )
 
     def _is_lost(self, optimizer: Optimizer) -> bool:
@@ -86,7 +91,7 @@ class FirstSettings:
         return State(lambda: self._now, lambda saved: setattr(self, "_saved", saved), is_copy=True)
 
     def refuse_if_ignored(self, steered: Mapping[str, Any]) -> None:
-        """Call it once they are restored. At its first update, each must differ from the checkpoint where the script does.
+        """Call it once they are restored. The script may yet set a value again itself, until the first update.
 
         `steered` has the settings that `resume` has given, by the optimizer's name.
         """
@@ -114,8 +119,8 @@ def _refuse_at_the_first_update(optimizer: Any, name: str, changed: Mapping[tupl
         for (index, key), (before, now, restored) in pending.items():
             if _settings_of(optimizer)[index][key] == restored:  # the script has not set it again itself
                 raise UserError(
-                    f"The script now makes its optimizer with {key}={now}, not {before}, but that has no effect on a run "
-                    f"that goes on from a checkpoint. To change it, resume with optimizers.{name}.{key}={now}."
+                    f"The script now makes its optimizer with {key}={now}, not {before}, but the checkpoint "
+                    f"undoes that. To change it, resume with optimizers.{name}.{key}={now}."
                 )
         pending.clear()
 

@@ -6,7 +6,7 @@ It has a copy of what is small, and a checksum of what is large. So it holds for
 import ctypes
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -56,7 +56,7 @@ class Joined:
             self.groups[group].append(bits)
             self.places.append((group, start, (*tensor.shape,), tensor.stride(), tensor.dtype))
             ends[bits.device, bits.dtype] = group, start + bits.nbytes
-        self._copiers = [
+        self._copiers: list[Callable[[], Bits]] = [
             partial(b"".join, [*map(_memory_of, group)]) if group[0].is_cpu else partial(torch.cat, group)
             for group in self.groups
         ]
