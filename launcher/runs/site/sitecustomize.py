@@ -38,6 +38,8 @@ def _serve_files(run: str, code: str, copies: dict, marks: str | None, inside: s
         if script and submitted.copy_if_edited(script):  # Python is about to read it past every hook
             _start_again("-c", "__import__('sitecustomize').run_script()", script)
         _neighbour("file_hooks").FileHooks(submitted, run, has_own_folder=bool(inside)).install()
+        if "LAUNCHER_REHEARSAL" in os.environ:
+            _neighbour("script_rehearsal").install(submitted)
 
 
 def _start_again(*in_place_of_script: str) -> None:
