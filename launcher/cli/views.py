@@ -7,7 +7,7 @@ import shlex
 import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -248,7 +248,8 @@ def stacks(answers: Mapping[int, list[Stack]], tasks: int, only_rank: int | None
     groups: dict[tuple[bool, str], list[Stack]] = {}
     for stack in (stack for found in answers.values() for stack in found):
         if only_rank in (None, stack.rank) and not stack.is_of_idle_worker:
-            lines = [f"  {each.file}:{each.line} in {each.function}" for each in reversed(stack.frames)]
+            frames = takewhile(lambda frame: frame.function != "_worker_loop", stack.frames)  # the rest is the fork
+            lines = [f"  {short_path(Path(each.file))}:{each.line} in {each.function}" for each in frames][::-1]
             groups.setdefault((stack.is_of_worker, "\n".join(lines) or f"  {stack.why_none}"), []).append(stack)
     blocks = []
     for (is_of_worker, text), group in sorted(groups.items(), key=lambda item: (item[0][0], len(item[1]))):

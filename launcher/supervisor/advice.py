@@ -17,6 +17,7 @@ from launcher.supervisor.faults import OUT_OF_MEMORY
 WORTH_ADVICE = 0.05  # of the allocated time
 LONG_QUEUE_SECONDS = 600
 CLEAR_SECONDS = 600  # of samples, before those of a run that has not completed count for advice
+BUSY_SHARE = 0.85  # of a node's CPUs
 HEADROOM = 1.5  # above what was used, in what to ask for
 MUCH_TOO_MUCH = 3  # times what was used
 DEFAULT_TIME = "04:00:00"  # nobody has chosen it, so it earns no advice
@@ -121,7 +122,7 @@ def on_usage(
         named = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
         yield f"no rank uses GPU {named}: ask for fewer --gpus, or put each rank on the GPU of its LOCAL_RANK"
     for node, gpu in gpus:
-        if gpu.processes and gpu.load is not None and gpu.load < 0.5 and node.cpus >= 0.85 * node.allocated_cpus:
+        if gpu.processes and gpu.load is not None and gpu.load < 0.5 and node.cpus >= BUSY_SHARE * node.allocated_cpus:
             yield (
                 f"GPU {gpu.index} of {node.node} waits for data: it works {gpu.load:.0%} of the time, while all "
                 f"{node.allocated_cpus} CPUs are busy. Raise {_workers(attempt)}, or make a sample cheaper to load"

@@ -74,7 +74,7 @@ class OpenAttempt:
             except FileExistsError:  # a stale listing on a network file system
                 continue
         self.previous = history.attempts[-1] if history.attempts else None
-        self.script = config.command and ScriptProgress(run, self.number, config.command, history.attempts)
+        self.script = ScriptProgress(run, self.number, config.command, history.attempts) if config.command else None
         self._has_had_steps = any(attempt.end_step is not None for attempt in history.attempts)
         self._is_closed = threading.Event()
         if not supervised:
@@ -103,8 +103,10 @@ class OpenAttempt:
         if self.allocation is None or (notice := self.allocation.notice()).cause is None:
             return
         self.notice = notice
-        decision = decide(self._evidence(notice, saving=True))
+        decision = decide(evidence := self._evidence(notice, saving=True))
         record_event(self.run.attempt_file(self.number), Ending(reason=decision.reason))
+        if decision.action == "fail" and self._reports_no_steps():  # such a command may well stay until the KILL
+            self._record_end(decision, evidence.failure)
         if decision.action == "requeue" and self._requeue(decision, notice) == decision:
             self.notice = notice._replace(requeued=True)
         if notice.cause == "node_failure":

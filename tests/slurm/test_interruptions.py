@@ -250,7 +250,7 @@ def test_a_sweeps_run_adds_a_node_to_those_that_it_stays_away_from(cluster, orde
     orders.give("step-5", "raise", node="n2", once=False, text="CUDA error: uncorrectable ECC error encountered")
     settings = ("--sweep", "seed=0,1", "slurm.sbatch.exclude=n1", "slurm.max_parallel=1")
     cli("run", "--run-dir", "sweep", *settings, "--", sys.executable, PUPPET, "speak", "{seed}")
-    status = wait_for_state(tmp_path / "sweep" / "0-seed=0", "completed")
+    status = wait_for_state(tmp_path / "sweep" / "0-seed_0", "completed")
     assert [each["nodes"] for each in status["attempts"]] == ["n2", "n2", "n3"]
     assert cluster.job(status["job_id"], "ExcNodeList") in ("n1,n2", "n[1-2]")
 

@@ -117,6 +117,15 @@ signal.pause()
     assert log_of(run).endswith("resumed from 2\n")
 
 
+@pytest.mark.long
+def test_a_script_that_starts_over_and_stays_until_slurms_kill_is_not_started_again(cluster, run, cli):
+    script = "trap '' TERM; echo starting from step 0; scontrol requeue $SLURM_JOB_ID; sleep 600"
+    cli("run", "recovery.max_failures=1", "--run-dir", run, "--", "bash", "-c", script)
+    status = wait_for_state(run, "failed")
+    wait_until(lambda: not cluster("squeue", "--noheader"), "the job to come back and leave", pause=1)
+    assert starts(run) == [0, 0] and "not seen to go on from a checkpoint" in status["detail"]
+
+
 def test_a_sweep_is_an_array_and_each_rank_knows_its_place(cluster, run, cli):
     show = 'echo {lr} $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $GROUP_RANK $SLURMD_NODENAME "$0"'
     cli("run", "--nodes", 2, "--gpus", 2, "--sweep", "lr=1e-3,0.10", "--run-dir", run, "--", "sh", "-c", show, "$(a) b")

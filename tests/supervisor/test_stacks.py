@@ -32,7 +32,7 @@ IN_A_SHELL = ("--", "bash", "-c", f"{sys.executable} train.py 2>&1 | cat")
 def check_stacks_of_four(run, cli):
     wait_until(lambda: all(log_of(run, rank) for rank in range(4)), "the ranks")
     odd, others = cli("stacks", run).stdout.split("\n\n")
-    assert odd.startswith("Rank 2 on ") and f"{run.parent}/train.py:5 in load" in odd
+    assert odd.startswith("Rank 2 on ") and "\n  train.py:5 in load" in odd
     assert others.startswith("Ranks 0-1, 3 on ") and "train.py:9 in <module>" in others
 
 
@@ -88,7 +88,7 @@ class Data(torch.utils.data.Dataset):
     def __len__(self):
         return 160
     def __getitem__(self, index):
-        while index == 80 and os.environ["RANK"] == "2" and os.path.exists("stuck"): time.sleep(0.05)
+        while index == 80 and os.environ["RANK"] == "2" and not os.path.exists("released"): time.sleep(0.05)
         time.sleep(0.02 + float(os.environ.get("SLOW", 0)) * (os.environ["RANK"] == "1"))
         return torch.full([2], index / 100 + int(os.environ["RANK"]))
 
@@ -110,14 +110,14 @@ dist.destroy_process_group()
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_rank_that_is_stuck_in_its_loader_is_named_and_the_run_goes_on_to_the_same_bits(run, cli, tmp_path):
-    write_files(tmp_path, {"train.py": LOOP, "stuck": ""})
+    write_files(tmp_path, {"train.py": LOOP})
     command = start_run(run, "--procs", 4, "--", sys.executable, "train.py")
     try:
         wait_until(lambda: "nothing has moved" in cli("status", run, check=False).stdout, "the stall", 300, pause=2)
         assert launcher.status(run)["eta_seconds"] is None
         odd, others, worker = cli("stacks", run).stdout.split("\n\n")
     finally:
-        (tmp_path / "stuck").unlink()
+        (tmp_path / "released").touch()
     assert odd.startswith("Rank 2 on") and others.startswith("Ranks 0-1, 3 on")
     assert worker.startswith("1 loader worker of rank 2") and worker.endswith("train.py:8 in __getitem__\n")
     assert ending(command)[0] == 0 and reasons(run) == ["completed"]
@@ -136,6 +136,7 @@ def test_a_rank_that_is_always_last_is_named(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_jobs_stack(run, orders, cli, undisturbed):
     orders.give("step-6", "hold")
     command = start_cli("resume", make_run(run, {}))
