@@ -47,7 +47,7 @@ class ScriptProgress:
         self._ours = [str(folder) for folder in (run.home, run.events, run.logs) if folder != run.path]
         self._checkpoints = self._find(command.checkpoints)
         files = sorted(self._files(self._checkpoints), key=lambda file: file.time)
-        self._times = {file.path: file.time for file in files}
+        self.times = {file.path: file.time for file in files}  # at the start
         self._contents = {file.path: _content(file) for file in files[-COMPARED_FILES:]}
         self._has_progressed = False
 
@@ -122,7 +122,7 @@ class ScriptProgress:
 
     def _has_saved(self) -> bool:
         return any(
-            file.time != self._times.get(file.path)
+            file.time != self.times.get(file.path)
             and (file.path not in self._contents or _content(file) != self._contents[file.path])
             for file in self._files(self._find(self.command.checkpoints))
         )
