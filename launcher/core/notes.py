@@ -27,6 +27,17 @@ class Note(NamedTuple):
     own: dict[Key, list[Bits]]
     replicas: Sequence[int]  # for each entry, a sum of the bits that the rank takes the savers to have too
 
+    @property
+    def sent(self) -> list[Key]:
+        return [*self.copies, *self.outlines]
+
+    def is_empty_at(self, key: Key) -> bool:
+        return _is_empty(self.copies[key] if key in self.copies else self.outlines[key].structure)
+
+
+def _is_empty(state: Any) -> bool:
+    return state is None or (isinstance(state, dict) and all(map(_is_empty, state.values())))
+
 
 class TooLarge(Exception):
     pass

@@ -16,7 +16,7 @@ from launcher.core.attempt import RankAttempt
 from launcher.core.checkpointer import Checkpointer
 from launcher.core.cuda import Fence, SideStreams, nccl_error_check
 from launcher.core.digest import digest
-from launcher.core.lines import METRICS
+from launcher.core.lines import METRICS, joined_states
 from launcher.core.nested import as_plain
 from launcher.core.notes import Note, Notes, TooLarge
 from launcher.core.registry import Registry, Scope, States, assembled, differences, outline
@@ -248,38 +248,32 @@ class Rescue:
         return about_the_run | assembled(first) | {"rank_differences": ranks}
 
     def _notes_on(self, snapshot: Snapshot, own: Note) -> list[Note]:
-        notes: dict[int, Note | None] = {self._world.rank: own}
-        deadline = time.monotonic() + NOTE_SECONDS
-        while self._notes and (missing := [rank for rank in range(self._world.size) if not notes.get(rank)]):
-            if time.monotonic() > deadline:
-                notes |= {rank: self._stand_in(rank, snapshot, own, self._notes) for rank in missing}
-            else:
-                notes |= {rank: self._notes.received(rank, snapshot) for rank in missing}
-                time.sleep(0.02)
-        for rank, note in notes.items():
-            assert note
-            if note.replicas != own.replicas or not note.own.keys() <= own.own.keys():
+        """Of all ranks, in order."""
+        if (notes := self._notes) is None:
+            return [own]
+        ranks, found, deadline = range(self._world.size), {self._world.rank: own}, time.monotonic() + NOTE_SECONDS
+        while len(found) < len(ranks) and time.monotonic() < deadline:
+            found |= {rank: note for rank in ranks if rank not in found and (note := notes.received(rank, snapshot))}
+            time.sleep(0.02)
+        for rank, note in found.items():
+            if note.replicas != own.replicas:
                 pairs = zip(own.own, own.replicas, note.replicas, strict=False)
                 name = next((dotted(key) for key, ours, theirs in pairs if ours != theirs), "the state")
                 raise StateChanged(f"{name} differs on rank {rank}, and only a rank's small tensors are passed on")
-        return [notes[rank] for rank in range(self._world.size)]  # type: ignore[misc]
+        return [found.get(rank) or self._in_place_of(rank, snapshot, own, notes) for rank in ranks]
 
-    def _stand_in(self, rank: int, snapshot: Snapshot, own: Note, notes: Notes) -> Note:
+    def _in_place_of(self, rank: int, snapshot: Snapshot, own: Note, notes: Notes) -> Note:
         """For a rank that has died in its update. If it has no state of its own, only its last logged values go."""
-        last = notes.received(rank, self._marked[0]) if snapshot is not self._marked[0] else None
-        if last and snapshot.moment == "step" and not self._has_lost_a_peer():
-            sent = {key for key in (*last.copies, *last.outlines) if key[0] != METRICS}
-            if all(
-                _is_empty(note.copies[key] if key in note.copies else note.outlines[key].structure)
-                for key in sent
-                for note in (last, own)
-            ):
-                has_ended_a_line = own.copies[METRICS, "ended"]
-                sums = {"means": {}, "arriving": [], "values": {}} if has_ended_a_line else last.copies[METRICS, "open"]
-                return last._replace(
-                    copies=last.copies | {(METRICS, "open"): sums, (METRICS, "ended"): {}}, replicas=own.replicas
-                )
-        raise StateChanged(f"rank {rank} has state of its own, and had not passed it on")
+        is_next = snapshot.moment == "step" and snapshot is not self._marked[0] and not self._has_lost_a_peer()
+        last = notes.received(rank, self._marked[0]) if is_next else None
+        if last is None or not all(
+            note.is_empty_at(key) for key in last.sent if key[0] != METRICS for note in (last, own)
+        ):
+            raise StateChanged(f"rank {rank} has state of its own, and had not passed it on")
+        lines = joined_states([])
+        if not own.copies[METRICS, "ended"]:  # or its sums would go on the wrong line
+            lines["open"] = last.copies[METRICS, "open"]
+        return last._replace(copies=last.copies | {(METRICS, name): part for name, part in lines.items()})
 
     def _record(self, event: RankEvent) -> None:
         with suppress(OSError):  # the supervisor then waits a little longer, and goes by the checkpoints
@@ -303,7 +297,3 @@ def _note_of(snapshot: Snapshot) -> Note:
         {each.layout.entry.key: [*map(as_tensor, each.own)] for each in snapshot.taken},
         snapshot.replicas,
     )
-
-
-def _is_empty(state: Any) -> bool:
-    return state is None or (isinstance(state, dict) and all(map(_is_empty, state.values())))
