@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from launcher.core.rescue import Rescue
 from launcher.core.vote import Schedule, Vote, Voting
 from launcher.core.world import World
 from launcher.errors import UserError
+from launcher.runs import rehearsal
 from launcher.runs.events import read_events
 from launcher.runs.heartbeat import Heartbeat
 from launcher.slurm.environment import node_name
@@ -60,6 +62,7 @@ class Rank:
         self.checkpointer = Checkpointer(attempt, world, self.registry, self.progress, self.config.checkpoint, kind)
         self.best = self.checkpointer.best
         self.rescue: Rescue | None = None
+        self._rehearsal: Any = None  # under `launcher verify`
         self.saved: dict[str, Any] = {}  # this rank's view of the checkpoint, in the plain form, until `begin`
         self.has_same_ranks = False  # as that checkpoint
         self.is_accumulating: Callable[[], bool] = bool  # whether a save must wait for the next update
@@ -148,6 +151,10 @@ class Rank:
             survivors_save and recovery.survivors_save and not self.registry.sharded_parameters()
         ):  # a dead rank's are gone
             self.rescue = Rescue(self.attempt, world, self.registry, self.checkpointer, self.progress.remark, self.step)
+        if rehearsal.FOLDER in os.environ:
+            from launcher.core.rehearsal import Rehearsal  # which no other run need import
+
+            self._rehearsal = Rehearsal(self)
         self._schedule = Schedule(self.config, self.step)
         self._written_step, self._written_time = self.step, time.perf_counter()
         self.has_begun = True
@@ -183,6 +190,9 @@ class Rank:
         `moment` tells the calls between two steps apart. It is None if the state is not whole, so no survivor saves it.
         """
         step, schedule = self.step, self._schedule
+        if self._rehearsal:
+            self._rehearsal.after_step(epoch)
+            schedule.next_vote = step  # so that a stop does not depend on the clock
         if step >= schedule.next_line:
             self.lines.end(step)
         if step >= schedule.next_save or (
@@ -262,6 +272,8 @@ class Rank:
         """With `is_last`, the loop ends here; `is_final` if the run's work is done too."""
         self._save_is_due = False
         self.checkpointer.is_regular |= is_last
+        if self._rehearsal and is_final:
+            self._rehearsal.at_end()
         if self.rescue:
             self.rescue.is_stopping = is_last
         with self.stopwatch.phase("saving"):

@@ -72,6 +72,11 @@ class Rescue:
             self._record(CanRescue(rank=world.rank))
             self._watcher.start()
 
+    @property
+    def is_saving(self) -> bool:
+        """The live state may then be in the middle of a later step."""
+        return self._rescuing.locked()
+
     def mark(self, step: int, moment: str, is_regular: bool) -> bool:
         """Returns whether it has waited for the GPU. A rank that is alone sends nothing, and so may run ahead."""
         start = time.perf_counter()

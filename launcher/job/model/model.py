@@ -121,7 +121,10 @@ class Model:
         rank.register("generators", _with_generators(self.generators, states_of, self._load_generators), Scope.PER_RANK)
         about_the_run: dict[str, Callable[[], Any]] = {
             "averages": lambda: [index for index, callback in enumerate(callbacks) if isinstance(callback, Ema)],
-            "unsaved": lambda: {"job": self._loose_numbers.changed(), "dataset": self.settings.unsaved()},
+            "unsaved": lambda: {
+                "job": self._loose_numbers.changed(reads_gpus=not (rank.rescue and rank.rescue.is_saving)),
+                "dataset": self.settings.unsaved(),
+            },
             "base_at_start": lambda: self._base_at_start,
             "torch": lambda: str(torch.__version__),
         }

@@ -182,8 +182,8 @@ class LooseNumbers:
         self._job = job
         self._at_start = self._digests()
 
-    def changed(self) -> dict[str, str]:
-        now = self._digests()
+    def changed(self, reads_gpus: bool) -> dict[str, str]:
+        now = self._digests(reads_gpus)
         return {path: now[path] for path, first in self._at_start.items() if now.get(path, first) != first}
 
     def lost(self, changed: dict[str, str]) -> list[str]:
@@ -191,7 +191,7 @@ class LooseNumbers:
         now = self._digests()
         return [path for path, value in changed.items() if now.get(path, value) != value]
 
-    def _digests(self) -> dict[str, str]:
+    def _digests(self, reads_gpus: bool = True) -> dict[str, str]:
         values = {
             path_of(path, name): value
             for path, holder in holders_in(self._job, skip=Dataset).items()
@@ -204,6 +204,7 @@ class LooseNumbers:
             path: digest(value)
             for path, value in values.items()
             if isinstance(value, int | float | None) or is_small_array(value)
+            if reads_gpus or not getattr(value, "is_cuda", False)
         }
 
 
