@@ -32,7 +32,7 @@ NAMES = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPE
 COMMANDS = typer.main.get_command(app).commands
 
 # Commands that name these need data, a pretrained model or a long run. Only their flags and keys are checked.
-OUT_OF_REACH = re.compile(r"womd/|data/train|corpus/|nerf_synthetic/|distilgpt2|--pretrained|--from-step")
+OUT_OF_REACH = re.compile(r"womd/|data/train|corpus/|nerf_synthetic/|distilgpt2|--pretrained|--from-step|^verify ")
 
 
 class Example(NamedTuple):

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from launcher.cli import inspect, results, start
+from launcher.cli import inspect, results, start, verify
 from launcher.errors import UserError
 from launcher.runs.protocol import EXIT_BAD_USAGE, EXIT_CTRL_C
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command(cls=start.RunCommand)(start.run)
 app.command()(start.submit)
+app.command(cls=verify.VerifyCommand)(verify.verify)
 app.command()(start.resume)
 app.command()(start.rerun)
 app.command("eval")(start.evaluate)

@@ -15,7 +15,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ SHOWN_CHARACTERS = 40
 MAX_ITEMS, MAX_DEPTH, MAX_FILE_BYTES = 1000, 4, 2**20  # of the search for suspects, which only words the advice
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_OF_GENERATORS = ("random", "numpy.random", "torch._C")
 
 
 def digest_of_bytes(data: bytes) -> str:
@@ -38,16 +41,19 @@ def digest_of_bytes(data: bytes) -> str:
 
 
 def digest_of_tensor(tensor: Any) -> str:
-    flat = tensor.detach().to_dense().cpu().contiguous()
-    return digest_of_bytes(bytes((ctypes.c_char * (flat.numel() * flat.element_size())).from_address(flat.data_ptr())))
+    """Without NumPy, which torch does not need."""
+    copy = sys.modules["torch"].empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach().to_dense())
+    return digest_of_bytes(bytes((ctypes.c_char * (copy.numel() * copy.element_size())).from_address(copy.data_ptr())))
 
 
 def fingerprints(value: Any, key: str, digest: Callable[[Any], str] = digest_of_tensor) -> Prints:
-    """A short text for each leaf of a nested value, by its dotted name."""
+    """A short text for each leaf of a nested value, by its dotted name. A tensor with no dimensions is a number."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         own = value.to_local() if hasattr(value, "device_mesh") else value
-        return {key: (FLOATS if own.is_floating_point() or own.is_complex() else DIGEST) + digest(own)}
+        if own.dim():
+            return {key: (FLOATS if own.is_floating_point() or own.is_complex() else DIGEST) + digest(own)}
+        value = own.item()
     if isinstance(value, (set, frozenset)):
         value = sorted(map(repr, value))
     is_sequence = isinstance(value, (list, tuple, deque))
@@ -101,14 +107,14 @@ class Recorder:
         own = {
             name: module
             for name, module in list(sys.modules.items())
-            if (file := getattr(module, "__dict__", {}).get("__file__"))
-            and str(file).startswith(run)
-            and "/.lib-" not in str(file)
+            if type(module) is ModuleType  # a lazy one would load at a touch
+            and (file := str(vars(module).get("__file__"))).startswith(run)
+            and not any(part in file[len(run) :] for part in ("/.lib-", "/site-packages/"))
         }
         found: Prints = {}
         for module in own.values():
             for name, value in list(vars(module).items()):
-                for key, leaf in () if name.startswith("__") else _data_in(value, name, own, MAX_DEPTH):
+                for key, leaf in islice(_data_in(value, name, own, MAX_DEPTH), MAX_ITEMS * (name[:2] != "__")):
                     found.update(fingerprints(leaf, f"{key} in {os.path.basename(module.__file__ or '')}"))
         for link in (self.folder / WRITTEN).iterdir():
             with suppress(OSError):  # it has been removed since
@@ -121,8 +127,8 @@ def _data_in(value: Any, key: str, own_modules: Mapping[str, Any], depth: int) -
     """The plain values and generators in containers and in objects of the project's classes."""
     kind = type(value)
     if kind in _SCALARS:
-        yield key, value
-    elif kind.__name__ in ("Random", "RandomState", "Generator"):
+        yield key, value[:MAX_ITEMS] if kind in (str, bytes) else value
+    elif kind.__name__ in ("Random", "RandomState", "Generator") and kind.__module__.startswith(_OF_GENERATORS):
         read = getattr(value, "getstate", None) or getattr(value, "get_state", None)
         state = read() if read else getattr(getattr(value, "bit_generator", None), "state", None)
         yield key, str(fingerprints(state, ""))
