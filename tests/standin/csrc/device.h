@@ -65,7 +65,7 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override { return !event || is_done(point(event)); }
   void synchronizeEvent(void* event) const override {
-    if (!event) return;
+    if (!event || has_host_reached(point(event))) return;
     report("event-wait", "Event.synchronize");
     host_reaches(point(event), "Event.synchronize");
   }

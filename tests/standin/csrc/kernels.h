@@ -139,14 +139,14 @@ class Launch {
     if (will_run_) check_access(tensor, writes, name_);
     Tensor& view = views_[tensor.unsafeGetTensorImpl()];  // kernels look at whether two arguments are one tensor
     if (!view.defined()) view = on_host(tensor);
-    if (writes && !will_run_) return view.clone();
-    if (writes) written_.emplace_back(tensor, view);
-    return view;
+    if (!writes) return view;
+    return written_.emplace_back(tensor, will_run_ ? view : view.clone()).second;
   }
 
   void keep_resized_outputs() {
     for (auto& [tensor, view] : written_) {
-      if (view.sizes() == tensor.sizes() && view.storage().data() == tensor.storage().data()) continue;
+      bool has_moved = will_run_ && view.storage().data() != tensor.storage().data();
+      if (view.sizes() == tensor.sizes() && !has_moved) continue;
       tensor.resize_(view.sizes());
       on_host(tensor).copy_(view);
     }

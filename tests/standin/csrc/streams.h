@@ -83,6 +83,11 @@ bool enqueue() {
   return true;
 }
 
+bool has_host_reached(const Clock& point) {
+  Lock lock(state_mutex);
+  return !point.is_stuck && std::ranges::equal(point.ticks, host_clock.ticks, std::less_equal());
+}
+
 // The host learns that all work up to the point is done, which finishes the copies before it.
 void host_reaches(const Clock& point, const std::string& why) {
   if (point.is_stuck) {
