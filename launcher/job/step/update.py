@@ -156,8 +156,7 @@ class Updater:
         if waiting is None:
             return None
         step, numbers, copied, outputs = waiting
-        if not copied.query():
-            copied.synchronize()
+        copied.synchronize()
         votes, _, loss, is_bad = numbers.tolist()
         return StepReport(step + 1, vote_in(votes), is_bad == 0, math.isfinite(loss), outputs)
 
