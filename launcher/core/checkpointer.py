@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -174,14 +175,17 @@ class Checkpointer:
             with tempfile.TemporaryFile(dir=self._run.checkpoints) as file:
                 torch.save(as_plain(state), file)
 
-    def save_final_weights(self, step: int) -> None:
+    def save_final_weights(self, step: int, result: float | None) -> None:
         """Rank 0's state as a script exits. No other rank waits, and unless it has shards it need not call this."""
+        is_best = self.best.judge(step, result)
         if self._world.is_first or self._is_sharded:
             state = self._collect(self._read(), "final")
         if self._world.is_first:
             self._attempt.check_identity()
             with publishing(final_weights(self._run)) as file:
                 torch.save(self._header(step) | as_plain(state), file)
+            if is_best:
+                self._link_best(final_weights(self._run))
 
     def publish_for_survivor(self, step: int, state: dict[str, Any], is_recovery: bool) -> None:
         """From any rank and thread. A checkpoint that the loop has saved meanwhile stays."""
@@ -258,7 +262,7 @@ class Checkpointer:
         self._progress.note_durable(state["step"], is_recovery)
         if clock := self.clock:
             clock.note_write(time.monotonic() - start, time.thread_time() - processor_start)
-        self._link_best(best_step)
+        self._link_best(None if best_step is None else self._run.checkpoint(best_step))
         self._prune(best_step)
         self._prune_parts()
 
@@ -275,14 +279,14 @@ class Checkpointer:
         if not is_recovery:
             mark.unlink(missing_ok=True)
 
-    def _link_best(self, step: int | None) -> None:
+    def _link_best(self, path: Path | None) -> None:
         best = self._run.best_checkpoint
-        if step is None or not self._run.checkpoint(step).exists():
+        if path is None or not path.exists():
             if best.is_symlink():  # a file of that name is a script's own
                 best.unlink()
             return
         link = best.with_name(".best.partial")
-        link.symlink_to(self._run.checkpoint(step).name)
+        link.symlink_to(path.name)
         link.replace(best)
 
     def _prune(self, best_step: int | None) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from launcher.config.section import Key
 from launcher.core.nested import from_bytes, to_bytes
 from launcher.core.registry import Entry, Scope
-from launcher.core.snapshot import Bits, Outline, Snapshot
+from launcher.core.snapshot import Bits, Outline, Snapshot, TooLarge
 from launcher.core.world import World, listen
 
 CONNECT_TIME = timedelta(seconds=60)
@@ -37,10 +37,6 @@ class Note(NamedTuple):
 
 def _is_empty(state: Any) -> bool:
     return state is None or (isinstance(state, dict) and all(map(_is_empty, state.values())))
-
-
-class TooLarge(Exception):
-    pass
 
 
 class Notes:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from operator import attrgetter
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -35,6 +36,8 @@ class Objects:
         self.modules = {name: each for name, each in self.stateful.items() if isinstance(each, nn.Module)}
         self.states = {name: _checked_state(name, each) for name, each in self.stateful.items()}
         self._found, self.first_settings = left_out(self.given.values()), FirstSettings(self.optimizers)
+        found = {f"found {name}": each for name, each in self._found.items() if isinstance(each, Optimizer)}
+        self.updates = Updates(self.optimizers | found)
         self._all_saved = [*self.stateful.values(), *self._found.values()]
 
     def register(self, rank: ScriptRank) -> None:
@@ -114,6 +117,8 @@ class Updates:
         self._optimizers = optimizers
         self._updating: list[Optimizer] = []  # in this step
         self.updated: list[Optimizer] = []  # in the last
+        self._seen = WeakSet(optimizers.values())  # with those inside other objects, once they have updated
+        self._restored: Mapping[str, Mapping[int, torch.Tensor]] | None = None  # until the next step
         self._steps_without_update = self._steps_with_update = 0
 
     @property
@@ -125,7 +130,8 @@ class Updates:
 
     def end_step(self) -> bool:
         """Returns whether this step has made the first update."""
-        self.updated, self._updating = self._updating, []
+        self.updated, self._updating, self._restored = self._updating, [], None
+        self._seen.update(self.updated)
         if not self.updated:
             self._steps_without_update += 1
             return False
@@ -144,10 +150,16 @@ class Updates:
     def _gradients(self) -> list[torch.Tensor]:
         if not 0 < self._steps_without_update < MAX_ACCUMULATION_STEPS:
             return []
-        parameters = chain.from_iterable(map(parameters_of, self._optimizers.values()))
+        parameters = chain.from_iterable(map(parameters_of, self._seen))
         return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
-    def state_dict(self) -> dict[str, dict[int, torch.Tensor]]:
+    @property
+    def has_several(self) -> bool:
+        return len(self._optimizers) > 1
+
+    def state_dict(self) -> Mapping[str, Mapping[int, torch.Tensor]]:
+        if self._restored:
+            return self._restored
         updated = {id(each) for optimizer in self.updated for each in parameters_of(optimizer)}  # it may be wrapped
         return {
             name: {
@@ -159,10 +171,11 @@ class Updates:
         }
 
     def load_state_dict(self, gradients: Mapping[str, Mapping[int, torch.Tensor]]) -> None:
-        for name, own in gradients.items():
-            for index, parameter in enumerate(parameters_of(self._optimizers[name])):
-                if index in own:
-                    parameter.grad = own[index].to(parameter.device)
+        self._restored = gradients
+        for name, optimizer in self._optimizers.items():
+            for index, parameter in enumerate(parameters_of(optimizer)):
+                if index in gradients.get(name, ()):
+                    parameter.grad = gradients[name][index].to(parameter.device)
 
     def _note(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         self._updating.append(optimizer)

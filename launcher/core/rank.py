@@ -21,6 +21,7 @@ from launcher.core.nested import from_plain
 from launcher.core.progress import ProgressReporter, Stopwatch
 from launcher.core.registry import Registry, Scope, State, with_differences
 from launcher.core.rescue import Rescue
+from launcher.core.torch_internals import is_flattened, is_sharded
 from launcher.core.vote import Schedule, Vote, Voting
 from launcher.core.world import World
 from launcher.errors import UserError
@@ -147,9 +148,8 @@ class Rank:
             stream = torch.cuda.current_stream(world.device)
             self.attempt.waits_for_its_gpu = lambda: not stream.query()
         self.checkpointer.begin(recovery.checkpoints)
-        if (
-            survivors_save and recovery.survivors_save and not self.registry.sharded_parameters()
-        ):  # a dead rank's are gone
+        has_shards = any(is_sharded(each) or is_flattened(each) for each in self.registry.parameters())
+        if survivors_save and recovery.survivors_save and not has_shards:  # a dead rank's are gone
             self.rescue = Rescue(self.attempt, world, self.registry, self.checkpointer, self.progress.remark, self.step)
         if rehearsal.FOLDER in os.environ:
             from launcher.core.rehearsal import Rehearsal  # which no other run need import
@@ -195,9 +195,8 @@ class Rank:
             schedule.next_vote = step  # so that a stop does not depend on the clock
         if step >= schedule.next_line:
             self.lines.end(step)
-        if step >= schedule.next_save or (
-            epoch is not None and epoch % (self.config.checkpoint.every_epochs or math.inf) == 0
-        ):
+        every_epochs = self.config.checkpoint.every_epochs
+        if step >= schedule.next_save or (every_epochs and epoch is not None and epoch % every_epochs == 0):
             self._save_is_due = self.checkpointer.is_regular = True
         if moment and not self._result:
             self.mark(moment)
@@ -212,7 +211,7 @@ class Rank:
         if agreed.has_result:
             self.judge_result(agreed.is_accumulating)
             if moment:
-                self.mark("result")
+                self.mark(f"{moment}, judged")
         self._save_is_due |= agreed.save or agreed.stop
         must_wait = self._save_is_due and agreed.is_accumulating
         schedule.plan(step, agreed.stride)

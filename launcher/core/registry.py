@@ -108,9 +108,8 @@ class Registry:
             if entry.is_restored or entry.state.load is None:
                 continue
             entry.is_restored = True
-            value = from_plain(with_shards(value_at(saved, entry.key)), self._world.device)
             try:
-                entry.state.load(value)
+                entry.state.load(from_plain(with_shards(value_at(saved, entry.key)), self._world.device))
             except (RuntimeError, ValueError, KeyError) as error:
                 if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | torch.distributed.DistError):
                     raise

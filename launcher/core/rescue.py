@@ -18,10 +18,10 @@ from launcher.core.cuda import Fence, SideStreams, nccl_error_check
 from launcher.core.digest import digest
 from launcher.core.lines import METRICS, joined_states
 from launcher.core.nested import as_plain
-from launcher.core.notes import Note, Notes, TooLarge
+from launcher.core.notes import Note, Notes
 from launcher.core.registry import Registry, Scope, States, assembled, differences, outline
 from launcher.core.signals import keepers_signals
-from launcher.core.snapshot import Bits, Snapshot, Snapshots, StateChanged, as_tensor, filled
+from launcher.core.snapshot import Bits, Snapshot, Snapshots, StateChanged, TooLarge, as_tensor, filled
 from launcher.core.world import World
 from launcher.runs.events import read_events
 from launcher.runs.protocol import Aborting, CanRescue, Failed, RankEvent, Rescued, Rescuing
@@ -63,7 +63,7 @@ class Rescue:
         self._costs: list[float] = []
         self._last_check = self._last_mark
         self.is_stopping = False  # the loop is saving by itself
-        self._updating, self._rescuing = threading.RLock(), threading.Lock()
+        self._saving = threading.Lock()
         self._is_over, self._closed = False, threading.Event()
         self._why_not = "the fault came before the state was whole"
         self._streams, self._has_lost_a_peer = SideStreams(), nccl_error_check(world.device)
@@ -75,7 +75,7 @@ class Rescue:
     @property
     def is_saving(self) -> bool:
         """The live state may then be in the middle of a later step."""
-        return self._rescuing.locked()
+        return self._saving.locked()
 
     def mark(self, step: int, moment: str, is_regular: bool) -> bool:
         """Returns whether it has waited for the GPU. A rank that is alone sends nothing, and so may run ahead."""
@@ -85,8 +85,8 @@ class Rescue:
         self._last_mark = start
         if self._snapshots is None:
             return False
-        snapshot, gpus = self._snapshots.take(step, moment, is_regular), self._snapshots.gpus
         try:
+            snapshot, gpus = self._snapshots.take(step, moment, is_regular), self._snapshots.gpus
             if self._notes:
                 start += self._send(snapshot, gpus, self._notes)
             elif gpus:
@@ -100,20 +100,23 @@ class Rescue:
             self._snapshots, self._why_not = None, str(error)
             self._marked.clear()
             self._remark(f"Survivors will not save after a fault: {error}.")
+            return False
         return bool(gpus and self._notes)
 
     def before_update(self) -> None:
-        with self._updating:
+        with self._saving:
             if self._snapshots and self._marked and self._marked[-1].next_update is None:
                 fence = Fence(self._snapshots.gpus)
                 for snapshot in self._marked:
                     snapshot.next_update = snapshot.next_update or fence
+        if self._is_over:
+            self._closed.wait()  # for the supervisor's kill: a step that ended now would be lost
 
     def save(self, is_final: bool) -> None:
         """Unless this `is_final`, the attempt may yet go on."""
         if not self._is_saver:
             return
-        with self._rescuing:
+        with self._saving:
             if self._is_over:
                 return
             self._is_over, why_not = is_final, None
@@ -181,7 +184,6 @@ class Rescue:
                 continue
             has_lost_a_peer = self._has_lost_a_peer()
             if has_lost_a_peer or self._is_aborting():
-                self._updating.acquire()  # for good: a step that ended now would be lost
                 self.save(is_final=True)
                 if has_lost_a_peer:
                     message = "NCCL has lost its connection to another rank."
@@ -214,19 +216,18 @@ class Rescue:
     def _save_the_latest(self) -> None:
         """Raises what is wrong with the latest moment, unless an earlier one can be saved."""
         errors = []
-        with self._updating:
-            for snapshot in reversed(list(self._marked)):
-                if self._is_saved(snapshot.step):
-                    break
-                try:
-                    state = self._checkpoint_at(snapshot)
-                except StateChanged as error:
-                    errors.append(error)
-                    continue
-                self._checkpointer.publish_for_survivor(snapshot.step, state, is_recovery=not snapshot.is_regular)
-                self._saved_step = snapshot.step
-                log.info("Saved step %d, the last that all ranks had finished.", snapshot.step)
-                return
+        for snapshot in reversed(list(self._marked)):
+            if self._is_saved(snapshot.step):
+                break
+            try:
+                state = self._checkpoint_at(snapshot)
+            except StateChanged as error:
+                errors.append(error)
+                continue
+            self._checkpointer.publish_for_survivor(snapshot.step, state, is_recovery=not snapshot.is_regular)
+            self._saved_step = snapshot.step
+            log.info("Saved step %d, the last that all ranks had finished.", snapshot.step)
+            return
         raise errors[0] if errors else StateChanged(self._why_not)
 
     def _checkpoint_at(self, snapshot: Snapshot) -> dict[str, Any]:

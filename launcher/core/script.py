@@ -20,12 +20,15 @@ import torch.distributed as dist
 from launcher.config.durations import to_seconds
 from launcher.config.schema import Command, Config, Resources
 from launcher.core.attempt import RankAttempt
+from launcher.core.digest import exact_digest
 from launcher.core.failures import RanksApart
 from launcher.core.hangs import HangReporter
+from launcher.core.lines import lines_of, means
 from launcher.core.placement import Placement, find_placement
 from launcher.core.rank import Rank
 from launcher.core.signals import StopSignals, keeper_has_sent_term
 from launcher.core.steering import SteeredOptimizer
+from launcher.core.torch_internals import is_flattened, own_part
 from launcher.core.world import World
 from launcher.errors import UserError, suggestion
 from launcher.runs import protocol
@@ -59,6 +62,7 @@ class ScriptRank(Rank):
         super().__init__(attempt, world, kind)
         self.has_ended = self._has_stopped = self._has_left_early = False
         self._steps_of_final_weights: int | None = None
+        self._last_result: tuple[float | None, str] = None, ""  # that nothing has judged, and its weights
         self.close_loop: Callable[[], None] = self.leave_loop  # for one that something still holds as the process exits
         if attempt.is_supervised:
             HangReporter(attempt, to_seconds(self.config.recovery.hang_timeout)).start()
@@ -167,6 +171,9 @@ class ScriptRank(Rank):
             return
         self._has_left_early, self._steps_of_final_weights = True, steps
         self.voting.announce(_OUTSIDE, self.step)
+        if self.has_result and self.world.is_first:  # as in `if accuracy > target: break`
+            logged = lines_of([self.lines.ended]).get(self.step, {}) | means(self.lines.means.read())
+            self._last_result = logged.get(self.best.goal.name), self._digest_of_weights()
         if self.rescue:  # now, since what the script does next may hang or change the state
             self.rescue.save(is_final=False)
         self._end()
@@ -236,11 +243,20 @@ class ScriptRank(Rank):
 
     def _complete(self) -> None:
         self._write_alone()
-        if self._has_left_early and self._steps_of_final_weights is not None:
+        # Under the first FSDP, rank 0 could not read the weights by itself.
+        if (steps := self._steps_of_final_weights) is not None and not any(
+            map(is_flattened, self.registry.parameters())
+        ):
             self.checkpointer.wait()
             if not self.registry.sharded_parameters() or self._have_all_left():
-                self.checkpointer.save_final_weights(self._steps_of_final_weights)
+                value, weights = self._last_result
+                self.checkpointer.save_final_weights(
+                    steps, value if value is not None and weights == self._digest_of_weights() else None
+                )
         self.write_results(self.latest_metrics())
+
+    def _digest_of_weights(self) -> str:
+        return exact_digest([own_part(each) for each in self.registry.parameters()])
 
     def _have_all_left(self) -> bool:
         """If not, the others fail or hang with their own errors, and the run does not complete."""

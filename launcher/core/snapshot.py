@@ -20,6 +20,7 @@ from launcher.core.cuda import Fence, gpus_of
 from launcher.core.digest import as_integers, checksum
 from launcher.core.nested import INSIDE, map_tensors, walk
 from launcher.core.registry import Entry, Registry, Scope
+from launcher.core.torch_internals import stored_count
 from launcher.core.world import World
 
 SMALL_BYTES = 2**20  # of a tensor that is copied, and of all the weights of an entry if those are
@@ -27,7 +28,7 @@ MANY_SMALL_BYTES = 2**21  # where an entry has more in small tensors, as an aver
 TINY_BYTES = 2**14  # tiny ones among them are copied
 GROUP_BYTES = {"cuda": 2**26}  # are joined for one checksum, to save kernels. On a CPU they should stay in its cache
 CPU_GROUP_BYTES = 2**18
-STEPS_PER_LOOK = 16  # until a tensor has been given other memory, they are checked only once in so many steps
+MAX_ODD_BYTES = 2**23  # of an entry's sparse tensors and subclasses, of which only a whole copy can be taken
 
 _SLOT = "__launcher_slot__"
 _UNCHANGING = (Tensor, nn.Module, dict, list, tuple, type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -38,6 +39,10 @@ Bits = Tensor | bytes  # those on a CPU are bytes, which take far less time to j
 
 class StateChanged(Exception):
     """The state of a finished step cannot be had any more. The message says why."""
+
+
+class TooLarge(Exception):
+    """Snapshots would cost too much. The message says why."""
 
 
 class Joined:
@@ -137,17 +142,16 @@ class _Watch:
 
     def __init__(self, containers: list[Iterable[Any]], tensors: list[Tensor]) -> None:
         self.containers, self.tensors = containers, tensors
-        self._contents, self._addresses = [*chain(*containers)], self._read_addresses()
+        self._contents, self._addresses = self._look()
 
-    def has_same_contents(self) -> bool:
-        contents = [*chain(*self.containers)]
-        return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
+    def holds(self) -> bool:
+        contents, addresses = self._look()
+        is_alike = addresses == self._addresses and len(contents) == len(self._contents)
+        return is_alike and all(map(operator.is_, contents, self._contents))
 
-    def has_same_memory(self) -> bool:
-        return self._read_addresses() == self._addresses
-
-    def _read_addresses(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self.tensors), *map(Tensor.numel, self.tensors)]
+    def _look(self) -> tuple[list[Any], list[int]]:
+        tensors = self.tensors
+        return [*chain(*self.containers)], [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
 
 
 class Layout:
@@ -159,6 +163,10 @@ class Layout:
         state = map_tensors(lambda tensor, key: found.setdefault(id(tensor), tensor), entry.read(device))
         dense = [each for each in found.values() if _is_dense(each)]
         self._odd = [each for each in found.values() if not _is_dense(each)]
+        if sum(map(_bytes_of, self._odd)) > MAX_ODD_BYTES:
+            raise TooLarge(
+                f"{dotted(entry.key)} has large tensors that are sparse, quantised or of a class of their own"
+            )
         containers = entry.state.containers()
         is_known = containers is not None and all(
             isinstance(each, _UNCHANGING) or callable(each) for each in chain(*containers)
@@ -201,6 +209,10 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
+def _bytes_of(tensor: Tensor) -> int:
+    return (tensor.numel() if tensor.layout is torch.strided else stored_count(tensor)) * tensor.element_size()
+
+
 def _own_and_shared(entry: Entry, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Which are likely to differ between ranks, or to change before an update. Being wrong costs a save, and no bit."""
     if entry.scope is Scope.REPLICATED or entry.state.is_optimizer_state:
@@ -220,7 +232,6 @@ class Snapshot:
     copied_entries: list[Entry]
     copies: list[Any]  # their states
     taken: list[Taken]  # of the other entries
-    unchecked: _Watch | None  # the tensors that it has taken to be where they were
     replicas: Sequence[int] = ()  # on several ranks: for each of those, a sum of its shared bits
     fence: Fence | None = None  # after its work on the GPUs
     next_update: Fence | None = None  # before that, once the host has come to it
@@ -230,8 +241,6 @@ class Snapshot:
 
     def check(self) -> None:
         """An update that is queued behind a dead rank's collective never runs, and so changes nothing."""
-        if self.unchecked and not self.unchecked.has_same_memory():
-            raise StateChanged("a tensor has been given other memory since the last look")
         is_exposed = any(each.layout.relies_on_updates for each in self.taken)
         if is_exposed and self.next_update and self.next_update.is_reached():
             raise StateChanged("the fault came within the next update")
@@ -240,27 +249,22 @@ class Snapshot:
 class Snapshots:
     def __init__(self, registry: Registry, world: World) -> None:
         self._registry, self._world = registry, world
-        self._changes, self._count, self._has_moved = -1, 0, False
+        self._changes = -1
         self.layouts: list[Layout] = []
         self.gpus: set[torch.device] = set()
 
     def take(self, step: int, moment: str, is_regular: bool) -> Snapshot:
         if self._changes != self._registry.changes:
             self._list_entries()
-        layouts, all_hold = self.layouts, self._watch.has_same_contents()
-        self._count += 1
-        if self._has_moved or self._count % STEPS_PER_LOOK == 0 or self._count < STEPS_PER_LOOK:
-            has_moved = not self._watch.has_same_memory()
-            all_hold, self._has_moved = all_hold and not has_moved, self._has_moved or has_moved
+        layouts, all_hold = self.layouts, self._watch.holds()
         for index in self._unwatched if all_hold else range(len(layouts)):
-            if not ((watch := layouts[index].watch) and watch.has_same_contents() and watch.has_same_memory()):
+            if not ((watch := layouts[index].watch) and watch.holds()):
                 layouts[index] = Layout(layouts[index].entry, self._world.device, layouts[index])
                 self.gpus |= layouts[index].gpus
         if not all_hold:
             self._watch_all()
         copies = [*map(operator.call, self._readers)]
-        unchecked = None if self._has_moved else self._watch
-        return Snapshot(step, moment, is_regular, self._copied, copies, [*map(Layout.take, layouts)], unchecked)
+        return Snapshot(step, moment, is_regular, self._copied, copies, [*map(Layout.take, layouts)])
 
     def _watch_all(self) -> None:
         """One look at all takes less time than one at each."""

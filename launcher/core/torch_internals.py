@@ -54,6 +54,15 @@ def stored_values(sparse: Tensor) -> Tensor:
     return sparse._values()
 
 
+def stored_count(sparse: Tensor) -> int:
+    return sparse._nnz()
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """By the first FSDP, whose state dict is a collective."""
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
+
+
 def saved_buffers(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """The module and attribute of each buffer that a state dict holds, by its key there."""
     return {

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from launcher import Session, UserError
-from tests.support.attempts import STOPPED, attempt, term
+from tests.support.attempts import STOPPED, attempt, new_run, term
+from tests.support.training import notes
 
 
 def update(model, optimizer):
@@ -98,3 +99,45 @@ def test_other_names_for_the_parts_of_a_dict_or_an_optimizer_stay_good(run):
         return stats, model.weight.item()
 
     assert attempt(run, script, 2) == STOPPED and attempt(run, script) == attempt(None, script)
+
+
+@pytest.mark.parametrize("how", ["found", "held"])
+def test_a_save_waits_for_the_update_of_an_optimizer_that_was_not_given_itself(run, how):
+    def script(stop_at=None):
+        model = new_model()
+        holder = Holder(model)
+        optimizer = holder.inner if how == "found" else None  # noqa: F841
+        for step in Session(model=model, holder=holder if how == "held" else None).steps(9):
+            (model.weight - step).square().sum().backward()
+            if step % 3 == 2:
+                holder.inner.step()
+                model.zero_grad()
+            if step == stop_at:
+                term()
+        return model.weight.item()
+
+    assert attempt(run, script, 3) == STOPPED and attempt(run, script) == attempt(None, script)
+
+
+@pytest.mark.parametrize("changes_them_later", [False, True])
+def test_the_result_that_makes_a_loop_break_can_be_the_best(run, changes_them_later):
+    def script():
+        session = Session(model=(model := new_model()))
+        for step in session.steps(9):
+            model.weight.data.fill_(step)
+            session.log(accuracy=step)
+            if step == 4:
+                break
+        model.weight.data += changes_them_later
+
+    attempt(new_run(run, checkpoint={"best": "accuracy", "best_mode": "max"}), script)
+    best = torch.load(run / "checkpoints" / "best.pt", weights_only=True)
+    assert best["objects"]["model"]["weight"].item() == best["best"]["value"] == 4 - changes_them_later
+
+
+def test_a_large_sparse_tensor_is_not_copied_in_each_step(run):
+    def script():
+        list(Session(graph=torch.ones(2**22).to_sparse()).steps(2))
+
+    attempt(run, script)
+    assert "graph has large tensors that are sparse" in notes(run)
