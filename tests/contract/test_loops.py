@@ -99,7 +99,6 @@ LATE_FAULTS = [
 )
 def test_a_fault_at_any_other_moment_may_cost_steps_but_changes_no_bit(habits, faults, oracles, tmp_path):
     starts = through_faults(loop(habits=habits), faults, oracles, tmp_path, "checkpoint.every_steps=4")
-    print("It went on from", starts)
     assert len(starts) == len(faults.split())
 
 
@@ -130,7 +129,9 @@ def test_under_fsdp_a_stop_or_a_kill_changes_no_bit_and_export_gives_whole_weigh
     assert_same_bits(exported(trial.run, "--best"), plain.observed("step-5")["weights"])
 
 
-@pytest.mark.parametrize("habits", ["break", "break steps", pytest.param("break steps fsdp", marks=long)])
+@pytest.mark.parametrize(
+    "habits", ["break steps", *(pytest.param(each, marks=long) for each in ("break", "break steps fsdp"))]
+)
 def test_after_break_export_gives_the_weights_that_the_script_ended_with(habits, tmp_path):
     trial = Trial(replace(loop(habits=habits), ranks=2), tmp_path)
     trial.start("checkpoint.every_steps=3")
@@ -138,7 +139,7 @@ def test_after_break_export_gives_the_weights_that_the_script_ended_with(habits,
     assert_same_bits(exported(trial.run), trial.observed("final")["weights"])
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn", pytest.param("forkserver", marks=long)])
+@pytest.mark.parametrize("start", ["spawn", *(pytest.param(each, marks=long) for each in ("fork", "forkserver"))])
 def test_it_saves_when_the_loaders_workers_get_the_signal_too(start, oracles, tmp_path, cli):
     """The first attempt has a real Python, whose workers are its own children however they start."""
     trial = Trial(Program(f"loop.py {start}", ranks=1), tmp_path)
