@@ -30,7 +30,8 @@ def stop_twice(trial):
     signals = SIGNALS.format(last=trial.program.ranks - 1)
     trial.start(*settings(trial.program), faults=signals, code=STOPPED)
     trial.resume(faults=signals, code=STOPPED)
-    assert attempts(trial.run) == [(0, 1, "signal"), (1, 7, "signal")]
+    delays = (0, 1) if trial.program.device == "cuda" else (0,)  # a host that runs ahead reads a vote a step later
+    assert attempts(trial.run) in [[(0, 1 + late, "signal"), (1 + late, 7 + late, "signal")] for late in delays]
     return trial
 
 
