@@ -9,11 +9,13 @@ from torch.utils.data import DataLoader
 
 from launcher.core.ddp_buckets import DdpBuckets
 from launcher.core.lines import Tally
-from launcher.core.objects import Modes, Objects, Updates
-from launcher.core.random_state import random_state, set_random_state
+from launcher.core.nested import as_plain
+from launcher.core.objects import Modes, Objects
+from launcher.core.random_state import get_random_state, random_state, set_random_state
 from launcher.core.registry import Scope, State, is_stateful
 from launcher.core.script import ScriptRank
-from launcher.data.epoch import Epoch
+from launcher.data.feed import Feed
+from launcher.data.loaders import Loaders
 from launcher.errors import UserError
 
 Item = TypeVar("Item")
@@ -108,40 +110,40 @@ class _Loop:
     def __init__(self, rank: ScriptRank, objects: Objects) -> None:
         self._rank, self._objects = rank, objects
         self._modes, self._buckets = Modes(objects.modules), DdpBuckets(objects.given)
-        self._updates = Updates(objects.optimizers)
+        self._updates = objects.updates
         self._shape, self._number = "steps", 0
-        self._epoch: Epoch | None = None
+        self._data = Loaders(rank, objects.generators.values())
+        self._feed: Feed | None = None
+        self._top: dict[str, Any] | None = None  # of this epoch, for the script's lines above its inner loop
         self._batches: Generator[Any, None, None] | None = None
         self._register()
         saved = rank.load()
         self._saved_loop: dict[str, Any] | None = saved.get("loop")  # None for a run that has never saved
         self._saved_random: dict[str, Any] | None = None  # these two are None on another number of ranks too
-        self._saved_epoch: dict[str, Any] | None = None
+        self._saved_top: dict[str, Any] | None = None
         if saved:
             self._check(saved)
         rank.restore()
         if rank.has_same_ranks:
             self._saved_random = rank.saved_value("random")
-            if saved["epoch"]:
-                self._saved_epoch = rank.saved_value("epoch") | saved["loop"] | {"loader": rank.saved_value("loader")}
+            self._saved_top = rank.saved_value("epoch")
 
     def _register(self) -> None:
         rank, objects = self._rank, self._objects
         objects.register(rank)
         rank.register("modes", State(self._modes.state_dict, is_copy=True), Scope.PER_RANK)
         rank.register("buckets", self._buckets.state(), Scope.FIRST_RANK)
-        if len(objects.optimizers) > 1:
+        if self._updates.has_several:
             rank.register("gradients", self._updates, Scope.PER_RANK)
         rank.register("loop", State(self._position, is_copy=True), Scope.REPLICATED)
-        rank.register("random", random_state(lambda: (self._epoch or objects).generators), Scope.PER_RANK)
-        rank.register("epoch", State(lambda: self._epoch and self._epoch.beginning, is_copy=True), Scope.PER_RANK)
-        rank.register("loader", State(lambda: None, is_copy=True), Scope.PER_RANK)
+        rank.register("random", random_state(lambda: objects.generators), Scope.PER_RANK)
+        rank.register("epoch", State(lambda: self._top, is_copy=True), Scope.PER_RANK)
         rank.is_accumulating, rank.close_loop = self._updates.is_accumulating, self._leave
 
     def _position(self) -> dict[str, Any]:
         if self._shape == "steps":
             return {"shape": "steps"}
-        return {"shape": "epochs", "epoch": self._number, "batches_done": self._epoch and self._epoch.batches_done}
+        return {"shape": "epochs", "epoch": self._number, "batches_done": self._feed and self._feed.done}
 
     def steps(self, total: int | None) -> Iterator[int]:
         self._take_shape("steps")
@@ -160,10 +162,7 @@ class _Loop:
                 f"session.batches() got a {type(loader).__name__}, which may hide a loader that keeps its own place. "
                 "Pass the loader itself, and wrap what session.batches() returns."
             )
-        assert self._epoch
-        if is_stateful(loader):
-            self._rank.register("loader", State(lambda: self._epoch and self._epoch.loader_state()), Scope.PER_RANK)
-        self._batches = self._each_batch(self._epoch, loader)
+        self._batches = self._each_batch(loader)
         return self._batches
 
     def _each_step(self, total: int | None) -> Iterator[int]:
@@ -174,10 +173,13 @@ class _Loop:
                 self._objects.states[
                     name
                 ].read()  # makes a StatefulDataLoader draw its seed now, and not within the step
+            self._data.resume()
             self._begin(total)
-            self._restore_random_state(self._objects.generators)
+            self._restore_random_state()
             for step in _numbers(first, total):
                 yield step
+                if step == first:
+                    self._data.check()
                 self._count_step()
                 if rank.step != total:
                     self._end_step()
@@ -186,61 +188,53 @@ class _Loop:
     def _each_epoch(self) -> Iterator[int]:
         rank, first, generators = self._rank, self._number, self._objects.generators
         with self._running():
-            if self._saved_epoch:
-                set_random_state(self._saved_epoch["random_at_top"], generators)
+            if self._saved_top:
+                set_random_state(self._saved_top["random_at_top"], generators)
             if self._was_saved_at_its_end:
                 self._restore_again()
-                self._restore_random_state(generators)
+                self._data.resume()
+                self._restore_random_state()
             for number in _numbers(first, self._total):
-                self._epoch = Epoch(number, generators)
+                self._top = {"random_at_top": as_plain(get_random_state(generators))}
                 yield number
                 self._end_epoch()
             if not rank.has_begun:  # no epoch was left
                 rank.begin(rank.step)
             rank.end_loop(save=self._number > first)
 
-    def _each_batch(self, epoch: Epoch, loader: Iterable[Any]) -> Generator[Any, None, None]:
+    def _each_batch(self, loader: Iterable[Any]) -> Generator[Any, None, None]:
         rank = self._rank
         if rank.has_begun:
             rank.stopwatch.switch("data")
-            batches = epoch.start(loader)
-            self._end_step(epoch.number, f"epoch {epoch.number}")
+            self._feed = self._data.batches(loader)
+            self._end_step(self._number, f"epoch {self._number}")
         else:
-            batches = self._begin_in_epoch(epoch, loader)
+            self._feed = self._begin_in_epoch(loader)
         try:
-            for batch in rank.stopwatch.timing(batches):
-                if epoch.batches_done == 0:
-                    epoch.note_first(batch)
+            for batch in rank.stopwatch.timing(self._feed):
                 yield batch
-                epoch.batches_done += 1
                 self._count_step()
                 self._end_step()
         finally:
             rank.announce_end_of_epoch()
 
-    def _begin_in_epoch(self, epoch: Epoch, loader: Iterable[Any]) -> Iterator[Any]:
-        rank = self._rank
+    def _begin_in_epoch(self, loader: Iterable[Any]) -> Feed:
         if not self._was_saved_at_its_end:
             self._restore_again()  # the lines above the inner loop have just run a second time
-        if self._saved_epoch:
-            batches = epoch.resume(loader, self._saved_epoch, rank.progress.tick)
-            self._restore_random_state(epoch.generators)
-        else:
-            batches = epoch.start(loader)
-        if any(rank.world.gather(epoch.gave_other_batches)):
-            rank.progress.remark(
-                f"The loader began epoch {epoch.number} with another batch than before, so the run will differ from "
-                "an undisturbed one. It has persistent workers, or randomness that the Session was not given."
-            )
-        if self._saved_loop and self._saved_loop["batches_done"] and not self._saved_epoch:
-            rank.progress.remark(f"On another number of ranks, epoch {epoch.number} starts again.")
-        self._begin(self._total_steps(epoch, loader))
-        return batches
+            self._data.resume()
+        elif self._data.is_new(loader):
+            self._data.forget()
+        feed = self._data.batches(loader)
+        if not self._was_saved_at_its_end:
+            self._restore_random_state()
+        self._begin(self._total_steps(loader, feed.done))
+        return feed
 
     def _end_epoch(self) -> None:
         if self._batches:
             self._batches.close()  # after `break`, if something still holds it
-        self._epoch, self._batches = None, None
+        self._data.end()
+        self._top = self._feed = self._batches = None
         self._number += 1
         if self._rank.has_begun:
             self._rank.announce_end_of_epoch()
@@ -248,10 +242,10 @@ class _Loop:
                 self._count_step()
             self._rank.end_epoch()
 
-    def _total_steps(self, epoch: Epoch, loader: Iterable[Any]) -> int | None:
+    def _total_steps(self, loader: Iterable[Any], done: int) -> int | None:
         if self._total is not None and isinstance(loader, Sized):
             with suppress(TypeError):  # a DataLoader over a stream
-                return self._rank.step - epoch.batches_done + (self._total - epoch.number) * len(loader)
+                return self._rank.step - done + (self._total - self._number) * len(loader)
         return None
 
     @contextmanager
@@ -263,8 +257,9 @@ class _Loop:
             self._leave()
 
     def _leave(self) -> None:
-        self._epoch = None
+        self._top = self._feed = None
         self._rank.leave_loop(self._rank.step + self._updates.has_updated_in_this_step)
+        self._data.close()
 
     def _begin(self, total_steps: int | None) -> None:
         self._rank.begin(total_steps)
@@ -287,9 +282,9 @@ class _Loop:
             self._rank.restore()
             self._modes.load_state_dict(self._rank.saved["modes"])
 
-    def _restore_random_state(self, generators: Mapping[str, Any]) -> None:
+    def _restore_random_state(self) -> None:
         if self._saved_random:
-            set_random_state(self._saved_random, generators)
+            set_random_state(self._saved_random, self._objects.generators)
 
     def _take_shape(self, shape: str) -> None:
         if self._saved_loop and self._saved_loop["shape"] != shape:

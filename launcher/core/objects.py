@@ -28,7 +28,7 @@ MAX_ACCUMULATION_STEPS = 1024  # past this, the updates are taken to be out of s
 
 class Objects:
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self.given = {name: each for name, each in given.items() if each is not None}
+        self.given = {name: each for name, each in given.items() if each is not None and not _has_no_state(each)}
         self.generators = {name: each for name, each in self.given.items() if isinstance(each, Generator)}
         self.stateful = {name: unwrapped(each) for name, each in self.given.items() if name not in self.generators}
         self.loaders = {name: each for name, each in self.stateful.items() if _is_loader(each)}
@@ -193,6 +193,11 @@ def unwrapped(each: Any) -> Any:
     return each
 
 
+def _has_no_state(each: Any) -> bool:
+    """A plain DataLoader, which is followed whether or not the Session has it. Accelerate's wraps one."""
+    return isinstance(each, DataLoader) and not is_stateful(getattr(each, "base_dataloader", each))
+
+
 def _is_loader(each: Any) -> bool:
     return isinstance(each, Iterable) and is_stateful(each) and not isinstance(each, nn.Module)
 
@@ -200,15 +205,10 @@ def _is_loader(each: Any) -> bool:
 def _checked_state(name: str, each: Any) -> State:
     """Refuses now what would otherwise fail at the first save."""
     if isinstance(each, DataLoader):
-        if is_stateful(each):
-            loader: Any = each
-            return State(
-                lambda: loader.state_dict() if has_started(loader) else None,
-                lambda state: state and loader.load_state_dict(state),
-            )
-        raise UserError(
-            f"{name} is a DataLoader, which has no state to save. Leave it out of the Session, and loop over "
-            f"`session.batches({name})`; or use torchdata's StatefulDataLoader."
+        loader: Any = each
+        return State(
+            lambda: loader.state_dict() if has_started(loader) else None,
+            lambda state: state and loader.load_state_dict(state),
         )
     if not (is_stateful(each) or isinstance(each, dict | torch.Tensor)):
         raise UserError(

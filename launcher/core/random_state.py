@@ -2,14 +2,16 @@
 
 import _random
 import ctypes
+import marshal
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from launcher.core.nested import as_plain
+from launcher.core.nested import as_plain, from_bytes, from_plain, to_bytes
 from launcher.core.registry import State
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
@@ -79,6 +81,12 @@ class _NumpyState:
         self._memory: Any = None
         self._bytes = b""
         self._state: Any = None
+        self._packed: tuple[Any, bytes] = None, b""
+
+    def packed(self) -> bytes:
+        if (state := self.read()) is not self._packed[0]:
+            self._packed = state, to_bytes(state)
+        return self._packed[1]
 
     def read(self) -> Any:
         generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
@@ -91,6 +99,63 @@ class _NumpyState:
         if not (now and now == self._bytes and self._state and not self._state["has_gauss"]):
             self._bytes, self._state = now, as_plain(np.random.get_state(legacy=False))
         return self._state
+
+
+_NUMPY = _NumpyState()
+
+
+def pack_global() -> tuple[bytes, bytes, bytes]:
+    """The CPU's global generators, in a form that is quick to compare and to send."""
+    return marshal.dumps(random.getstate(), 2), _NUMPY.packed(), torch.get_rng_state().numpy().tobytes()
+
+
+def unpack_global(packed: tuple[bytes, bytes, bytes]) -> None:
+    random.setstate(marshal.loads(packed[0]))
+    np.random.set_state(from_plain(from_bytes(packed[1])))
+    torch.set_rng_state(_as_tensor(packed[2]))
+
+
+def pack(generator: Generator) -> tuple[str, bytes]:
+    match generator:
+        case torch.Generator():
+            return str(generator.device), generator.get_state().numpy().tobytes()
+        case random.Random():
+            return "python", marshal.dumps(generator.getstate(), 2)
+    return "numpy" if isinstance(generator, np.random.Generator) else "legacy", to_bytes(as_plain(state_of(generator)))
+
+
+def unpack(generator: Generator, packed: tuple[str, bytes]) -> None:
+    is_torch = isinstance(generator, torch.Generator)
+    set_state(generator, _as_tensor(packed[1]) if is_torch else from_plain(from_bytes(packed[1])))
+
+
+def new_generator(packed: tuple[str, bytes]) -> Generator:
+    generator: Generator
+    match packed[0]:
+        case "python":
+            generator = random.Random()
+        case "legacy":
+            generator = np.random.RandomState()
+        case "numpy":
+            kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+            generator = np.random.Generator(kinds[from_bytes(packed[1])["bit_generator"]]())
+        case device:
+            generator = torch.Generator(device)
+    unpack(generator, packed)
+    return generator
+
+
+def _as_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+@contextmanager
+def without_drawing(generators: Iterable[Generator] = ()) -> Iterator[None]:
+    """Leaves the global generators and these as they were."""
+    named = {str(index): generator for index, generator in enumerate(generators)}
+    state = get_random_state(named)
+    yield
+    set_random_state(state, named)
 
 
 def _states_of_gpus() -> list[torch.Tensor]:

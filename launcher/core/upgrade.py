@@ -1,8 +1,9 @@
 """The one place that knows the checkpoints of earlier releases. It turns them into today's as they are read."""
 
+import marshal
 from typing import Any
 
-from launcher.core.nested import TYPE
+from launcher.core.nested import TYPE, to_bytes
 
 FORMAT = 3
 JOB = "a Job"  # a checkpoint's `kind`
@@ -67,7 +68,7 @@ def _of_a_script(old: Checkpoint) -> Checkpoint:
     saved: Checkpoint = {key: {} for key in ("buckets", "gradients", "found", "first_settings")}
     saved |= {"best": {"goal": [None, None], "step": None, "value": None}} | old
     ranks = saved.pop("ranks")
-    own = [_own_part(part) for part in ranks]
+    own = [_own_part(part, old) for part in ranks]
     differences = [
         [*(((key,), value) for key, value in values.items()), *_changed_objects(part, old)]
         for part, values in zip(ranks[1:], own[1:], strict=True)
@@ -75,12 +76,34 @@ def _of_a_script(old: Checkpoint) -> Checkpoint:
     return saved | own[0] | {"rank_differences": [[], *differences]}
 
 
-def _own_part(part: Checkpoint) -> Checkpoint:
+def _own_part(part: Checkpoint, old: Checkpoint) -> Checkpoint:
     own = {key: value for key, value in part.items() if key not in ("objects", "unlogged")}
     if "epoch" in own:
-        epoch = own["epoch"] and dict(own["epoch"])
-        own |= {"loader": epoch and epoch.pop("loader"), "epoch": epoch}
+        epoch = own["epoch"]
+        own["data"] = epoch and _place_in_data(epoch, old["loop"], own["random"])
+        own["epoch"] = epoch and {"random_at_top": epoch["random_at_top"]}
     return own | {"metrics": _metrics(part["unlogged"], {}, {})}
+
+
+def _place_in_data(epoch: Checkpoint, loop: Checkpoint, random: Checkpoint) -> Checkpoint:
+    """A loader with no state of its own was read again, from the random state at its start."""
+
+    def generators(state: Checkpoint) -> Checkpoint:
+        own = {name: each for name, each in state["own"].items() if name.startswith("loader.")}
+        return {
+            name if name == "loader.generator" else name.removeprefix("loader."): ("cpu", each.numpy().tobytes())
+            for name, each in own.items()
+        }
+
+    done, state = loop["batches_done"], epoch["random_at_start"]
+    if epoch["loader"] is not None:
+        feed = {"kind": "stateful", "loader": epoch["loader"], "random": None, "has_ended": False}
+    else:
+        packed = marshal.dumps(state["python"], 2), to_bytes(state["numpy"]), state["torch"].numpy().tobytes()
+        start = {"random": packed, "held": generators(state), "places": {}, "has_run_before": loop["epoch"] > 0}
+        feed = {"kind": "read again", "start": start, "trail": {"draws": {}, "digests": {}}, "given": done}
+    place = {"site": "train", "passes": 1, "first": {}, "now": generators(random), "open": [], "last": None}
+    return {"places": {}, "fed": {"train": place}, "feeds": {"train": feed | {"done": done}}}
 
 
 def _changed_objects(part: Checkpoint, old: Checkpoint) -> list[tuple[tuple[Any, ...], Any]]:

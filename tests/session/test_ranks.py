@@ -71,12 +71,12 @@ def test_quick_steps_share_a_vote_in_a_group_that_is_made_after_the_session(run)
     ]
 
 
-def test_another_number_of_ranks_starts_the_epoch_again_and_says_so(run):
+def test_another_number_of_ranks_goes_on_in_the_epoch_and_says_what_it_lost(run):
     assert attempt_on(2, new_run(run, log=EACH_STEP), in_epochs, "sharded", stop_at=5) == [STOPPED] * 2
     first, second, third = attempt_on(3, run, in_epochs, "sharded")
     assert torch.equal(first["model"]["last.weight"], third["model"]["last.weight"])
-    assert first["numbers"][2]["steps"] == 5 + 2 * 2 and first["numbers"][3] != second["numbers"][3]
-    assert "from 2 to 3 ranks" in notes(run) and "rank 0's notes" in notes(run) and "epoch 1 starts again" in notes(run)
+    assert first["numbers"][2]["steps"] == 5 + 1 + 2 and first["numbers"][3] != second["numbers"][3]
+    assert "from 2 to 3 ranks" in notes(run) and "rank 0's notes" in notes(run)
 
 
 def holds_a_loader():

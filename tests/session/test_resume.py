@@ -29,7 +29,7 @@ def test_steps_stopped_anywhere(tmp_path, run):
     assert status["goodput"] > 0 and status["metrics"]["loss"] == curves(run)[-1]["loss"]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind not in ("sharded", "hidden generator")])
+@pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind != "sharded"])
 def test_epochs_stopped_in_the_middle_and_at_the_edges(tmp_path, run, kind):
     assert_resumes_at([1, 3, 4, 5, 9], run, in_epochs, kind)
     assert [end for _, end, _ in attempts(run)] == [1, 3, 4, 5, 9, 9] and not notes(run)
@@ -51,12 +51,6 @@ def test_a_completed_loop_is_skipped_or_extended(run):
     for epochs in (2, 2, 3):
         assert_resumes_at([], run, in_epochs, "shuffled", epochs=epochs)
     assert [(start, end) for start, end, _ in attempts(run)] == [(0, 6), (6, 6), (6, 9)]
-
-
-def test_a_loader_that_cannot_be_repeated_is_named(run):
-    assert attempt(run, in_epochs, "hidden generator", stop_at=5) == STOPPED
-    attempt(run, in_epochs, "hidden generator")
-    assert "began epoch 1 with another batch" in notes(run)
 
 
 def test_a_stateful_loader_keeps_its_place_in_steps(run):

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
@@ -129,7 +128,6 @@ def two_loaders():
 
 
 MISTAKES = {
-    "loader is a DataLoader.*session.batches": lambda: Session(loader=DataLoader(range(3))),
     "best is a float.*a dict": lambda: Session(best=0.5),
     r"notes\.folder is a PosixPath": lambda: Session(notes={"folder": Path()}),
     "dict of parameters": lambda: Session(weights={"a": nn.Parameter(torch.zeros(1))}),
@@ -170,7 +168,7 @@ def over(data, **objects):
     [
         (lambda: over("abcd", average=nn.Linear(1, 1)), "holds model, but the Session was given average, model"),
         (lambda: over("abcd", model=nn.Linear(2, 1)), r"model no longer fits .*step-000000003\.pt"),
-        (lambda: over("ab"), "had come to batch 3, but the loader now ends after 2"),
+        (lambda: over("ab"), "had come to batch 3, but now ends after 2"),
         (lambda: Session(model=nn.Linear(1, 1)).steps(3), r"saved in session\.epochs"),
         (lambda: [Session(model=nn.Linear(1, 1)), Session()], "A run has one Session"),
     ],
