@@ -1,17 +1,15 @@
 """Can the check of the streams' order fail? Each wait in launcher's source is left out in turn."""
 
 import ast
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from launcher import UserError
+from tests.gpu import test_training
 from tests.standin.cuda_standin import WAITS
 
 CHECKOUT = Path(__file__).parents[2]
-QUICKEST_FIRST = [f"tests/gpu/test_{name}.py" for name in ("training", "costs", "faults")]
 
 
 def places_of_waits():
@@ -23,12 +21,29 @@ def places_of_waits():
     ]
 
 
+TESTS = [  # the quickest first
+    lambda folder: test_training.test_validation_and_logged_means_equal_those_on_the_cpu(folder, gpus=1),
+    test_training.test_a_checkpoint_that_is_copied_beside_the_next_step_is_that_of_a_stop,
+    lambda folder: test_training.test_validation_and_logged_means_equal_those_on_the_cpu(folder, gpus=2),
+]
+
+
+def first_complaint(standin, tmp_path_factory):
+    for test in TESTS:
+        try:
+            test(tmp_path_factory.mktemp("runs"))
+        except (AssertionError, UserError) as error:
+            return repr(error)
+        if events := standin.events("race", "early-free"):
+            return str(events[0])
+    return None
+
+
 @pytest.mark.gpu
 @pytest.mark.long
-@pytest.mark.parametrize("place", places_of_waits())
-def test_a_test_fails_without_the_wait(standin, place):
-    command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", "-m", "gpu and not long", *QUICKEST_FIRST]
-    environment = os.environ | {"STANDIN_LEAVE_OUT": place}
-    done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
-    print(done.stdout)
-    assert done.returncode == pytest.ExitCode.TESTS_FAILED
+@pytest.mark.parametrize("place", ["", *places_of_waits()])
+def test_a_test_fails_without_the_wait_and_none_with_all(standin, place, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("STANDIN_LEAVE_OUT", place)
+    print("Complaint:", complaint := first_complaint(standin, tmp_path_factory))
+    standin.clear()
+    assert bool(complaint) == bool(place)

@@ -9,18 +9,16 @@ from cuda_standin import WAITS
 
 
 def install():
-    if not (place := os.environ.get("STANDIN_LEAVE_OUT")):
-        return
     for owner in (torch.cuda, torch.cuda.Stream, torch.cuda.Event, torch.Tensor):
         for name in WAITS:
             if hasattr(owner, name):
-                setattr(owner, name, _left_out_at(place, getattr(owner, name)))
+                setattr(owner, name, _optional(getattr(owner, name)))
 
 
-def _left_out_at(place, wait):
+def _optional(wait):
     def wait_elsewhere(*arguments, **options):
-        caller = sys._getframe(1)
-        if not f"{caller.f_code.co_filename}:{caller.f_lineno}".endswith(place):
+        caller, place = sys._getframe(1), os.environ.get("STANDIN_LEAVE_OUT")
+        if not place or not f"{caller.f_code.co_filename}:{caller.f_lineno}".endswith(place):
             wait(*arguments, **options)
 
     return wait_elsewhere
