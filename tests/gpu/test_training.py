@@ -10,7 +10,7 @@ from torch import nn
 
 import launcher
 from launcher import Callback, Output
-from tests.support.attempts import STOPPED, attempt_on, new_run, term
+from tests.support.attempts import STOPPED, attempt, attempt_on, new_run, term
 from tests.support.extras import Census, Line
 from tests.support.runs import EXTRAS, TOY, assert_same_bits, attempts, last_checkpoint, make_run, metrics
 from tests.support.toy import Toy
@@ -53,6 +53,30 @@ def test_a_checkpoint_that_is_copied_beside_the_next_step_is_that_of_a_stop(tmp_
     ours, theirs = (checkpoint_of(run, 5)["optimizers"]["default"]["optimizer"]["state"] for run in (periodic, stopped))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert all(value.isfinite().all() for state in ours.values() for value in state.values())
+
+
+def test_a_host_that_runs_ahead_still_stops_and_skips_no_step(tmp_path):
+    settings = ADAMW | {"log.every_steps": 100, "validation.every_steps": 100}
+    assert not column(assert_resumes_exactly(tmp_path, Line, settings, gpus=1), "train/skipped_steps")
+
+
+def counting_loop(logs):
+    count = torch.zeros(4, device="cuda")
+    session = launcher.Session(count=count)
+    for step in session.steps(4):
+        count += 1
+        if logs:
+            session.log(count=count.mean())
+        if step == 1:
+            term()
+    return count.tolist()
+
+
+@pytest.mark.parametrize("logs", [True, False])
+def test_a_session_that_never_waits_saves_and_logs_what_was_queued(tmp_path, logs):
+    run = new_run(tmp_path / "run", log={"every_steps": 2}, checkpoint={"every_steps": 1})
+    assert [attempt(run, counting_loop, logs) for _ in range(2)] == [STOPPED, [4] * 4]
+    assert column(run, "count") == ([1.5, 3.5] if logs else [])
 
 
 class Recurrent(Line):

@@ -22,6 +22,9 @@ def places_of_waits():
 
 
 TESTS = [  # the quickest first
+    lambda folder: test_training.test_a_session_that_never_waits_saves_and_logs_what_was_queued(folder, logs=True),
+    lambda folder: test_training.test_a_session_that_never_waits_saves_and_logs_what_was_queued(folder, logs=False),
+    test_training.test_a_host_that_runs_ahead_still_stops_and_skips_no_step,
     lambda folder: test_training.test_validation_and_logged_means_equal_those_on_the_cpu(folder, gpus=1),
     test_training.test_a_checkpoint_that_is_copied_beside_the_next_step_is_that_of_a_stop,
     lambda folder: test_training.test_validation_and_logged_means_equal_those_on_the_cpu(folder, gpus=2),
