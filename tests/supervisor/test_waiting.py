@@ -29,7 +29,7 @@ def told(run):
 
 
 def await_detail(run, text):
-    wait_until(lambda: (run / "config.json").exists() and text in str(launcher.status(run)["detail"]), text)
+    wait_until(lambda: Run(run).exists() and text in str(launcher.status(run)["detail"]), text)
     assert launcher.status(run)["state"] == "pending"
 
 
