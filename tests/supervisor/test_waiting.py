@@ -83,6 +83,7 @@ def test_a_waiting_run_can_be_cancelled_or_interrupted(tmp_path):
     commands = {name: start_run(tmp_path / name, "--after", first, "--", "true") for name in ("one", "other")}
     for name in commands:
         await_detail(tmp_path / name, "waiting for first, which has stopped")
+        wait_until(Run(tmp_path / name).heartbeat.exists, "the wait")  # an earlier Ctrl-C undoes the submission
     launcher.cancel(tmp_path / "one")
     commands["other"].send_signal(signal.SIGINT)
     assert [ending(command)[0] for command in commands.values()] == [75, 130]
