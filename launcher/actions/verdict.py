@@ -78,13 +78,13 @@ class Difference(NamedTuple):
 
 
 def judge_determinism(first: Rehearsed, second: Rehearsed) -> Verdict | None:
-    """Only floating-point tensors count, where there are any: a time or an unused generator may differ harmlessly."""
+    """Only floating-point tensors count, where there are any. A time or an unused generator may differ harmlessly."""
     has_tensors = any(text[0] == FLOATS for each in first.moments for text in _all_values(each))
     for difference in _differences(first, second):
         values = {
             key: pair
             for key, pair in difference.values.items()
-            if not has_tensors or any(text and text[0] == FLOATS for text in pair)
+            if any(text and text[0] == FLOATS for text in pair) or not (has_tensors or "random" in key)
         }
         if values:
             head = f"Not deterministic: two undisturbed runs differ {difference.place}, so no resume can be judged."
@@ -118,7 +118,7 @@ def judge(first: Rehearsed, second: Rehearsed, interrupted: Rehearsed) -> Verdic
         what = f"{what}, and " * bool(first.last_step) + "the files under command.checkpoints"
     lines = [f"The same, bit for bit: {what}.", *(f"  through {each}" for each in interrupted.interruptions.values())]
     if varying:
-        lines.append(f"Left out, since they differ between undisturbed runs too: {_some(sorted(varying))}.")
+        lines.append(f"Left out, since they differ between undisturbed runs too: {_some(sorted(varying, key=len))}.")
     if not any(each.is_plain or each.is_end or each.epoch is not None or each.has_validated for each in first.moments):
         lines.append("No epoch ended and no validation came. To try those, raise --steps or use less data.")
     return Verdict(True, "\n".join(lines))

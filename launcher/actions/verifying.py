@@ -134,7 +134,7 @@ class _Stage:
 
         def watch() -> None:
             while not has_ended.wait(LOOK_SECONDS):
-                if status_of(self._run).state == "running" if self._run.exists() and times() != before else False:
+                if times() != before:
                     control.cancel(self._run.path)
                     return
 

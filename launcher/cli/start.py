@@ -88,7 +88,7 @@ def run(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    overrides = _with_resume_words(overrides, resume_with)
+    overrides = with_resume_words(overrides, resume_with)
     plan = plan_run(context.meta["command"], overrides, flags, run_dir, sweep or (), per_node, after)
     _start(plan, dry_run, follow)
 
@@ -138,7 +138,7 @@ def resume(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    overrides = _with_resume_words(overrides, resume_with)
+    overrides = with_resume_words(overrides, resume_with)
     if from_step is not None:
         plan = plan_branch(run, from_step, overrides, flags, run_dir, new_code)
     elif run_dir:
@@ -228,7 +228,7 @@ def worker(run: RunName) -> None:
     Trainer(run)()
 
 
-def _with_resume_words(overrides: list[str] | None, words: str | None) -> list[str]:
+def with_resume_words(overrides: list[str] | None, words: str | None) -> list[str]:
     as_text = [] if words is None else [f"command.resume_with={json.dumps(words, ensure_ascii=False)}"]
     return [*(overrides or ()), *as_text]
 

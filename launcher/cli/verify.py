@@ -7,8 +7,18 @@ from typing import Annotated, Any
 from typer import Argument, Context, Exit, Option
 from typer.core import TyperCommand
 
-from launcher.cli.start import Cluster, Gpus, Local, Nodes, Partition, Procs, ResumeWith, RunCommand, Time
-from launcher.cli.start import _with_resume_words as with_resume_words
+from launcher.cli.start import (
+    Cluster,
+    Gpus,
+    Local,
+    Nodes,
+    Partition,
+    Procs,
+    ResumeWith,
+    RunCommand,
+    Time,
+    with_resume_words,
+)
 from launcher.errors import UserError
 from launcher.runs.protocol import EXIT_FAILED
 

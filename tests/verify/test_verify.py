@@ -54,7 +54,9 @@ def assert_says(outcome, code, *texts):
     [
         pytest.param("module", ["Different after step 8", "model.0.weight", "CURRICULUM.calls in loop.py"], marks=long),
         pytest.param("file", ["Different after step", "following a kill", "the file seen.txt"], marks=long),
-        pytest.param("dropped_key", ["Different after step 7", "average.count was saved, but"], marks=long),
+        pytest.param(
+            "dropped_key", ["average.count is 0 (undisturbed: 6)", "average.count was saved, but"], marks=long
+        ),
         pytest.param("clock", ["Not deterministic", "after step 2", "the clock"], marks=long),
         pytest.param("own_generator", ["Not deterministic", "NOISE in loop.py"], marks=long),
         ("unseeded", ["Not deterministic", "after step 2", "model.0.weight", "Call numpy.random.seed() at"]),
@@ -104,6 +106,20 @@ def test_a_sound_job_passes_and_tells_nobody(verify, tmp_path):
 def test_the_frameworks_pass(verify, project, example):
     shutil.copy(EXAMPLES / example, project)
     assert_says(verify(*python(example)), 0, SAME, "at an epoch's end", "a kill")
+
+
+@long
+def test_a_script_that_starts_its_own_ranks_passes(verify, project):
+    shutil.copy(EXAMPLES / "ddp.py", project)
+    torchrun = python("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", "{master_port}")
+    settings = "--procs", 2, "--per-node", "--steps", 12, "command.checkpoints={run}/*.pt"
+    assert_says(verify(*settings, *torchrun, "ddp.py", "--out", "{run}"), 0, SAME, "the files", "a stop", "a kill")
+
+
+@long
+def test_a_loop_without_tensors_passes_though_nothing_is_seeded(verify):
+    loop = "import launcher\ns = launcher.Session(sums=(d := {}))\nfor i in s.steps(6): d[i] = i"
+    assert_says(verify(*python("-c", loop)), 0, SAME, "each of 6 steps", "random.python")
 
 
 @long
