@@ -67,7 +67,8 @@ def choose_interruptions(all_moments: list[Moment]) -> Interruptions:
         return {}
     if len(moments) < 3:
         raise UserError("There are too few steps to stop between. Raise --steps, or the length of the run.")
-    last, places = len(moments) - 3, {}
+    last = len(moments) - 3
+    places: dict[int, str] = {}
     if ends := [index for index, each in enumerate(moments) if each.epoch is not None and 0 < index <= last]:
         places |= {ends[0] - 1: "before an epoch's end", ends[:2][-1]: "at an epoch's end"}
     # A Job tries its validation out after the first step.
@@ -94,7 +95,9 @@ class _Stage:
         self._folder, self._code, self._run = plan.folder, plan.code, Run(plan.folder / rehearsal.RUN)
         config = _unwatched(plan.runs[0].config, variables)
         self._planned = replace(plan.runs[0], run=self._run, config=config, has_own_folder=bool(config.command))
-        self._planned.left_out = self._users_checkpoints()
+        self._planned.left_out = left_out = self._users_checkpoints()
+        if code := self._code:  # a checkpoint in text passes for code
+            code.files = {place: path for place, path in code.files.items() if place not in left_out}
         name = config.command.signal if config.command else "TERM"
         notice = None if name == "none" else signal.Signals[f"SIG{name}"]
         self._plan = {"steps": steps, "notice": notice, "began": time.time()}

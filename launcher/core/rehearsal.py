@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from launcher.core.rank import Rank
     from launcher.runs.rehearsal import Prints
 
-# Which lines are yet to be written depends on the clock, so they are compared once written. A loader's notes tell of
-# the resumes themselves, and other batches show in all the rest.
-_BOOKKEEPING = (METRICS, "data")
+# Which lines are yet to be written depends on the clock, so they are compared once written. The rest tells of the
+# resumes themselves, and what it stands for shows in other state.
+_BOOKKEEPING = (f"{METRICS}.", "data.", "training.seconds.", "replay.calls.", "replay.now.attributes.gained.")
 
 
 class Rehearsal:
@@ -69,8 +69,7 @@ class Rehearsal:
         return self._recorder.record(moment, self._rank.step, self._read(self._entries()), **facts, **resume)
 
     def _entries(self) -> list[Entry]:
-        entries = self._rank.registry.entries.values()
-        return [entry for entry in entries if entry.scope is not Scope.RUN and entry.key[0] not in _BOOKKEEPING]
+        return [entry for entry in self._rank.registry.entries.values() if entry.scope is not Scope.RUN]
 
     def _read(self, entries: list[Entry]) -> Prints:
         found: Prints = {}
@@ -80,8 +79,12 @@ class Rehearsal:
                 for name, content in state.items():
                     found |= fingerprints_of_file(name, content.numpy().tobytes())
             else:
-                found |= fingerprints(state, dotted(entry.key).removeprefix("objects."), exact_digest)
-        return {key: text for key, text in found.items() if not key.endswith(TYPE)}
+                found |= fingerprints(state, dotted(entry.key), exact_digest)
+        return {
+            key.removeprefix("objects."): text
+            for key, text in found.items()
+            if not (key.endswith(TYPE) or f"{key}.".startswith(_BOOKKEEPING))
+        }
 
 
 def fingerprints_of_file(name: str, content: bytes) -> Prints:
