@@ -6,7 +6,7 @@ WORKERS ?= 4
 # Runs a command with stand-in GPUs: see docs/gpus.md.
 STANDIN := $(BIN)/python -m tests.standin
 
-.PHONY: venv demo test test-long test-newer-slurm test-hosts test-browser quick lint chaos plain-loop conformance bench test-gpu
+.PHONY: venv demo test test-long test-newer-slurm test-hosts test-browser quick lint chaos plain-loop any-loop conformance bench test-gpu
 
 venv: $(VENV)/.installed
 
@@ -57,6 +57,9 @@ chaos: venv
 plain-loop: venv
 	PLAIN_LOOP_CASES=200 $(BIN)/pytest --numprocesses 2 tests/plain_loop
 
+any-loop: venv
+	LOOPS=200 $(BIN)/pytest --numprocesses 2 tests/session/test_any_loop.py
+
 conformance: venv
 	$(BIN)/python conformance/run.py
 
@@ -64,7 +67,7 @@ conformance: venv
 DEVICE ?= cpu
 bench: venv
 	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
-	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding recovery status scale long_runs goodput usage snapshot; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding recovery status scale long_runs goodput usage snapshot resume_data; do $(BIN)/python -m benchmarks.$$name; done
 
 # With no .venv it uses the Python on the PATH, since a GPU machine often has its own build of torch.
 test-gpu:
