@@ -1,8 +1,12 @@
 """Streams, events and pinned memory: all that the core does only on a GPU."""
 
+import mmap
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -11,6 +15,7 @@ from launcher.config.section import Key
 from launcher.core import torch_internals
 
 _ALIGNMENT = 512
+_FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
 
 
 def gpus_of(tensors: Iterable[Tensor]) -> set[torch.device]:
@@ -82,27 +87,31 @@ def _is_alike(buffer: Tensor | None, tensor: Tensor) -> bool:
 
 
 def _pinned_like(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-    """torch rounds each block of pinned memory up to a power of two. So these are cut from a few such blocks."""
-    sizes = {key: -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for key, tensor in tensors.items()}
-    wanted, buffers = sum(sizes.values()), {}
-    free: list[memoryview] = []
-    for key, size in sorted(sizes.items(), key=lambda item: -item[1]):
-        like = torch.empty_like(tensors[key], device="meta")
-        if not size:
-            buffers[key] = torch.empty_like(like, device="cpu")
-            continue
-        index = next((index for index, rest in enumerate(free) if len(rest) >= size), len(free))
-        if index == len(free):
-            block = max(1 << (size - 1).bit_length(), 1 << wanted.bit_length() - 1)
-            free.append(memoryview(torch.empty(block, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()))  # type: ignore[arg-type]
-        # Each gets a storage of its own, since torch.save writes whole storages.
-        flat = torch.frombuffer(free[index][: like.nbytes], dtype=like.dtype)
-        buffers[key], free[index], wanted = (
-            flat.as_strided(like.shape, like.stride()),
-            free[index][size:],
-            wanted - size,
+    """torch would round each block of pinned memory up to a power of two. So these share one of their own size."""
+    sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values()]
+    if not any(sizes):
+        return {key: torch.empty_like(tensor, device="cpu") for key, tensor in tensors.items()}
+    block, gpu = np.frombuffer(mmap.mmap(-1, sum(sizes)), np.uint8), next(iter(tensors.values())).device
+    with torch.cuda.device(gpu):  # or this thread would make a context on the first GPU
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(block.ctypes.data, block.nbytes, _FOR_ALL_GPUS))
+    weakref.finalize(block, _unpin, block.ctypes.data, gpu).atexit = False
+    buffers = {}
+    for (key, tensor), start in zip(tensors.items(), accumulate(sizes, initial=0), strict=False):
+        like = torch.empty_like(tensor, device="meta")
+        flat = torch.from_numpy(
+            block[start : start + like.nbytes]
+        )  # a storage of its own, since torch.save writes whole ones
+        buffers[key] = (
+            flat.view(like.dtype).as_strided(like.shape, like.stride())
+            if like.numel()
+            else torch.empty_like(like, device="cpu")
         )
     return buffers
+
+
+def _unpin(address: int, gpu: torch.device) -> None:
+    with torch.cuda.device(gpu):
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def nccl_error_check(device: torch.device) -> Callable[[], bool]:

@@ -98,7 +98,7 @@ def test_the_pinned_copy_is_about_as_large_as_the_state(run, standin):
     train(run, Awkward, DEFAULTS | {"checkpoint.every_steps": 2})
     state = 3 * sum(table.nbytes for table in Awkward(Awkward.Params()).tables)  # with AdamW's two moments
     pinned = sum(int(event.what) for event in standin.events("pin"))
-    assert state <= pinned <= 1.35 * state  # a block for each tensor would take twice the state
+    assert state <= pinned <= 1.05 * state  # a block for each tensor would take twice the state
 
 
 class Stacked(Line):
