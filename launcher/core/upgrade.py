@@ -97,7 +97,7 @@ def _place_in_data(epoch: Checkpoint, loop: Checkpoint, random: Checkpoint) -> C
 
     done, state = loop["batches_done"], epoch["random_at_start"]
     if epoch["loader"] is not None:
-        feed = {"kind": "stateful", "loader": epoch["loader"], "random": None, "has_ended": False}
+        feed = {"kind": "stateful", "loader": epoch["loader"], "reports": (), "random": None, "has_ended": False}
     else:
         packed = marshal.dumps(state["python"], 2), to_bytes(state["numpy"]), state["torch"].numpy().tobytes()
         start = {"random": packed, "held": generators(state), "places": {}, "has_run_before": loop["epoch"] > 0}

@@ -8,6 +8,7 @@ import torch
 
 from launcher.core.nested import as_plain, from_plain
 from launcher.core.random_state import pack_global, unpack_global
+from launcher.data import workers
 from launcher.data.held import moved
 from launcher.data.passes import Saved
 from launcher.data.place import Batches, Place
@@ -72,7 +73,12 @@ class Stateful(Feed):
         if saved:
             loader.load_state_dict(from_plain(saved["loader"]))
             self.done = saved["done"]
-        if not self._has_ended:
+        self._reports: list[bytes | None] = []
+        if self._has_ended:
+            return
+        if workers.has_stateful_workers(loader):
+            self._items, self._reports = workers.start_stateful(loader, saved["reports"] if saved else ())
+        else:
             self._items = iter(loader)
 
     def __next__(self) -> Any:
@@ -96,11 +102,12 @@ class Stateful(Feed):
         state = super().state()
         for done, loader, random in self._earlier:
             if done == state["done"]:
-                return state | {"loader": loader, "random": random, "has_ended": False}
-        return state | {"loader": self._read(), "random": self._random, "has_ended": self._has_ended}
+                return state | loader | {"random": random, "has_ended": False}
+        return state | self._read() | {"random": self._random, "has_ended": self._has_ended}
 
-    def _read(self) -> Any:
-        return as_plain(self._loader.state_dict(), ("loader",), lambda tensor, key: torch.clone(tensor).cpu())
+    def _read(self) -> dict[str, Any]:
+        own = as_plain(self._loader.state_dict(), ("loader",), lambda tensor, key: torch.clone(tensor).cpu())
+        return {"loader": own, "reports": tuple(self._reports)}
 
 
 class ReadAgain(Feed):

@@ -50,6 +50,10 @@ class Held:
     def add_counter(self, path: str, contents: dict[str, Any], name: str) -> None:
         self._counters[path] = self._added[path] = contents, name
 
+    def generators(self) -> list[Generator]:
+        found = (contents[name] for contents, name in self._generators.values())
+        return [each for each in found if isinstance(each, Generator)]
+
     def read(self) -> Values:
         """The same object for as long as it has no generators and nothing has changed."""
         numbers = [contents.get(name) for contents, name in self._counters.values()]
@@ -86,10 +90,7 @@ class Held:
             self._generators[path] = contents, name
 
     def _look_into(self, path: str, holder: Any, is_counting: bool) -> Iterator[tuple[str, Any]]:
-        for prefix, names in _shared_names(holder):
-            for name, value in list(names.items()):
-                if _is_own_generator(value):
-                    self._generators[f"{prefix}.{name}"] = names, name
+        self._look_into_module(holder.__module__ if isinstance(holder, FunctionType) else type(holder).__module__)
         contents = self._contents[path] = _contents_of(holder)
         has_epoch = hasattr(type(holder), "set_epoch") and isinstance(getattr(holder, "epoch", None), int)
         if has_epoch:
@@ -103,6 +104,15 @@ class Held:
                 self._generators[f"{path}.{name}"] = contents, name
             elif not issubclass(type(value), _LEAVES):
                 yield f"{path}.{name}", value
+
+    def _look_into_module(self, module: str) -> None:
+        """For the globals that a holder's code can see."""
+        path = str(module).replace("__mp_main__", "__main__")  # as a spawned worker calls the script
+        if module in sys.modules and f"{path}:" not in self._contents and not _is_standard(module):
+            names = self._contents[f"{path}:"] = vars(sys.modules[module])
+            for name, value in list(names.items()):
+                if _is_own_generator(value):
+                    self._generators[f"{path}:.{name}"] = names, name
 
 
 def moved(values: Values, first: Values, *others: Values) -> Values:
@@ -128,13 +138,6 @@ def epochs(values: Values) -> Values:
 def _is_own_generator(value: Any) -> bool:
     is_generator = issubclass(type(value), Generator) and not isinstance(value, random.SystemRandom)
     return is_generator and not any(value is each for each in _GLOBAL)
-
-
-def _shared_names(holder: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The globals that its code can see."""
-    name = holder.__module__ if isinstance(holder, FunctionType) else type(holder).__module__
-    if name in sys.modules and not _is_standard(name) and not name.startswith("torch."):
-        yield name.replace("__mp_main__", "__main__"), vars(sys.modules[name])
 
 
 def _contents_of(holder: Any) -> Any:

@@ -28,6 +28,10 @@ KEY = "data"
 
 _ROUNDS = "<passes begun>"  # kept in a generator's frame, so that it ends with that
 _HANDLE = "_launcher_handle"
+_WRAPPERS: dict[type, str] = {
+    itertools.cycle: "Loop with `while True: yield from loader`, which also shuffles each pass anew.",
+    itertools.islice: "Take it out: no finished batch needs skipping, and `session.steps(n)` sets the end.",
+}
 
 
 class Loaders:
@@ -55,6 +59,7 @@ class Loaders:
         self._made_before: Collection[Any] = ()  # the loaders that were there as the loop began again
         self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
         self._is_waiting = False  # with a pass, since a saved one will take its place
+        self._is_reading_again = False
         self._hooks = ExitStack()
         for kind in (DataLoader, *prepared_kinds()):
             self._replace(kind, "__iter__", self._hook_on_iter(vars(kind)["__iter__"]))
@@ -177,12 +182,13 @@ class Loaders:
             place.restore(saved_place, has_same_ranks)
             (feed := Stateful(place, used)).start(loader, saved)
         elif kind == ReadAgain.kind:
-            now = self._saved_places
+            now, self._is_reading_again = self._saved_places, True
             self._take_up(saved["start"]["places"])
             before = {each.name: (each.last, each.last and each.last.done) for each in self._places.values()}
             (feed := ReadAgain(place, used)).resume(loader, saved, saved_place)
             read = [each for each in self._places.values() if each.last]
             inside = {each.name for each in read if before.get(each.name) != (each.last, each.last and each.last.done)}
+            self._is_reading_again = False
             self._take_up({name: state for name, state in now.items() if name not in inside})
         else:
             raise OtherItems(f"it is now a {type(loader).__name__}, which keeps its place in another way")
@@ -221,12 +227,8 @@ class Loaders:
 
     def _resume_pass(self, batches: Batches, saved_pass: Saved, saved: Saved) -> None:
         place = batches.place
-        for each in gc.get_objects():
-            if type(each) is itertools.cycle and any(_batches_of(one) is batches for one in gc.get_referents(each)):
-                raise UserError(
-                    f"itertools.cycle keeps the batches of {place.name} in memory, where no checkpoint has them. "
-                    "Loop with `while True: yield from loader`, which also shuffles each pass anew."
-                )
+        if saved_pass["outer"] and not self._is_reading_again:
+            _refuse_counting_wrappers(batches)
         left = self._saved_places.pop(place.name, saved)["open"]
         if left := [each for each in left if each is not saved_pass and each["origin"]["is_generator"]]:
             self._saved_places[place.name] = {**saved, "open": left}  # those ask for their passes themselves
@@ -284,7 +286,8 @@ class Loaders:
         )
         handle = Handle(batches := Batches(place, loader, origin, plain), loader)
         if saved:
-            with self._going_on(place.name):
+            others = [each for each in self._places.values() if each.is_restored and each is not place]
+            with self._going_on(place.name, [one for each in others for one in each.held.generators()]):
                 if saved_pass := next((each for each in saved["open"] if self._continues(origin, each)), None):
                     self._resume_pass(batches, saved_pass, saved)
                     return handle
@@ -351,10 +354,11 @@ class Loaders:
         return place
 
     @contextmanager
-    def _going_on(self, name: str) -> Iterator[None]:
+    def _going_on(self, name: str, in_use: Collection[Generator] = ()) -> Iterator[None]:
+        """Generators that are `in_use` have been restored, and may have moved on since."""
         rank = self._rank
         try:
-            with without_drawing(self._generators):
+            with without_drawing([*self._generators, *in_use]):
                 yield
         except OtherItems as error:
             if rank.has_same_ranks:
@@ -374,6 +378,16 @@ def _paired(live: list[Batches], saved: list[Saved]) -> list[tuple[Batches, Save
         theirs = [each for each in saved if each["origin"]["is_generator"] == is_generator]
         pairs += zip(ours, theirs[-len(ours) :], strict=False)
     return pairs
+
+
+def _refuse_counting_wrappers(batches: Batches) -> None:
+    """What these have counted or kept cannot be set, and would start from nothing."""
+    for each in gc.get_objects():
+        if type(each) in _WRAPPERS and any(_batches_of(one) is batches for one in gc.get_referents(each)):
+            raise UserError(
+                f"itertools.{type(each).__name__} would start anew in the middle of {batches.place.name}, which goes "
+                f"on from its place. {_WRAPPERS[type(each)]}"
+            )
 
 
 def _batches_of(iterator: Any) -> Batches | None:

@@ -166,7 +166,7 @@ class Batches:
         if self in self.place.open:
             self.place.open.remove(self)
             self._stop()
-            self._loader = self._unseen = None
+            self._loader = self._unseen = self.ahead = None
 
     @property
     def done(self) -> int:

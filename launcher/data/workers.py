@@ -4,9 +4,11 @@ Every use of a DataLoader's private parts is here. tests/session/test_data.py fa
 """
 
 import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, get_worker_info
 from torch.utils.data.dataloader import (
@@ -28,6 +30,12 @@ Reports = tuple[bytes | None, ...]  # each worker's state; None for one that is 
 plain_next = _BaseDataLoaderIter.__next__
 
 _REPORT = "launcher: report"  # in place of a batch's indices
+
+
+class Made(NamedTuple):
+    batch: Any
+    worker: int
+    report: bytes
 
 
 def has_plain_iterators(loader: Any) -> bool:
@@ -117,12 +125,8 @@ class Workers(_MultiProcessingDataLoaderIter):
         self.indices: Indices | None = indices
         self.seed, self.turn, self._before_pass = seed, turn, before_pass
         self.reports: Reports = reports or (None,) * loader.num_workers
-        own = loader.worker_init_fn
-        loader.worker_init_fn = partial(_set_up_worker, own, self.reports, first or {})
-        try:
+        with _starting_from(loader, self.reports, first or {}):
             super().__init__(loader)
-        finally:
-            loader.worker_init_fn = own
 
     @property
     def _base_seed(self) -> Any:
@@ -164,6 +168,40 @@ class Workers(_MultiProcessingDataLoaderIter):
         self.reports = tuple(report for _, _, report in answers)
 
 
+def start_stateful(loader: Any, reports: Reports) -> tuple[Any, list[bytes | None]]:
+    """A StatefulDataLoader's state lacks its workers' generators. The list follows those, batch by batch."""
+    starts = [each and to_bytes((from_bytes(each)[0], generators_in(each), None, False)) for each in reports]
+    with _starting_from(loader, (*starts, *[None] * loader.num_workers), {}):
+        iterator = iter(loader)
+    if "_reports" not in vars(iterator):  # persistent ones have it by now
+        latest, owner = list(reports or [None] * loader.num_workers), weakref.ref(iterator)
+
+        def process_data(*arguments: Any) -> Any:
+            made = type(owner())._process_data(owner(), *arguments)  # type: ignore[union-attr]
+            if not isinstance(made, Made):  # asking for its state had started it
+                return made
+            latest[made.worker] = made.report
+            return made.batch
+
+        vars(iterator).update(_reports=latest, _process_data=process_data)
+    return iterator, iterator._reports
+
+
+def has_stateful_workers(loader: Any) -> bool:
+    module = getattr(getattr(type(loader), "__iter__", None), "__module__", "")
+    return module.startswith("torchdata.stateful_dataloader") and loader.num_workers > 0
+
+
+@contextmanager
+def _starting_from(loader: Any, reports: Reports, first: Values) -> Iterator[None]:
+    own = loader.worker_init_fn
+    loader.worker_init_fn = partial(_set_up_worker, own, reports, first)
+    try:
+        yield
+    finally:
+        loader.worker_init_fn = own
+
+
 def _set_up_worker(own: Callable[[int], None] | None, reports: Reports, first: Values, worker: int) -> None:
     if own:
         own(worker)
@@ -174,31 +212,31 @@ def _set_up_worker(own: Callable[[int], None] | None, reports: Reports, first: V
         if not info or dataset is not info.dataset:  # of a loader inside the dataset
             return plain()
         held = Held({"dataset": dataset, "collate_fn": collate}, ["dataset"] * isinstance(dataset, IterableDataset))
-        return _Fetcher(plain, Reporter(dataset, held), worker, waiting.pop() if waiting else None, first)
+        reporter, saved = Reporter(dataset, held), waiting.pop() if waiting else None
+        return _reporting(plain, reporter, worker, has_ended=bool(saved and reporter.restore(saved, first)))
 
     _DatasetKind.create_fetcher = create_reporting  # type: ignore[method-assign, assignment]
 
 
-class _Fetcher:
-    """A worker has one for each pass."""
+def _reporting(create: Callable[[], Any], reporter: "Reporter", worker: int, has_ended: bool) -> Any:
+    """A worker's fetcher for one pass."""
+    at_start, fetcher, is_first = reporter.begin(), create(), True
+    plain = fetcher.fetch
 
-    def __init__(
-        self, create: Callable[[], Any], reporter: "Reporter", worker: int, saved: bytes | None, first: Values
-    ) -> None:
-        self._has_ended = bool(saved and reporter.restore(saved, first))
-        self._reporter, self._worker, self._at_start = reporter, worker, reporter.begin()
-        self._plain, self._is_first = create(), True
-
-    def fetch(self, index: Any) -> Any:
+    def fetch(index: Any) -> Made:
+        nonlocal is_first
         if isinstance(index, str) and index == _REPORT:
-            return None, self._worker, self._at_start
-        if self._has_ended:
+            return Made(None, worker, at_start)
+        if has_ended:
             raise StopIteration
-        batch = self._plain.fetch(index)
-        if self._is_first:
-            self._is_first = False
-            self._reporter.held.search()
-        return batch, self._worker, self._reporter.report(self._plain)
+        batch = plain(index)
+        if is_first:
+            is_first = False
+            reporter.held.search()
+        return Made(batch, worker, reporter.report(fetcher))
+
+    fetcher.fetch = fetch
+    return fetcher
 
 
 class Reporter:

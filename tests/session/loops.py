@@ -120,16 +120,11 @@ NOISY, FIXED = Points(12, True), Points(12, False)
 # Each makes what the script loops over, from the loader of the epoch before.
 LOADERS = {
     "shuffled": lambda old, epoch: old or DataLoader(NOISY, 4, shuffle=True),
-    "workers": lambda old, epoch: old or DataLoader(NOISY, 4, shuffle=True, num_workers=1),
-    "persistent": lambda old, epoch: old or DataLoader(FIXED, 4, shuffle=True, num_workers=1, persistent_workers=True),
     "own generator": lambda old, epoch: old or DataLoader(NOISY, 4, shuffle=True, generator=seeded(1)),
     "new each epoch": lambda old, epoch: DataLoader(NOISY, 4, shuffle=True, generator=seeded(epoch)),
     "random subset": lambda old, epoch: DataLoader(NOISY, 4, sampler=torch.randperm(12).tolist()),
     "started iterator": lambda old, epoch: iter(DataLoader(NOISY, 4, shuffle=True)),
     "stateful": lambda old, epoch: old or StatefulDataLoader(NOISY, 4, shuffle=True, generator=seeded(1)),
-    "stateful workers": lambda old, epoch: (
-        old or StatefulDataLoader(FIXED, 4, True, num_workers=1, generator=seeded(1))
-    ),
     "sharded": lambda old, epoch: old or DataLoader(NOISY, 2, sampler=DistributedSampler(NOISY)),
     "hidden generator": lambda old, epoch: old or Hidden(),
 }

@@ -121,6 +121,7 @@ LOADERS = {
     "prepared, seedable": lambda: accelerated(DataLoader(Noisy(), 2, True, **LASTING), use_seedable_sampler=True),
     "dispatched": lambda: accelerated(DataLoader(Stream(), 2), dispatch_batches=True),
     "stateful": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True),
+    "stateful workers": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True, **LASTING),
 }
 
 
@@ -129,6 +130,14 @@ def for_ever(loader):
         for holder in (getattr(loader, "sampler", None), getattr(loader, "dataset", None)):
             getattr(holder, "set_epoch", int)(epoch)
         yield from loader
+
+
+AROUND = {
+    "zip": lambda loader: loader,
+    "endless": for_ever,
+    "cycle": itertools.cycle,
+    "islice": lambda loader: itertools.islice(loader, 4),
+}
 
 
 def script(make, shape, stop_at=None, plain=False, steps=13):
@@ -154,8 +163,8 @@ def script(make, shape, stop_at=None, plain=False, steps=13):
                 if shape == "short epochs" and each[0] == 3:
                     break
                 train(each[1] + each[0] if numbered else each)
-    elif shape in ("zip", "endless", "cycle"):
-        batches = {"zip": lambda same: same, "endless": for_ever, "cycle": itertools.cycle}[shape](loader)
+    elif shape in AROUND:
+        batches = AROUND[shape](loader)
         for _, batch in zip(session.steps(steps), batches, strict=False):
             train(batch)
     elif shape == "ahead":
@@ -188,9 +197,10 @@ def assert_goes_on(run, make, shape, stops):
     assert not differing
 
 
+@pytest.mark.parametrize("stops", [[7], pytest.param([1, 5, 6, 8, 9], marks=pytest.mark.long)], ids=["once", "often"])
 @pytest.mark.parametrize("kind", LOADERS)
-def test_epochs(run, kind):
-    assert_goes_on(run, LOADERS[kind], "epochs", [1, 5, 6, 8, 9])
+def test_epochs(run, kind, stops):
+    assert_goes_on(run, LOADERS[kind], "epochs", stops)
 
 
 def sharded():
@@ -259,6 +269,7 @@ class Unseeded(IterableDataset):
         (LOADERS["shuffled"], lambda: DataLoader(Noisy(12), 2, True), "epochs", "samples went from 10 to 12"),
         (LOADERS["shuffled"], lambda: DataLoader(Noisy(12), 2, True), "next", r"now reads .*\(12 samples\)"),
         (LOADERS["shuffled"], None, "cycle", "itertools.cycle.*yield from loader"),
+        (LOADERS["shuffled"], None, "islice", "itertools.islice would start anew"),
         (lambda: DataLoader(Noisy(), num_workers=1, in_order=False), None, "epochs", "in_order=False"),
     ],
 )

@@ -38,7 +38,7 @@ def test_epochs_stopped_in_the_middle_and_at_the_edges(tmp_path, run, kind):
     assert [line["step"] for line in curves(run) if "validation" in line] == [3, 6, 9]
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "own generator", "persistent", "stateful", "stateful workers"])
+@pytest.mark.parametrize("kind", ["shuffled", "own generator", "stateful"])
 def test_a_checkpoint_between_epochs(run, kind):
     attempt(new_run(run, checkpoint={"every_epochs": 2}), in_epochs, kind)
     assert checkpoint_steps(run) == [6, 9]
