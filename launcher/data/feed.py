@@ -80,6 +80,7 @@ class Stateful(Feed):
             self._items, self._reports = workers.start_stateful(loader, saved["reports"] if saved else ())
         else:
             self._items = iter(loader)
+            workers.mend_count(self._items, saved["loader"] if saved else ())
 
     def __next__(self) -> Any:
         random, self._random = self._random, None

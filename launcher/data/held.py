@@ -96,7 +96,8 @@ class Held:
         if has_epoch:
             self._epochs[path + _EPOCH] = holder
         is_counting &= contents is getattr(holder, "__dict__", None) and not isinstance(holder, torch.nn.Module)
-        for name, value in list(contents.items() if isinstance(contents, dict) else enumerate(contents)):
+        items: list[tuple[Any, Any]] = list(contents.items() if isinstance(contents, dict) else enumerate(contents))
+        for name, value in items:
             if type(value) is int:
                 if is_counting and not (has_epoch and name == "epoch"):
                     self._counters[f"{path}.{name}"] = contents, name

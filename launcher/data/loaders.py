@@ -81,7 +81,7 @@ class Loaders:
         """In place of `iter(loader)`. A loop that fetches ahead says with `used` how many batches it has trained on."""
         self.end(name)
         saved_place, saved = self._saved_fed.pop(name, None), self._saved_feeds.pop(name, None)
-        inner = loader.__reduce__()[1][0] if type(loader) is enumerate else loader
+        inner = _inside(loader)[0] if type(loader) is enumerate else loader
         if workers.is_plain_iterator(inner):
             inner = self._adopt(inner)
         place = inner.batches.place if type(inner) is Handle else self._place_of(loader, name)
@@ -172,7 +172,7 @@ class Loaders:
             current = handle.batches.current
             followed.done = saved["done"] if has_same_ranks or not current else current.batches_skipped()
             if type(loader) is enumerate:
-                followed.follow(enumerate(handle, loader.__reduce__()[1][1] + followed.done), handle.batches)
+                followed.follow(enumerate(handle, _inside(loader)[1] + followed.done), handle.batches)
             return followed
         if not has_same_ranks:
             raise OtherItems("only a DataLoader with a DistributedSampler can share out the rest of an epoch")
@@ -200,12 +200,9 @@ class Loaders:
         self._saved_places = dict(saved_places)
         if not saved_places and self._saved_feeds:
             return
-        everything = gc.get_objects()
-        loaders = [each for each in everything if issubclass(type(each), (DataLoader, *prepared_kinds()))]
-        for each in everything:
-            if workers.is_plain_iterator(each) and workers.is_unseen(each):
-                loaders.append(self._adopt(each).loader)
-        del everything
+        loaders = workers.instances(DataLoader, *prepared_kinds())
+        iterators = filter(workers.is_plain_iterator, workers.instances(workers.LoaderIterator))
+        loaders += [self._adopt(each).loader for each in iterators if workers.is_unseen(each)]
         self._made_before = weakref.WeakSet(loaders)
         loaders = [*{id(each): each for each in loaders if hasattr(each, "collate_fn") and can_follow(each)}.values()]
         descriptions = list(map(description_of, loaders))
@@ -370,6 +367,11 @@ class Loaders:
             ) from None
 
 
+def _inside(numbered: Any) -> tuple[Any, int]:
+    """The iterator in an `enumerate`, and its next number."""
+    return numbered.__reduce__()[1]
+
+
 def _paired(live: list[Batches], saved: list[Saved]) -> list[tuple[Batches, Saved]]:
     """The passes that the script has begun again stand for its latest ones, and a generator's for a generator's."""
     pairs: list[tuple[Batches, Saved]] = []
@@ -382,11 +384,11 @@ def _paired(live: list[Batches], saved: list[Saved]) -> list[tuple[Batches, Save
 
 def _refuse_counting_wrappers(batches: Batches) -> None:
     """What these have counted or kept cannot be set, and would start from nothing."""
-    for each in gc.get_objects():
-        if type(each) in _WRAPPERS and any(_batches_of(one) is batches for one in gc.get_referents(each)):
+    for each in workers.instances(*_WRAPPERS):
+        if any(_batches_of(one) is batches for one in gc.get_referents(each)):
             raise UserError(
                 f"itertools.{type(each).__name__} would start anew in the middle of {batches.place.name}, which goes "
-                f"on from its place. {_WRAPPERS[type(each)]}"
+                f"on from its place. {_WRAPPERS.get(type(each), '')}"
             )
 
 

@@ -215,7 +215,7 @@ class Pass:
     def _follow(self, saved: Saved | None, position: int) -> Indices:
         loader, skipped, tick = self._loader, self._start["skipped"], self._tick
         sampler = workers.index_sampler(loader)
-        inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+        inner = _unbatched(sampler)
         draws_once = self._is_stream or (type(inner) in _DRAWING_ONCE and not getattr(inner, "generator", None))
         latest = 0 if draws_once else (loader.prefetch_factor or 0) * loader.num_workers + MAX_AHEAD + 1
         trail = self._indices = Trail("sampler's batch", latest, saved and saved["indices"], not self._is_stream)
@@ -261,7 +261,7 @@ class Pass:
 def _form_of(loader: Any) -> dict[str, Any]:
     """What must stay the same within a pass."""
     sampler = workers.index_sampler(loader)
-    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    inner = _unbatched(sampler)
     is_shared_out = type(inner) is DistributedSampler
     is_stream = isinstance(loader.dataset, IterableDataset)
     return {
@@ -275,6 +275,10 @@ def _form_of(loader: Any) -> dict[str, Any]:
     }
 
 
+def _unbatched(sampler: Any) -> Any:
+    return sampler.sampler if type(sampler) is BatchSampler else sampler
+
+
 def length_of(thing: Any) -> int | None:
     try:
         return len(thing)
@@ -284,7 +288,7 @@ def length_of(thing: Any) -> int | None:
 
 def _rest_of(sampler: Any, skipped: int) -> Iterator[Any]:
     """This rank's part of what follows those samples. As in any epoch, the last few even out the ranks."""
-    own = sampler.sampler if type(sampler) is BatchSampler else sampler
+    own = _unbatched(sampler)
     whole = copy.copy(own)
     whole.num_replicas, whole.rank, whole.num_samples, whole.total_size = 1, 0, len(own.dataset), len(own.dataset)
     order = list(whole)

@@ -121,7 +121,8 @@ class Batches:
         self.current: Pass | None = None
         self.items: Iterator[Any] = self._starting()
         self.ahead: Callable[[], int] | None = None  # of whoever takes them
-        self._loader, self._plain_iter, self._unseen = loader, plain_iter, None
+        self._loader, self._plain_iter = loader, plain_iter
+        self._unseen: Any = None
         self._is_prepared, self._given = base_of(loader) is not loader, 0
         self._is_dispatched = self._is_prepared and issubclass(type(loader), prepared_kinds()[1])
         place.open.append(self)
@@ -140,12 +141,12 @@ class Batches:
         self._stop()
         self.origin, given = saved["origin"], saved["outer"]
         if not has_same_ranks:
-            self._new_pass(partial(Pass.resume_on_other_ranks, saved=saved | {"used": given}))
+            self._new_pass(partial(Pass.resume_on_other_ranks, saved={**saved, "used": given}))
             given = 0
         else:
             unseen = (self._unseen, self.done) if saved["start"]["is_unseen"] and self._unseen is not None else None
             if self._is_dispatched:  # it takes any number of batches for one of its own, so it is read again
-                saved = saved | {"given": 0, "used": 0, "has_ended": False, "reports": None}
+                saved = {**saved, "given": 0, "used": 0, "has_ended": False, "reports": None}
             self._new_pass(partial(Pass.resume, saved=saved, now=place["now"], unseen=unseen))
         self.place.take_over(place, has_same_ranks)
         assert self.current

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, get_worker_info
@@ -60,10 +61,17 @@ def lasting_workers(loader: Any) -> Any:
     return loader._iterator
 
 
+def instances(*kinds: type) -> list[Any]:
+    """All that are alive in this process."""
+    everything = gc.get_objects()
+    wanted = {id(kind) for kind in {*map(type, everything)} if issubclass(kind, kinds)}
+    return [*compress(everything, map(wanted.__contains__, map(id, map(type, everything))))]
+
+
 def loader_of(iterator: Any) -> DataLoader[Any]:
     """An iterator does not know its loader. If that is gone, this is one like it."""
-    for each in gc.get_objects():
-        if issubclass(type(each), DataLoader) and each._index_sampler is iterator._index_sampler:
+    for each in instances(DataLoader):
+        if hasattr(each, "collate_fn") and each._index_sampler is iterator._index_sampler:
             return each
     options = {"collate_fn": iterator._collate_fn, "num_workers": iterator._num_workers}
     if isinstance(iterator._dataset, IterableDataset):
@@ -133,7 +141,7 @@ class Workers(_MultiProcessingDataLoaderIter):
         return self.seed
 
     @_base_seed.setter
-    def _base_seed(self, drawn: int) -> None:
+    def _base_seed(self, drawn: Any) -> None:
         self.seed = drawn if self.seed is None else self.seed
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
@@ -187,6 +195,12 @@ def start_stateful(loader: Any, reports: Reports) -> tuple[Any, list[bytes | Non
     return iterator, iterator._reports
 
 
+def mend_count(iterator: Any, state: Any) -> None:
+    """torchdata counts twice what it reads again of a stream that has no state, so a second resume would skip more."""
+    if hasattr(iterator, "_num_yielded") and "_num_yielded" in state:
+        iterator._num_yielded = state["_num_yielded"]
+
+
 def has_stateful_workers(loader: Any) -> bool:
     module = getattr(getattr(type(loader), "__iter__", None), "__module__", "")
     return module.startswith("torchdata.stateful_dataloader") and loader.num_workers > 0
@@ -215,7 +229,7 @@ def _set_up_worker(own: Callable[[int], None] | None, reports: Reports, first: V
         reporter, saved = Reporter(dataset, held), waiting.pop() if waiting else None
         return _reporting(plain, reporter, worker, has_ended=bool(saved and reporter.restore(saved, first)))
 
-    _DatasetKind.create_fetcher = create_reporting  # type: ignore[method-assign, assignment]
+    _DatasetKind.create_fetcher = create_reporting  # type: ignore[method-assign]
 
 
 def _reporting(create: Callable[[], Any], reporter: "Reporter", worker: int, has_ended: bool) -> Any:
