@@ -49,7 +49,7 @@ class Rehearsal:
         rank, step = self._rank, self._rank.step
         facts = {"epoch": epoch, "is_accumulating": rank.is_accumulating(), "has_validated": self._has_validated}
         self._has_validated = False
-        moment = self._moment(f"step {step}, epoch {epoch}")
+        moment = f"step {step}, epoch {epoch}"
         if self._record(moment, **facts) and self._recorder.is_to_stop(moment, step):
             rank.signals.received()  # takes back the handler, should the script have replaced it
             signal.raise_signal(signal.SIGTERM)
@@ -57,10 +57,7 @@ class Rehearsal:
         self._is_done |= step >= self._recorder.plan["steps"]
 
     def at_end(self) -> None:
-        self._record(self._moment(END), is_end=True)
-
-    def _moment(self, name: str) -> str:
-        return f"{self._rank.run.checkpoints}: {name}"  # a command may hold several trainings
+        self._record(END, is_end=True)
 
     def _record(self, moment: str, **facts: Any) -> bool:
         if self._is_done:
