@@ -151,8 +151,9 @@ def _contents_of(holder: Any) -> Any:
         return (holder.__self__,)
     if isinstance(holder, FunctionType):
         return tuple(map(_value_in, holder.__closure__ or ()))
-    # Pools, queues and loggers are not the user's state, and other threads may be changing them.
-    if _is_standard(type(holder).__module__) and not isinstance(holder, SimpleNamespace):
+    # Pools, queues, loggers and our own objects are not the user's state, and other threads may be changing them.
+    module = type(holder).__module__
+    if (_is_standard(module) or module.startswith("launcher.")) and not isinstance(holder, SimpleNamespace):
         return ()
     contents = getattr(holder, "__dict__", ())
     return contents if isinstance(contents, dict) else ()
