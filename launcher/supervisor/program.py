@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from launcher.runs.history import read_history
+
 if TYPE_CHECKING:
     from launcher.config.schema import Config
     from launcher.runs.directory import Run
@@ -25,7 +27,7 @@ class Script(msgspec.Struct, frozen=True):
     ranks_per_node: int
     values: dict[str, str]  # of the swept placeholders
     python: str | None = None  # a shell command line to put in place of a first word `python`
-    is_a_range: bool = False  # it has asked for a range of nodes, and so is distributed even on one
+    is_distributed: bool = False  # even as one process, which then gets a rank's variables
 
     @property
     def ranks(self) -> int:
@@ -59,7 +61,10 @@ def program_of(config: Config, run: Run, was_a_range: bool = False) -> Program:
     notice = None if command.signal == "none" else f"SIG{command.signal}"
     layout = command.per_node, resources.node_counts[0], resources.ranks_per_node
     folder = str(run.working_folder(command.folder))
-    return Program(tuple(command.words), Script(folder, notice, *layout, command.values, python, was_a_range))
+    is_distributed = (
+        was_a_range or bool(resources.procs) or any((each.ranks or 1) > 1 for each in read_history(run).attempts)
+    )
+    return Program(tuple(command.words), Script(folder, notice, *layout, command.values, python, is_distributed))
 
 
 def through_shell(line: str) -> tuple[str, ...]:

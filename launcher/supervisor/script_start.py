@@ -96,7 +96,7 @@ def set_variables(script: Script, run: Run, attempt: int, place: Place) -> None:
     }
     if files := workspace.files_of(run):
         variables[redirect.FILES] = files.as_variable()
-    if script.per_node or (script.ranks == 1 and not script.is_a_range):
+    if script.per_node or (script.ranks == 1 and not script.is_distributed):
         for name in _RANK_VARIABLES:
             os.environ.pop(name, None)
     else:

@@ -111,6 +111,11 @@ def test_one_process_is_no_rank_even_if_its_submitter_was(run, monkeypatch):
     assert log_of(run) == "set()\n"
 
 
+def test_one_process_that_was_asked_for_is_a_rank(run):
+    ending(run_script(run, "print(os.environ['RANK'], os.environ['WORLD_SIZE'])", "--procs", 1))
+    assert log_of(run) == "0 1\n"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefix", "state"), [([], "failed"), pytest.param(["env", "WORLD_SIZE=1"], "completed", marks=pytest.mark.long)]
