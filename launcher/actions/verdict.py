@@ -146,6 +146,8 @@ def _differences(expected: Rehearsed, found: Rehearsed) -> Iterator[Difference]:
     for moment in sorted(expected.moments, key=lambda each: (each.is_end, each.time)):
         if other := theirs.get((moment.moment, moment.rank)):
             values = _unequal(moment.state, other.state)
+            # An attribute is saved once it has changed, as a library's own may in the resume itself.
+            values = {key: pair for key, pair in values.items() if pair[0] or ".attributes." not in key}
             for name in sorted(moment.files.keys() & other.files.keys()):
                 values |= _unequal(moment.files[name], other.files[name])
             if values:

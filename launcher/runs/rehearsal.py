@@ -48,6 +48,7 @@ def digest_of_tensor(tensor: Any) -> str:
 
 def fingerprints(value: Any, key: str, digest: Callable[[Any], str] = digest_of_tensor) -> Prints:
     """A short text for each leaf of a nested value, by its dotted name. A tensor with no dimensions is a number."""
+    value = _without_folder(value)
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         own = value.to_local() if hasattr(value, "device_mesh") else value
@@ -60,10 +61,15 @@ def fingerprints(value: Any, key: str, digest: Callable[[Any], str] = digest_of_
     if isinstance(value, Mapping) or (is_sequence and not all(isinstance(item, _SCALARS) for item in value)):
         found: Prints = {}
         for name, item in enumerate(value) if is_sequence else value.items():
-            found.update(fingerprints(item, f"{key}.{name}" if key else str(name), digest))
+            found.update(fingerprints(item, f"{key}.{_without_folder(name)}" if key else str(name), digest))
         return found
-    text = repr(list(value) if is_sequence else value)
+    text = repr([*map(_without_folder, value)] if is_sequence else value)
     return {key: text if len(text) <= SHOWN_CHARACTERS else DIGEST + digest_of_bytes(text.encode())}
+
+
+def _without_folder(value: Any) -> Any:
+    """Hydra and Lightning's loggers make a new one at each start."""
+    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
 
 
 class Recorder:
