@@ -178,17 +178,6 @@ def set_random_state(state: Mapping[str, Any], generators: Mapping[str, Any] | N
             set_state(generator, state["own"][name])
 
 
-def generators_of(loader: Any) -> dict[str, torch.Generator]:
-    found = {}
-    for path in ("generator", "sampler.generator", "batch_sampler.generator", "batch_sampler.sampler.generator"):
-        each = loader
-        for name in path.split("."):
-            each = getattr(each, name, None)
-        if isinstance(each, torch.Generator):
-            found[f"loader.{path}"] = each
-    return found
-
-
 def state_of(generator: Generator) -> Any:
     match generator:
         case np.random.Generator():

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.core.script import ScriptRank
 from launcher.integrations.lightning_fit import Fit
+from launcher.integrations.wrapping import nothing
 
 __all__ = ["LauncherCallback"]
 
@@ -30,11 +31,15 @@ class LauncherCallback(*_BASES):  # type: ignore[misc]
             rank = ScriptRank.join("Lightning")
             self._fit = Fit(rank, trainer) if rank else None
         if self._fit:
-            self._fit.resume()
+            self._fit.set_up()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.watch()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.begin()
+            self._fit.is_starting = True
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
@@ -52,14 +57,10 @@ class LauncherCallback(*_BASES):  # type: ignore[misc]
         if self._fit:
             self._fit.log_new_metrics()
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.finish()
-
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit and not self._fit.rank.has_begun:  # it was resumed at its end
+        if self._fit and not self._fit.rank.has_begun:  # it had nothing to do
             self._fit.begin()
-            self._fit.finish()
+            self._fit.finish(nothing)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:

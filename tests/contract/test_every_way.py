@@ -61,8 +61,8 @@ def plain(program, oracles):
 
 
 def learning_curves(run):
-    """Without times, and without the Trainer's `train_loss`, which leaves out the steps before a stop."""
-    ignored = ("_runtime", "_per_second", "train_loss")
+    """Without times."""
+    ignored = ("_runtime", "_per_second")
     return [{key: value for key, value in line.items() if not key.endswith(ignored)} for line in curves(run)]
 
 

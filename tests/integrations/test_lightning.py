@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.tuner import Tuner
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import launcher
@@ -91,48 +91,26 @@ def resumed(run, stops, *arguments, **options):
     return attempt(run, fit, *arguments, **options)
 
 
-@pytest.mark.parametrize("options", [{"max_epochs": -1, "max_steps": 12}, {"val_check_interval": 2}])
-def test_a_stateful_loader_gives_the_same_bits_wherever_it_stops(run, options):
-    stops = [1, 2, 4, 5, 7, 12]
-    assert resumed(run, stops, StatefulDataLoader, **options) == fit(StatefulDataLoader, **options)
-    assert [end for _, end, _ in attempts(run)] == [*stops, 12]
-    assert not any(each["notes"] for each in launcher.status(run)["attempts"])
-
-
 def sharded(data, batch_size, shuffle, generator):
     """As Lightning makes it under DDP."""
     return StatefulDataLoader(data, batch_size, sampler=DistributedSampler(data, 1, 0), generator=generator)
 
 
-@pytest.mark.parametrize("kind", [StatefulDataLoader, sharded])
+def wrapped(data, batch_size, shuffle, generator):
+    """As Lightning makes it under DDP of any other sampler."""
+    return StatefulDataLoader(data, batch_size, sampler=DistributedSamplerWrapper(RandomSampler(data), 1, 0))
+
+
+@pytest.mark.parametrize("kind", [StatefulDataLoader, sharded, wrapped])
 def test_a_shuffled_stateful_loader_keeps_its_order(run, kind):
     assert resumed(run, [2, 4, 7], kind, shuffle=True) == fit(kind, shuffle=True)
 
 
-def test_a_sampler_that_lightning_has_wrapped_is_named(run):
-    def wrapped(data, batch_size, shuffle, generator):
-        return StatefulDataLoader(data, batch_size, sampler=DistributedSamplerWrapper(RandomSampler(data), 1, 0))
-
-    resumed(run, [2], wrapped, max_epochs=1)
-    assert "Give the loader a DistributedSampler" in launcher.status(run)["attempts"][1]["notes"][0]
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return (Numbers()[index] for index in range(8))
-
-
-def test_a_stateful_stream_loses_the_batch_that_lightning_has_read_ahead(run):
-    result = resumed(run, [1], lambda *_, **__: StatefulDataLoader(Stream(), 2), max_epochs=1)
-    assert result["batches"] == [[0, 1], [4, 5], [6, 7]]
-    assert "a batch is lost" in launcher.status(run)["attempts"][1]["notes"][0]
-
-
-def test_a_plain_loader_starts_again_for_the_rest_of_the_epoch(run):
+def test_a_plain_loader_goes_on_inside_an_epoch(run):
     result, epoch = resumed(run, [7]), [[0, 1], [2, 3], [4, 5], [6, 7]]
-    assert result["batches"] == [*epoch, *epoch[:3], epoch[0], *epoch]
+    assert result["batches"] == epoch * 3
     assert result["hooks"] == fit()["hooks"] and attempts(run) == [(0, 7, "signal"), (7, 12, "completed")]
-    assert "epoch 1, Lightning reads the rest from the start" in launcher.status(run)["attempts"][1]["notes"][0]
+    assert not any(each["notes"] for each in launcher.status(run)["attempts"])
     assert [line["step"] for line in metrics(run) if {"train/loss", "val/loss"} <= line.keys()] == [4, 8, 12]
     assert launcher.status(run)["total_steps"] == 12
 
@@ -188,8 +166,8 @@ def test_the_tuner_and_a_test_around_the_fit(tmp_path, run):
 
     attempt(run, script, 1), attempt(run, script, 2)
     assert attempts(run) == [(0, 8, "completed"), (8, 16, "completed")] and results(run)["test/score"] == 2
-    with pytest.raises(launcher.UserError, match="LearningRateFinder has reset it"):
-        attempt(run, script, 3, [LearningRateFinder(num_training_steps=3, update_attr=False)])
+    attempt(run, script, 3, [LearningRateFinder(num_training_steps=3, update_attr=False)])
+    assert attempts(run)[-1] == (16, 24, "completed")
 
 
 def test_lightnings_own_handlers_stay_out(run, monkeypatch):

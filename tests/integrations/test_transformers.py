@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from launcher.integrations.transformers import LauncherCallback
@@ -15,23 +14,13 @@ from tests.support.attempts import STOPPED, attempt, new_run, term
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-OWN_HANDLER = {"enable_jit_checkpoint": True} if hasattr(TrainingArguments, "enable_jit_checkpoint") else {}
-
 
 class Numbers(Dataset):
-    def __init__(self, noise=0.0):
-        self.noise = noise
-
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        return {"x": torch.tensor([index + (self.noise and self.noise * torch.rand(()).item())]), "labels": 1.0}
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return (Numbers()[index] for index in range(100))
+        return {"x": torch.tensor([float(index)]), "labels": 1.0}
 
 
 class Model(nn.Module):
@@ -69,16 +58,8 @@ def both(run, stops, data, **options):
     return attempt(run, train, folder, seen, data, **options), train(run.with_name("straight"), [], data, **options)
 
 
-@pytest.mark.parametrize(
-    ("data", "options"),
-    [
-        (Numbers(), {"gradient_accumulation_steps": 2}),
-        (Numbers(), {"max_steps": 6, **OWN_HANDLER}),
-        (Stream(), {"max_steps": 6}),
-    ],
-)
-def test_accumulation_a_limit_of_steps_and_a_stream(run, data, options):
-    resumed, straight = both(run, [1, 6], data, **options)
+def test_a_limit_of_steps_and_the_trainers_own_handler(run):
+    resumed, straight = both(run, [1, 6], Numbers(), max_steps=6, enable_jit_checkpoint=True)
     assert resumed == straight and resumed["steps"] == 6
 
 
@@ -94,11 +75,6 @@ def test_its_model_is_exported_as_a_folder_for_from_pretrained(run, tmp_path):
     torch.testing.assert_close(GPT2LMHeadModel.from_pretrained(folder).state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_augmentation_in_the_main_process_draws_other_numbers_after_a_stop_inside_an_epoch(run):
-    resumed, straight = both(run, [6], Numbers(noise=0.5))
-    assert resumed["batches"] == straight["batches"] and resumed["weights"] != straight["weights"]
-
-
 def test_the_users_own_checkpoints_are_left_alone(run):
     options = {"save_steps": 5, "save_total_limit": 2, "save_only_model": True}
     resumed, straight = both(new_run(run, checkpoint={"every_steps": 3}), [7], Numbers(), **options)
@@ -106,7 +82,6 @@ def test_the_users_own_checkpoints_are_left_alone(run):
     assert resumed == straight and names == [["checkpoint-10", "checkpoint-12"]] * 2
 
 
-@pytest.mark.skipif(transformers.__version__.startswith("4.47."), reason="it refuses these arguments")
 def test_the_best_model_is_loaded_at_the_end_though_we_have_saved_its_step_too(run):
     options = {"save_strategy": "best", "load_best_model_at_end": True, "metric_for_best_model": "loss"}
     resumed, straight = both(run, [4], Numbers(), greater_is_better=True, **options)

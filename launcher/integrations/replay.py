@@ -1,0 +1,100 @@
+"""Brings a trainer that has just started back to where it was, in all that its library's checkpoint does not hold."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from launcher.core.attributes import Attributes, Mark, Marks
+from launcher.core.nested import as_plain, from_plain, map_tensors
+from launcher.core.objects import Modes
+from launcher.core.random_state import Generator, get_random_state, set_random_state
+from launcher.core.registry import State, is_stateful
+from launcher.core.script import ScriptRank
+
+_LATEST = "latest"
+
+
+class Replay:
+    """Hooks at an epoch's start make things that no checkpoint can hold: a loader, a loss, a scheduler, a teacher.
+
+    So a resume calls them again, with the attributes and random state that they had then. It does so for the epoch that
+    it goes on in, and for each earlier one whose start made something that is still in use.
+    """
+
+    def __init__(
+        self,
+        rank: ScriptRank,
+        model: nn.Module,
+        attributes: Attributes,
+        position: State,
+        parts: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """`position` is the trainer's counters. `parts` are its objects that a hook may replace."""
+        self._rank, self._model, self._attributes, self._position, self._parts = (
+            rank,
+            model,
+            attributes,
+            position,
+            parts,
+        )
+        self._modes = Modes({"model": model})
+        self._calls: list[dict[str, Any]] = []  # in their order, each with what it is kept for
+
+    def record(self, name: str, call: Callable[[], Any]) -> Any:
+        before, objects = self._attributes.marks(), self._objects()
+        state = self._state(before, is_lasting=True) | {"random": as_plain(get_random_state())}
+        result = call()
+        after = self._attributes.marks()
+        owners = {id(mark.owner) for mark in before.values()}
+        touched = {
+            key for key, mark in after.items() if id(mark.owner) in owners and mark.differs_from(before.get(key))
+        }
+        values = self._attributes.values(after, touched, is_lasting=True)
+        made = {".".join(key) for key in touched if _is_another_object(after[key], before.get(key))}
+        made |= {key for key, each in self._objects().items() if each is not objects.get(key)}
+        made = {f"{_LATEST} {name}"}.union(*self._rank.world.gather(sorted(made)))  # all ranks repeat the same calls
+        earlier = (each | {"made": sorted({*each["made"]} - made)} for each in self._calls)
+        self._calls = [each for each in earlier if each["made"]]
+        self._calls.append({"name": name, "before": state, "values": values, "made": sorted(made)})
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"calls": self._calls, "now": self._state(self._attributes.marks(), is_lasting=False)}
+
+    def repeat(self, saved: Mapping[str, Any], calls: Mapping[str, Callable[[], Any]], is_in_epoch: bool) -> None:
+        """It takes the plain form."""
+        self._calls = map_tensors(lambda tensor, key: tensor.clone(), saved["calls"])  # out of the checkpoint's file
+        for each in self._calls:
+            if is_in_epoch or each["made"] != [f"{_LATEST} {each['name']}"]:
+                self._load(each["before"])
+                set_random_state(from_plain(each["before"]["random"]))
+                calls[each["name"]]()
+                self._attributes.load(each["values"])
+                self._rank.progress.tick()
+
+    def finish(self, saved: Mapping[str, Any], is_strict: bool = True) -> None:
+        self._load(saved["now"], is_strict)
+
+    def _state(self, marks: Marks, is_lasting: bool) -> dict[str, Any]:
+        position = as_plain(self._position.read(), convert=lambda tensor, key: tensor.detach().to("cpu", copy=True))
+        attributes = self._attributes.state_dict(marks, is_lasting)
+        return {"attributes": attributes, "modes": self._modes.state_dict(), "position": position}
+
+    def _load(self, state: Mapping[str, Any], is_strict: bool = False) -> None:
+        assert self._position.load
+        self._position.load(from_plain(map_tensors(lambda tensor, key: tensor.clone(), state["position"])))
+        self._attributes.load(**state["attributes"], is_strict=is_strict)
+        self._modes.load_state_dict(state["modes"])
+
+    def _objects(self) -> dict[str, Any]:
+        objects = dict(self._parts()) | dict(self._model.named_parameters())
+        for name, module in self._model.named_modules():
+            hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+            objects |= {name: module} | {f"{name} hook {index}": hook for index, hook in enumerate(hooks)}
+        return objects
+
+
+def _is_another_object(mark: Mark, earlier: Mark | None) -> bool:
+    is_made_by_hook = not mark.digest or is_stateful(mark.value) or isinstance(mark.value, Generator)
+    return is_made_by_hook and not (earlier and earlier.value is mark.value)
