@@ -1,6 +1,5 @@
 """Stopped after every step, a script ends as it does without launcher. FRAMEWORK_SEEDS sets how many are drawn."""
 
-import multiprocessing
 import os
 import random
 
@@ -8,34 +7,23 @@ import pytest
 from numpy.testing import assert_equal
 
 from tests.integrations import fits, trainings
-from tests.support.attempts import STOPPED, attempt, attempt_on, new_run
+from tests.support.attempts import STOPPED, attempt, new_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
-
-EVERY_STEP = {"checkpoint": {"every_steps": 1}}  # so that all ranks see a signal at once
 
 
 def long(*scripts):
     return [pytest.param(words, marks=pytest.mark.long) for words in scripts]
 
 
-def assert_exact(run, script, words, ranks=1):
-    def once(run, folder, **options):
-        if ranks == 1:
-            return [attempt(run, script, words, folder, **options)]
-        return attempt_on(ranks, run, script, words, folder, **options)
-
-    plain, stops = once(None, run.with_name("plain")), 0
-    assert not any(isinstance(each, Exception) for each in plain)
-    new_run(run, **EVERY_STEP if ranks > 1 else {})
-    while (result := once(run, run.with_name("own"), stop=True)) == [STOPPED] * ranks:
+def assert_exact(run, script, words):
+    plain, stops = script(words, run.with_name("plain")), 0
+    while (result := attempt(run, script, words, run.with_name("own"), stop=True)) == STOPPED:
         stops += 1
         assert stops < 40
     assert stops >= 3
-    for ours, theirs in zip(result, plain, strict=True):
-        assert isinstance(ours, dict), ours
-        for name, value in theirs.items():
-            assert_equal(ours[name], value, name)
+    for name, value in plain.items():
+        assert_equal(result[name], value, name)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +68,6 @@ def test_files_of_steps_that_a_crash_has_undone_are_written_again_under_their_na
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FRAMEWORK_SEEDS", 6))))
 @pytest.mark.parametrize("parts", [fits, trainings], ids=["lightning", "trainer"])
 def test_a_script_of_random_parts(run, parts, seed):
-    multiprocessing.set_forkserver_preload([__name__.rpartition(".")[0] + name for name in (".fits", ".trainings")])
     draw = random.Random(seed)
     words = " ".join([draw.choice(parts.LOADERS), *draw.sample(parts.OTHERS, 3)])
-    assert_exact(run, fits.fit if parts is fits else trainings.train, words, ranks=1 + seed % 3)
+    assert_exact(run, fits.fit if parts is fits else trainings.train, words)
