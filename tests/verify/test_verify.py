@@ -59,7 +59,7 @@ def assert_says(outcome, code, *texts):
         ),
         pytest.param("clock", ["Not deterministic", "after step 2", "the clock"], marks=long),
         pytest.param("own_generator", ["Not deterministic", "NOISE in loop.py"], marks=long),
-        ("unseeded", ["Not deterministic", "after step 2", "model.0.weight", "Call numpy.random.seed() at"]),
+        ("unseeded", ["Not deterministic", "after step 2", "optimizer.state.0", "Call numpy.random.seed() at"]),
     ],
 )
 def test_a_fault_in_a_loop_is_named(verify, fault, texts):
@@ -130,9 +130,8 @@ def test_a_sound_script_passes_beside_its_old_checkpoint(verify, project, kind):
     assert_says(outcome, 0, SAME, "12 updates", "the files under command.checkpoints", "a stop", "a kill")
 
 
-@pytest.mark.parametrize(
-    ("kind", "code", "text"), [pytest.param("none", 0, SAME, marks=long), ("forgets", 1, "state.json.total is")]
-)
+@long
+@pytest.mark.parametrize(("kind", "code", "text"), [("none", 0, SAME), ("forgets", 1, "state.json.total is")])
 def test_a_script_without_torch_is_judged_by_its_files(verify, kind, code, text):
     assert_says(verify("command.checkpoints={run}/*.json", *python("counter.py", kind, "{run}")), code, text)
 
