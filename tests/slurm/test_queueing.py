@@ -88,7 +88,7 @@ def test_a_command_is_told_the_size_that_it_got(cluster, run, orders, cli):
     assert "2 to 6: 1 to 3 nodes x 2 GPUs" in done.stdout and "must split its global batch" in done.stderr
     orders.arrival("step-5")
     cluster("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
-    (run / ".compile-cache").mkdir()
+    (run / ".launcher/.compile-cache").mkdir()
     cluster("scancel", "--signal=USR2", job := launcher.status(run)["job_id"])
     wait_for_state(run, "completed")
     assert (starts(run), sizes(run)) == ([0, 6], [6, 4])
@@ -96,14 +96,14 @@ def test_a_command_is_told_the_size_that_it_got(cluster, run, orders, cli):
     assert (first[:3], second[:3]) == (["3", "6", "6"], ["2", "4", "4"])
     assert first[3] == second[3] and first[3] in log_of(run, 1) and first[3] not in log_of(run, 2)
     wait_until(lambda: cluster.job(job, "JobState") == "COMPLETED", "the job to end")
-    assert not (run / ".compile-cache").exists()
+    assert not (run / ".launcher/.compile-cache").exists()
 
 
 @pytest.mark.parametrize(
     ("name", "value", "expected"),
     [
         ("run", "/mine", "/mine"),
-        ("run", f"{tempfile.gettempdir()}/torchinductor_ada", "/run/.compile-cache/node-0-"),
+        ("run", f"{tempfile.gettempdir()}/torchinductor_ada", "/run/.launcher/.compile-cache/node-0-"),
         ("a run", None, "unset"),
     ],
 )

@@ -181,9 +181,11 @@ def test_a_step_that_is_not_finite_on_one_rank_updates_none(run, orders):
 
 
 FILL_THE_DISK = """
-mount -t tmpfs -o size=4m tmpfs "$1" || exit 99
+mount -t tmpfs -o size=16m tmpfs "$1" || exit 99
 "$2" -m launcher submit "$3" --local --procs 2 --run-dir "$1/run" checkpoint.every_steps=4 & command=$!
-until [ -e "$TOY_ORDERS/step-5.arrived" -a -e "$1/run/checkpoints/step-000000004.pt" ]; do sleep 0.1; done
+until [ -e "$TOY_ORDERS/step-5.arrived" -a -e "$1/run/checkpoints/step-000000004.pt" ]; do
+    kill -0 $command && sleep 0.1 || exit 98
+done
 cat /dev/zero >"$1/filler"
 rm "$TOY_ORDERS/step-5.arrived"
 wait $command; echo "exit code $?"
