@@ -59,6 +59,7 @@ plain-loop: venv
 
 any-loop: venv
 	LOOPS=200 $(BIN)/pytest --numprocesses 2 tests/session/test_any_loop.py
+	FRAMEWORK_SEEDS=200 $(BIN)/pytest --numprocesses 2 tests/integrations/test_exact.py
 
 conformance: venv
 	$(BIN)/python conformance/run.py
