@@ -91,6 +91,7 @@ def isolated_environment(tmp_path_factory):
         empty.touch()
         patch.setenv("SLURM_CONF", str(empty))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # the checkout need not be installed
+        patch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # `python` is ours, as after `activate`
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")

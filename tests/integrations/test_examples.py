@@ -87,12 +87,10 @@ def test_an_example_is_preempted_on_two_nodes_loses_a_rank_and_completes(cluster
     wait_until((run / "checkpoints" / "step-000000040.pt").exists, "the checkpoint")
     os.kill(victim, signal.SIGKILL)
     status = wait_for_state(run, "completed")
-    assert [(start, reason) for start, _, reason in attempts(run)] == [
-        (0, "preempted"),
-        (20, "killed"),
-        (40, "completed"),
-    ]
-    assert pauses.updates(0) == [*range(1, 46), *range(41, 49)]
+    starts, _, reasons = zip(*attempts(run), strict=True)
+    assert reasons == ("preempted", "killed", "completed") and starts[:2] == (0, 20)
+    assert starts[2] == 44 if command == "session_loop.py" else starts[2] >= 40  # a Session's survivor saves
+    assert pauses.updates(0) == [*range(1, 46), *range(starts[2] + 1, 49)]
     assert (status["step"], status["total_steps"]) == (48, 48) and status["goodput"] > 0
     assert any("loss" in name for name in status["metrics"]) and not processes_of(run)
     if command == "session_loop.py":

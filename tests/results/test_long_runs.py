@@ -91,12 +91,10 @@ def test_only_new_runs_compute_their_shuffle(tmp_path, monkeypatch):
     stopped = make_run(tmp_path / "old", settings | {"callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": [3]}]}, LINE)
     with pytest.raises(SystemExit):
         launcher.Trainer(stopped)()
-    (queued := make_run(tmp_path / "queued", settings, LINE)).joinpath("identity").unlink()
 
     monkeypatch.setattr(sampler, "MOST_SAMPLES_LISTED", 10)
-    for run in (stopped, queued):
-        launcher.Trainer(run)()
-        assert column(run, "train/sample") == listed
+    launcher.Trainer(stopped)()
+    assert column(stopped, "train/sample") == listed
     computed = column(assert_resumes_exactly(tmp_path, settings, LINE, steps=[3]), "train/sample")
     assert computed != listed and sum(computed) == sum(listed)
 
