@@ -11,6 +11,7 @@ from copy import deepcopy
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -80,6 +81,8 @@ class Fit:
         """From here on, what changes is saved."""
         trainer, module = self.trainer, self.trainer.lightning_module
         self._start.setdefault("datamodule", trainer.datamodule and deepcopy(trainer.datamodule.state_dict()))
+        if module.device.type == "cuda":  # Lightning lets DDP broadcast the weights on a stream that nothing waits for
+            torch.cuda.synchronize(module.device)
         self._weights = OtherWeights(module) if self.rank.world.size > 1 else None
         self._attributes = Attributes(
             self.rank.world, self._owners, self._data_owners, self._saved_by_lightning, _LEFT_OUT

@@ -55,9 +55,9 @@ class Loop:
         state.ended_early |= self._hooks.want_to_finish
         step, epoch, is_final = rank.step, self._epoch_just_ended(), self._is_at_the_end()
         state.validation_due = is_final or (bool(training.validator.datasets) and config.validation.is_due(step, epoch))
-        if vote.stop or state.validation_due:
-            vote = agreement(vote, training.stepper.catch_up())
         is_time_to_log = state.validation_due or config.log.is_due(step, epoch)
+        if vote.stop or is_time_to_log:  # a line waits for the GPU anyway, and counts its own step if that was skipped
+            vote = agreement(vote, training.stepper.catch_up())
         if is_time_to_log:
             self._end_line()
         _, save, stop = rank.after_step(vote, epoch)
