@@ -178,7 +178,7 @@ def main(rank_counts):
         ]
         columns = ("loop", "CPU us a step", "CPU, of bare", "wall, of bare", f"CPU, of {peer}", f"wall, of {peer}")
         print_table(
-            f"On {count} rank(s). Targets: Job 1.25, deterministic {TARGETS[count]}, Session 1.05", columns, rows
+            f"On {count} rank(s). Targets: Job 1.25, deterministic {TARGETS[count]}, Session 1.10", columns, rows
         )
 
 
