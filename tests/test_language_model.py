@@ -58,6 +58,7 @@ def test_no_position_sees_a_later_token():
     assert not torch.allclose(logits[0, 2], logits[1, 2])
 
 
+@pytest.mark.slow
 def test_it_learns_what_a_bigram_model_cannot_and_resumes_exactly(tmp_path):
     settings = (
         TINY

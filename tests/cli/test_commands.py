@@ -124,6 +124,7 @@ def test_bad_code_gets_one_error_before_anything_is_made(cli, tmp_path, override
     assert {path.name for path in tmp_path.iterdir()} == {"broken.py", "toy.py"}
 
 
+@pytest.mark.slow
 def test_looking_at_runs_imports_no_torch(cli, tmp_path):
     train_with_stops(tmp_path / "runs" / "first", [2], config=LINE)
     for arguments in (["--help"], ["status"], ["status", "first"], ["logs", "first"], ["cancel", "first"]):

@@ -152,6 +152,7 @@ def test_a_replaced_pythonpath_keeps_the_copy(project, run, words):
         ("python calls.py", "stage1.sh"),
     ],
 )
+@pytest.mark.slow
 def test_an_edit_that_the_copy_cannot_keep_out_stops_the_run_by_name(project, run, outer, edited):
     files = {"settings.env": "A=1", "stage1.sh": "PYTHONPATH=. python net.py", "net.py": "", "go.sh": outer}
     write_files(project, files | {"calls.py": "import subprocess; subprocess.run(['bash', 'stage1.sh'])"})
@@ -283,6 +284,7 @@ def test_a_copy_is_no_more_readable_than_its_original(run, monkeypatch):
 
 
 @pytest.mark.parametrize("words", [["--hf-token", TOKEN], [f"hub.api_key={TOKEN}"], ["--auth", TOKEN]])
+@pytest.mark.slow
 def test_a_token_in_the_command_closes_the_run_is_never_shown_and_resumes(project, run, cli, monkeypatch, words):
     script = "import os, sys; assert os.path.exists('go'), sys.argv; print(sys.argv[-1])"
     with monkeypatch.context() as patch:

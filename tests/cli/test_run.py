@@ -63,6 +63,7 @@ def plan(*words, overrides=(), sweep=(), local=True):
     "words",
     [["python", "train.py"], ["env/bin/python", "-um", "train"], ["./run.sh"], ["sh", "-c", "python train.py $0"]],
 )
+@pytest.mark.slow
 def test_the_code_is_as_submitted_and_the_data_as_it_is(project, cli, words):
     launching.create(planned := plan(*words, "train.py"))
     for name, text in PROJECT.items():

@@ -102,6 +102,7 @@ def best_of(run):
 
 
 @pytest.mark.parametrize("script", [in_steps, in_epochs, in_lightning, in_transformers])
+@pytest.mark.slow
 def test_a_script_keeps_the_weights_of_its_best_result_through_a_stop(run, script):
     new_run(run, checkpoint={"best": "eval_loss", "keep": 1})
     assert attempt(run, script, stop_at=6) == STOPPED
@@ -174,6 +175,7 @@ def test_a_value_that_was_never_saved_does_not_make_a_run_the_best(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_eval_takes_the_best_checkpoint(run, cli):
     settings = {"optimizers.default.lr": 0.3, "validation.every_steps": 1, "checkpoint.best": "val/same/loss"}
     (train(run, Overshooting, settings) / "code").mkdir()

@@ -199,6 +199,7 @@ def assert_goes_on(run, make, shape, stops):
 
 @pytest.mark.parametrize("stops", [[7], pytest.param([1, 5, 6, 8, 9], marks=pytest.mark.long)], ids=["once", "often"])
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.slow
 def test_epochs(run, kind, stops):
     assert_goes_on(run, LOADERS[kind], "epochs", stops)
 
@@ -225,11 +226,13 @@ def sharded():
         (sharded, "ahead"),
     ],
 )
+@pytest.mark.slow
 def test_other_shapes_of_loop(run, make, shape):
     assert_goes_on(run, make, shape, [1, 3] if shape == "zip" else [2, 5, 7])
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_spawned_workers(run):
     def make():
         return DataLoader(Noisy(), 2, True, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
@@ -273,6 +276,7 @@ class Unseeded(IterableDataset):
         (lambda: DataLoader(Noisy(), num_workers=1, in_order=False), None, "epochs", "in_order=False"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_go_on_stops_the_run(run, before, after, shape, message):
     assert attempt(run, script, before, shape, 3) == STOPPED
     with pytest.raises(UserError, match=message):
@@ -340,6 +344,7 @@ def numbers(rows):
 @pytest.mark.parametrize("shape", ["epochs", "endless"])
 @pytest.mark.parametrize("options", [{}, LASTING])
 @pytest.mark.parametrize("kind", ["table", "stream", "shuffled stream"])
+@pytest.mark.slow
 def test_hugging_face_datasets(run, kind, options, shape):
     def make():
         from datasets import Dataset
@@ -359,6 +364,7 @@ def test_hugging_face_datasets(run, kind, options, shape):
 @pytest.mark.parametrize("shape", ["epochs", "endless"])
 @pytest.mark.parametrize("options", [{}, LASTING])
 @pytest.mark.parametrize("kind", ["DataLoader", "WebLoader"])
+@pytest.mark.slow
 def test_webdataset(tmp_path, run, kind, options, shape):
     import webdataset
 

@@ -30,6 +30,7 @@ def test_steps_stopped_anywhere(tmp_path, run):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind != "sharded"])
+@pytest.mark.slow
 def test_epochs_stopped_in_the_middle_and_at_the_edges(tmp_path, run, kind):
     assert_resumes_at([1, 3, 4, 5, 9], run, in_epochs, kind)
     assert [end for _, end, _ in attempts(run)] == [1, 3, 4, 5, 9, 9] and not notes(run)
@@ -62,6 +63,7 @@ def test_a_save_waits_for_the_end_of_a_gradient_accumulation(run):
     assert checkpoint_steps(run) == [2, 6, 8, 9]
 
 
+@pytest.mark.slow
 def test_a_compiled_model_has_plain_keys_and_resumes_without_its_wrapper(run):
     assert attempt(run, in_steps, stop_at=2, wrap=lambda model: torch.compile(model, backend="eager")) == STOPPED
     assert "first.weight" in exported(run)

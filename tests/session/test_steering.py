@@ -46,6 +46,7 @@ def loop(kind, stop_at=None, before_update=lambda step, optimizer: None, session
 
 
 @pytest.mark.parametrize("kind", SCHEDULERS)
+@pytest.mark.slow
 def test_it_goes_on_as_a_loop_that_had_the_new_settings(run, kind):
     _, twin, twins_scheduler = parts(kind, 0.03)
 

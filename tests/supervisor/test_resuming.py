@@ -67,6 +67,7 @@ LOADS = "path.exists() and path.read_text()\n"
     ],
     ids=["saves the same again", "never loads what it names", "never loads"],
 )
+@pytest.mark.slow
 def test_a_script_that_gets_no_further_is_given_up_on(run, script, settings, count):
     assert ending(run_script(run, f"{script}\nraise KeyError('a bug')", *settings))[0] == 1
     assert reasons(run) == ["crashed"] * count
@@ -85,6 +86,7 @@ def test_a_command_whose_loading_cannot_be_seen_is_judged_by_its_checkpoints(run
     [("signal.SIG_IGN", "completed"), ("lambda *_: signal.signal(signal.SIGTERM, signal.SIG_IGN)", "stopped")],
     ids=["ignores it", "handles it, and ignores a second"],
 )
+@pytest.mark.slow
 def test_exit_0_after_a_notice_completes_only_a_script_that_cannot_have_acted_on_it(run, handler, state):
     script = f"signal.signal(signal.SIGTERM, {handler}); os.kill(os.getppid(), signal.SIGTERM); time.sleep(1)"
     ending(run_script(run, script))
@@ -97,6 +99,7 @@ def test_a_scripts_signal_to_its_own_group_is_no_notice(run):
 
 
 @pytest.mark.parametrize("seconds", [1, pytest.param(65, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_local_run_waits_for_a_slow_save(run, seconds):
     script = f"signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep({seconds}) or print('saved')))\n"
     command = run_script(run, f"{script}print('going'); time.sleep(600)")

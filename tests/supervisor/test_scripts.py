@@ -61,6 +61,7 @@ def test_a_sweep_fills_in_its_values_as_typed(run):
     ],
     ids=["alone", "in a pipeline", "below a shell", "below a wrapper that dies"],
 )
+@pytest.mark.slow
 def test_a_script_that_exits_0_after_its_notice_has_stopped_and_resumes(run, orders, cli, tmp_path, notice, wrapper):
     orders.give("step-5", "await_signal", rank=1)
     command = start_run(run, "--procs", 2, f"command.signal={notice}", "--", *wrapper, PYTHON, PUPPET, f"SIG{notice}")
@@ -73,6 +74,7 @@ def test_a_script_that_exits_0_after_its_notice_has_stopped_and_resumes(run, ord
 
 
 @pytest.mark.parametrize("setting", ["command.signal=none", "command.save_timeout=1s"])
+@pytest.mark.slow
 def test_a_script_that_gets_no_notice_or_takes_none_is_ended(run, orders, setting):
     orders.give("step-5", "hold")
     command = start_run(run, setting, "--", PYTHON, PUPPET)
@@ -111,6 +113,7 @@ def test_the_run_completes_only_when_every_rank_has(run, orders, cli):
     assert ending(command)[0] == 0 and (starts(run), reasons(run)) == ([0, 12], ["killed", "completed"])
 
 
+@pytest.mark.slow
 def test_a_script_that_always_fails_gives_up_and_status_has_the_rank_and_its_output(run, orders, cli):
     orders.give("start", "raise", rank=1, once=False)
     code, output = ending(start_run(run, "--procs", 2, "--", PYTHON, PUPPET))
@@ -120,6 +123,7 @@ def test_a_script_that_always_fails_gives_up_and_status_has_the_rank_and_its_out
     assert "exited with code 1: ValueError: the puppet broke at start" in shown
 
 
+@pytest.mark.slow
 def test_a_rank_that_only_lost_its_peer_is_not_blamed(run):
     script = "import os, sys, time\nif os.environ['RANK'] == '1': time.sleep(3); sys.exit('KeyError: the cause')\n"
     script += "sys.exit('RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer')"
@@ -138,6 +142,7 @@ def test_a_rank_that_only_lost_its_peer_is_not_blamed(run):
     ],
     ids=["seen to be loaded", "named", "named and never written"],
 )
+@pytest.mark.slow
 def test_a_new_checkpoint_renews_the_budget(run, orders, tmp_path, monkeypatch, checkpoint, settings, expected):
     (tmp_path / "out").mkdir()
     monkeypatch.setenv("PUPPET_CHECKPOINT", checkpoint)
@@ -151,6 +156,7 @@ def test_a_new_checkpoint_renews_the_budget(run, orders, tmp_path, monkeypatch, 
     ("setting", "message"),
     [("command.watch=output", "No output for 2 s"), ("command.watch={run}/puppet.ckpt", "No change to {run}/puppet")],
 )
+@pytest.mark.slow
 def test_the_watchdog_goes_by_output_or_by_a_file(run, orders, setting, message):
     orders.give("step-5", "hold")
     assert ending(start_run(run, setting, "recovery.hang_timeout=2s", "--", PYTHON, PUPPET))[0] == 0
@@ -158,6 +164,7 @@ def test_the_watchdog_goes_by_output_or_by_a_file(run, orders, setting, message)
     assert message in launcher.status(run)["attempts"][0]["failure"]["message"]
 
 
+@pytest.mark.slow
 def test_the_watchdog_is_off_unless_asked_for(run, tmp_path, cli):
     (tmp_path / "site.yaml").write_text("recovery: {hang_timeout: 1s}")
     assert ending(start_run(run, "--cluster", "site.yaml", "--", "sh", "-c", "echo; sleep 3"))[0] == 0
@@ -206,6 +213,7 @@ def test_a_reader_that_stalls_does_not_stall_the_supervisor(run, orders, cli):
     assert code == 75 and "\n100000\n" in output and "left at step 6" in output
 
 
+@pytest.mark.slow
 def test_a_breakpoint_gives_a_prompt_on_rank_0_that_the_watchdog_leaves_alone(run, tmp_path):
     write_files(tmp_path, {"train.py": "answer = 6\nbreakpoint()\nprint('went on')"})
     terminal, line = pty.openpty()

@@ -69,6 +69,7 @@ def start(run, script, *settings, shell=f"exec {PYTHON}"):
 
 
 @pytest.mark.parametrize(("script", "flags"), [(SURVIVOR, ()), (PARENT_DIES, ("--per-node",))], ids=["peer", "child"])
+@pytest.mark.slow
 def test_survivors_get_the_time_to_save(run, script, flags):
     assert ending(start(run, script, "--procs", 2, *flags))[0] == 0
     assert reasons(run) == ["killed", "completed"] and launcher.status(run)["attempts"][0]["saved_step"] == 5
@@ -85,6 +86,7 @@ def test_srun_spares_the_survivors_also_of_a_rank_that_is_out_of_memory(cluster,
     assert log_of(run).startswith("0\n")
 
 
+@pytest.mark.slow
 def test_a_hang_names_the_rank_and_spares_the_shell_its_signal(run):
     script = "report(5, 0), print('going'), time.sleep(600)"
     command = start(run, script, "--procs", 2, "recovery.hang_timeout=3s", shell=f"{PYTHON}; exit")
@@ -103,6 +105,7 @@ def test_a_hang_names_the_rank_and_spares_the_shell_its_signal(run):
     ],
     ids=["raises", "is killed", "leaves before its loop"],
 )
+@pytest.mark.slow
 def test_exit_code_0_does_not_complete_a_session_that(run, script, ranks, words):
     assert ending(start(run, script, "--procs", ranks, shell=f"{PYTHON} 2>&1 | tee -a train.log"))[0] == 0
     assert reasons(run) == ["crashed", "completed"]
@@ -110,6 +113,7 @@ def test_exit_code_0_does_not_complete_a_session_that(run, script, ranks, words)
 
 
 @pytest.mark.parametrize("is_told_by_a_peer", [False, True])
+@pytest.mark.slow
 def test_the_shell_around_a_session_that_stops_runs_nothing_more(run, tmp_path, is_told_by_a_peer):
     script = "signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}), report(3, 0), print('going')\n"
     script += "os.kill(keeper, p.STOPPING)\n" if is_told_by_a_peer else "signal.sigwait({signal.SIGTERM})\n"

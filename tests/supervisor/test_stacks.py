@@ -36,6 +36,7 @@ def check_stacks_of_four(run, cli):
     assert others.startswith("Ranks 0-1, 3 on ") and "train.py:9 in <module>" in others
 
 
+@pytest.mark.slow
 def test_the_odd_rank_of_an_unchanged_script_comes_first_and_the_run_goes_on(run, cli, tmp_path):
     write_files(tmp_path, {"train.py": WAITS})
     command = start_run(run, "--procs", 4, *IN_A_SHELL)
@@ -62,6 +63,7 @@ def test_stacks_come_from_every_node(cluster, run, cli, tmp_path):
     assert len(wait_for_state(run, "completed")["attempts"]) == 1
 
 
+@pytest.mark.slow
 def test_the_watchdog_leaves_an_unchanged_scripts_stack_in_its_log(run, tmp_path):
     write_files(
         tmp_path, {"train.py": "import os, time\nprint()\ntime.sleep(600 * (os.environ['LAUNCHER_ATTEMPT'] == '1'))"}

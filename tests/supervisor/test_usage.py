@@ -61,6 +61,7 @@ def assert_use_is_shown(run, nodes):
         assert node["peak_memory_bytes"] == pytest.approx(512e6, rel=0.2) and node["gpus"] == []
 
 
+@pytest.mark.slow
 def test_status_shows_what_an_unchanged_script_uses_and_a_healthy_run_gets_no_advice(run, cli, tmp_path):
     write_files(tmp_path, {"train.py": HOLDS_AND_SPINS})
     assert ending(start_run(run, "--", sys.executable, "train.py", 1))[0] == 0
@@ -139,6 +140,7 @@ def test_an_unused_gpu_is_named(cluster, with_driver, run, cli, tmp_path, monkey
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_a_gpu_that_idles_while_the_cpus_are_busy_waits_for_data(with_driver, run, tmp_path, monkeypatch):
     write_files(tmp_path, {"train.py": HOLDS_AND_SPINS})
     monkeypatch.setenv("HOLDS_GPU", "gpu-0")

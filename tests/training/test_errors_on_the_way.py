@@ -64,6 +64,7 @@ class MostlyFrozen(Line):
         self.base = nn.Parameter(torch.ones(2**20), requires_grad=False)
 
 
+@pytest.mark.slow
 def test_parts_that_stay_for_an_unreadable_checkpoint_are_said_to(run):
     settings = {"job": named(MostlyFrozen), "checkpoint": {"every_steps": 2, "keep": 9}, "train.steps": 4}
     train(run, MostlyFrozen, settings)

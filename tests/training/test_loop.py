@@ -33,6 +33,7 @@ def saved_steps(run):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_resume_after_every_single_step(tmp_path, workers):
     assert_resumes_exactly(tmp_path, {"train.workers": workers}, steps=range(1, 13))
 

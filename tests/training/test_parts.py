@@ -171,6 +171,7 @@ def test_load_job_warns_when_the_imported_code_is_not_the_runs(trained, tmp_path
     sys.path[:] = path
 
 
+@pytest.mark.slow
 def test_an_update_waits_until_the_optimizers_state_has_been_copied(run):
     rank = lone_rank(make_run(run))
     weights, moments = torch.zeros(3), [torch.zeros(1000) for _ in range(2000)]

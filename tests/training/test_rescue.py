@@ -190,6 +190,7 @@ class LargeAndRaisesBetweenItsUpdates(RaisesBetweenItsUpdates):
         (LargeAndRaisesBetweenItsUpdates, "the fault came within the next update"),
     ],
 )
+@pytest.mark.slow
 def test_one_rank_that_raises_saves_only_what_is_whole(run, orders, job, why_not):
     settings = {"job": named(job), "checkpoint.every_steps": 4, "recovery.checkpoints": False}
     settings |= {"train.micro_batch_size": None, "callbacks": [{"name": named(WarmingAverage)}]}

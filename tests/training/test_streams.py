@@ -139,6 +139,7 @@ def seen(run):
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 2), pytest.param(3, 2, marks=slow)])
+@pytest.mark.slow
 def test_a_plain_stream_is_taken_in_order(tmp_path, ranks, workers):
     settings = {"train.workers": workers, "train.steps": None, "train.epochs": 2, "params.validates": True}
     run = stream(tmp_path, "Plain", settings | {"callbacks": [{"name": f"{EXTRAS}:Diary"}]}, ranks=ranks, stops=[2, 3])
@@ -164,6 +165,7 @@ def test_an_endless_random_stream_resumes_exactly_with_or_without_a_worker(tmp_p
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 2), pytest.param(3, 0, marks=slow), pytest.param(2, 2, marks=slow)])
+@pytest.mark.slow
 def test_a_sharded_stream_gives_each_sample_once_though_ranks_run_out(tmp_path, ranks, workers):
     settings = {"train": {"workers": workers, "steps": None, "epochs": 1}, "params.validates": True}
     run = stream(tmp_path / "stopped", "Sharded", settings, ranks=ranks, stops=[1, 4])
