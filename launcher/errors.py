@@ -10,6 +10,10 @@ class UserError(Exception):
     """
 
 
+class Diverged(UserError):
+    """The loss has stopped being finite. In a pruned sweep, that ends the run as pruned."""
+
+
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """A sentence that names the choice closest to a misspelt word, or else all of them."""
     import difflib

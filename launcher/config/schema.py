@@ -183,6 +183,12 @@ class Recovery(Section):
     checkpoints: bool = added(True)
 
 
+class Prune(Section):
+    key: Line | None = added(None)
+    mode: Literal["min", "max"] = added("min")
+    first_step: PositiveInt | None = added(None)
+
+
 class Scaling(Section):
     tuned_for_ranks: PositiveInt | None = None
     enabled: bool = False
@@ -200,6 +206,8 @@ class Resources(Section):
     nodes: Nodes = 1
     gpus: NonNegativeInt | None = None
     procs: PositiveInt | None = None
+    pack: PositiveInt = added(1)  # runs in a job. `gpus` is then each one's share
+    runs_per_gpu: PositiveInt = added(1)
 
     @property
     def ranks_per_node(self) -> int:
@@ -307,6 +315,7 @@ class Config(Section):
     loggers: list[Named] = added([])
     notify: Notify = added(Notify())
     recovery: Recovery = Recovery()
+    prune: Prune = added(Prune())
     scaling: Scaling = Scaling()
     resources: Resources = Resources()
     slurm: Slurm = Slurm()

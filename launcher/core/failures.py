@@ -6,7 +6,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.errors import UserError
+from launcher.errors import Diverged, UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import is_disk_full, with_causes
 from launcher.runs.protocol import Failure
@@ -28,7 +28,7 @@ def describe_failure(error: BaseException, run: Run, rank: int, step: int | None
         )
         return Failure("error", message, rank, node_name(), step)
     if isinstance(error, UserError):
-        return Failure("error", str(error), rank, node_name(), step)
+        return Failure("error", str(error), rank, node_name(), step, has_diverged=isinstance(error, Diverged))
     message = f"{type(error).__name__}: {error}"
     if full:
         message = f"The disk or quota that holds {full} is full ({message})"

@@ -15,7 +15,13 @@ _ID = "launcher_id"  # the tag by which the run is found again
 _STEP = "step"  # a metric that goes with each step's values, so that the store can say which it has
 _BATCH = 500  # of values; it takes 1000 in one request
 _LONGEST_PARAM = 6000  # it cuts a longer one, which would then seem to have changed
-_STATUSES = {"completed": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "stopped": "SCHEDULED"}
+_STATUSES = {
+    "completed": "FINISHED",
+    "failed": "FAILED",
+    "cancelled": "KILLED",
+    "stopped": "SCHEDULED",
+    "pruned": "KILLED",
+}
 
 
 class Mlflow(Logger):

@@ -81,4 +81,4 @@ class Wandb(Logger):
     def close(self, state: str) -> None:
         if state == "stopped":
             self._run.mark_preempting()
-        self._run.finish(exit_code=0 if state == "completed" else 1)
+        self._run.finish(exit_code=0 if state in ("completed", "pruned") else 1)

@@ -155,6 +155,11 @@ class Run:
         return self.events / "after.json"
 
     @property
+    def comparisons(self) -> Path:
+        """The decisions of `--prune`."""
+        return self.events / "comparisons.jsonl"
+
+    @property
     def loggers(self) -> Path:
         return self.home / "loggers"
 

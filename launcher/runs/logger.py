@@ -44,4 +44,4 @@ class Logger:
         """It has been given all that there is for now."""
 
     def close(self, state: str) -> None:
-        """`state` is `completed`, `failed`, `cancelled`, or `stopped` for a run that may come back."""
+        """`state` is `completed`, `failed`, `cancelled`, `pruned`, or `stopped` for a run that may come back."""

@@ -100,6 +100,26 @@ def read_metrics_from(run: Run, first_step: int) -> Iterator[Record]:
                 yield record
 
 
+class MetricsTail:
+    """Reads what is added to the file. If what it read last has been cut off or rewritten, it begins again."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._offset, self._line = run, 0, b""
+
+    def read(self) -> Iterator[tuple[float, Values]]:
+        """Steps with their values. The last line comes again, since it may have been given more values."""
+        by_script = self._run.metrics.parent != self._run.home
+        with _open(self._run) as file:
+            file.seek(self._offset)
+            is_unchanged = file.readline().startswith(self._line.removesuffix(b"}\n"))
+            offset = file.seek(self._offset if is_unchanged else 0)
+            for line in file:
+                if record := _parse(line):
+                    yield record["step"], _numbers(record, by_script)
+                    self._offset, self._line = offset, line
+                offset += len(line)
+
+
 def as_line(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
 

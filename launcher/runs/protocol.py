@@ -16,6 +16,7 @@ RUN_ID = "LAUNCHER_RUN_ID"  # its identity when the supervisor began; empty or u
 ATTEMPT = "LAUNCHER_ATTEMPT"  # set only below a supervisor
 RANK = "LAUNCHER_RANK"  # these two only for a local run
 RANKS = "LAUNCHER_RANKS"
+SHARE = "LAUNCHER_SHARE"  # which part of its job's CPUs and GPUs a packed run takes
 KEEPER = "LAUNCHER_KEEPER"  # the process id of this rank's keeper
 KEEPER_EVENTS = "LAUNCHER_KEEPER_EVENTS"  # the file in which that keeper records its events
 SETUP_FAILED = "LAUNCHER_SETUP_FAILED"  # from the batch script: the slurm.setup line that failed
@@ -40,7 +41,7 @@ EXIT_BAD_USAGE = 2
 EXIT_RESUMABLE = 75
 EXIT_CTRL_C = 130
 
-Action = Literal["finish", "restart", "requeue", "stop", "cancel", "fail"]
+Action = Literal["finish", "restart", "requeue", "stop", "cancel", "fail", "prune"]
 
 
 class Failure(Struct, frozen=True):
@@ -53,6 +54,7 @@ class Failure(Struct, frozen=True):
     step: int | None = None
     traceback: str | None = None
     hardware: bool = False  # whether another node might not have the fault
+    has_diverged: bool = False
 
     @property
     def first_line(self) -> str:
@@ -103,6 +105,7 @@ class Queued(Event, kw_only=True):
     job_id: str
     log: str
     comment: str | None = None  # the job's, which has the run's identity
+    pack: list[str] = field(default_factory=list)  # the names of the job's runs, if it has several
 
 
 class Returned(Event, kw_only=True):
@@ -179,6 +182,17 @@ class Ended(Event, kw_only=True):
     has_validated: bool = False
 
 
+class Compared(Event, kw_only=True):
+    """A decision of `--prune`. These have a file of their own, since they hold for all attempts."""
+
+    rungs: str  # the name of their folder
+    first_step: int | float
+    rung: int
+    step: int | float
+    value: float | None  # None if the run has diverged
+    why_pruned: str | None = None
+
+
 # A rank's events, written by the rank or its keeper.
 
 
@@ -214,6 +228,7 @@ class Failed(RankEvent, kw_only=True):
     step: int | None = None
     traceback: str | None = None
     hardware: bool = False
+    has_diverged: bool = False
 
 
 class Stalled(RankEvent, kw_only=True):
@@ -255,7 +270,7 @@ def keeper_poll_seconds(ranks: int) -> float:
 CLEAN_ENDS = (Completed, Stopped)
 AnyEvent = (
     (Submitted | Queued | Returned | Withdrawn)
-    | (Started | Progressed | StacksRequested | NodesLost | Ending | Aborting | Ended)
+    | (Started | Progressed | StacksRequested | NodesLost | Ending | Aborting | Ended | Compared)
     | (Signalled | Completed | Stopped | Exited | Failed)
     | (Stalled | CanRescue | Rescuing | Rescued)
 )

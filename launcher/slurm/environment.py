@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from launcher.slurm.commands import SlurmError, node_address, node_names
 from launcher.supervisor.script_start import Place
+from launcher.supervisor.shares import given_share
 
 _BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
 
@@ -50,6 +51,19 @@ def node_allocation() -> tuple[int, int | None]:
     cpus = number("CPUS_ON_NODE")
     megabytes = number("MEM_PER_NODE") or number("MEM_PER_CPU") * cpus or number("MEM_PER_GPU") * number("GPUS_ON_NODE")
     return cpus, megabytes * 2**20 or None
+
+
+def take_share() -> None:
+    """The steps of a pack overlap, and each is given all that the job has. A task narrows that to its run's share."""
+    if (share := given_share()) is None:
+        return
+    cpus = os.sched_getaffinity(0)
+    if len(cpus) <= int(os.environ["SLURM_CPUS_ON_NODE"]):  # otherwise the site binds no job, and others use them too
+        os.sched_setaffinity(0, share.cpus_among(cpus))
+    for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
+        if name in os.environ:
+            os.environ[name] = str(max(1, int(os.environ[name]) // share.slots))
+    os.environ.update(share.gpu_variables())
 
 
 def first_node_address() -> str:

@@ -8,7 +8,7 @@ from launcher.runs.directory import Run
 from launcher.runs.heartbeat import last_beat
 from launcher.runs.history import Attempt, History, Submission
 
-State = Literal["pending", "running", "stopped", "cancelled", "failed", "completed"]
+State = Literal["pending", "running", "stopped", "cancelled", "failed", "completed", "pruned"]
 Finding = tuple[State, str | None]  # with a detail for people
 
 # A process on another machine cannot be asked, so it counts as gone after this long without a sign of life.
@@ -20,6 +20,7 @@ FINAL_STATES: dict[str | None, State] = {
     "fail": "failed",
     "cancel": "cancelled",
     "stop": "stopped",
+    "prune": "pruned",
 }
 
 
@@ -71,6 +72,8 @@ def state_by_process(run: Run, history: History) -> Finding:
 def state_when_gone(history: History) -> Finding:
     """The state of a submission whose processes have ended without recording it."""
     attempt = last_attempt(history)
+    if attempt and attempt.reason == "pruned":
+        return "pruned", None
     if history.submissions[-1].cancelled or (attempt and attempt.reason == "cancelled"):
         return "cancelled", None
     return "failed" if attempt and attempt.failure else "stopped", "its processes are gone"
