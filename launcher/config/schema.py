@@ -81,6 +81,7 @@ class Train(Section):
     clip_grad_norm: Positive | None = None
     init_from: Path | None = None
     init_skip: list[str] = added([])
+    accept_changed_data: bool = added(False)
     even_shards: bool = added(False)
     order: Literal["shuffled", "fixed", "weighted", "balanced", "by_length"] = added("shuffled")
     drop_last: bool = added(True)
