@@ -154,6 +154,7 @@ class Checkpoint(Cadence):
     best: str | None = None
     best_mode: Literal["min", "max"] = "min"
     whole: bool = added(False)
+    leave_out: tuple[str, ...] = added(())
 
 
 class Log(Cadence):

@@ -17,6 +17,7 @@ from launcher.runs.deliveries import logger_errors
 from launcher.runs.directory import Run
 from launcher.runs.goodput import TimeSpent, seconds_per_step, time_spent
 from launcher.runs.history import Attempt, History
+from launcher.runs.kept import read_kept
 from launcher.runs.protocol import Failure
 from launcher.runs.usage import Sample, latest_attempt, merged, read_usage, read_waiting
 from launcher.supervisor import advice
@@ -223,6 +224,7 @@ class Status:
             "advice": self.advice,
             "seconds": {**self.time.seconds, "queued": self.time.queued},
             "changes": [change._asdict() for change in self.changes],
+            "kept": read_kept(self.run),
             "logger_errors": logger_errors(self.run),
             "attempts": attempts,
         }
