@@ -183,6 +183,7 @@ class Recovery(Section):
     max_nonfinite_steps: PositiveInt = 10
     survivors_save: bool = added(True)
     checkpoints: bool = added(True)
+    standby: bool | Literal["auto"] = added("auto")
 
 
 class Prune(Section):
