@@ -18,6 +18,7 @@ from launcher.runs.deliveries import logger_errors
 from launcher.runs.disk import DiskUse, size
 from launcher.runs.goodput import duration
 from launcher.runs.heartbeat import modification_time
+from launcher.runs.kept import read_kept
 from launcher.runs.usage import Sample
 from launcher.supervisor.status import Status
 
@@ -175,6 +176,8 @@ def details(status: Status, disk: DiskUse | None = None) -> str:
         rows.append(("queued", duration(spent.queued)))
     if disk:
         rows.append(("disk", disk))
+    if kept := read_kept(status.run):
+        rows.append(("kept", textwrap.shorten(", ".join(kept), 300, placeholder=" ...")))
     rows += [("logger", line) for line in loggers_behind(status)]
     blocks = [table(rows)]
     if changes := status.changes:
