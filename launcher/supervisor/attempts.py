@@ -26,6 +26,7 @@ from launcher.runs.protocol import (
 from launcher.supervisor.allocation import Allocation, Notice, RequeueFailed
 from launcher.supervisor.decision import Decision, Evidence, decide, is_brief, work_is_done
 from launcher.supervisor.notifications import notify
+from launcher.supervisor.pruning import Pruner
 from launcher.supervisor.script_progress import ScriptProgress
 
 REQUEUE_TRIES = 10
@@ -33,7 +34,7 @@ REQUEUE_PAUSE_SECONDS = 5
 CANCEL_POLL_SECONDS = 1
 
 # After these, a rank's failure is only a side effect, unless it is the user's own error.
-_OUTSIDE_REASONS = ("completed", "cancelled", "preempted", "requeued", "time_limit", "signal")
+_OUTSIDE_REASONS = ("completed", "pruned", "cancelled", "preempted", "requeued", "time_limit", "signal")
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,7 @@ class OpenAttempt:
                 continue
         self.previous = history.attempts[-1] if history.attempts else None
         self.script = ScriptProgress(run, self.number, config.command, history.attempts) if config.command else None
+        self.pruner = Pruner(run, self.number, config.prune, history.attempts)
         self._has_had_steps = any(attempt.end_step is not None for attempt in history.attempts)
         self._is_closed = threading.Event()
         if not supervised:
@@ -122,7 +124,7 @@ class OpenAttempt:
         notice = self.notice or (self.allocation.notice() if self.allocation else None)
         evidence = self._evidence(notice, signalled, failure)
         decision, failure = self._decide(evidence), evidence.failure
-        if failure and failure.kind != "error" and decision.reason in _OUTSIDE_REASONS:
+        if failure and (failure.kind != "error" or decision.action == "prune") and decision.reason in _OUTSIDE_REASONS:
             failure = None
         self._record_end(decision, failure)  # first, since a requeue ends this very process
         if decision.action == "requeue" and notice:
@@ -157,11 +159,15 @@ class OpenAttempt:
         warned = self.is_warned or any(TIME_LIMIT_WARNING.name in event.signals for event in events)
         progress = self._progress()
         completed = work_is_done(events, progress, bool(self.config.command), self.tasks if self.supervised else None)
+        self.pruner.conclude(failure, completed)
+        if self.pruner.error:
+            failure, completed = self.pruner.error, False
         made_progress = self._made_progress(progress, saving)
         script = self.script if self._reports_no_steps() else None
         return Evidence(
             completed=completed,
             cancel_requested=self.is_cancelled,
+            why_pruned=self.pruner.why_pruned,
             notice=notice,
             supervised=self.supervised,
             supervisor_signalled=signalled,

@@ -23,6 +23,7 @@ _FAULTS = {*_REASONS.values(), "time_limit", "lost", None}
 class Evidence:
     completed: bool = False
     cancel_requested: bool = False  # by `launcher cancel`
+    why_pruned: str | None = None
     notice: Notice | None = None  # None outside an allocation
     supervised: bool = True
     supervisor_signalled: bool = False
@@ -126,6 +127,8 @@ def _decide_without_limits(evidence: Evidence) -> Decision:
     cause = evidence.notice.cause if evidence.notice else None
     if evidence.completed:
         return Decision("finish", "completed")
+    if evidence.why_pruned:
+        return Decision("prune", "pruned", evidence.why_pruned)
     # A requeue would bring a cancelled job back to life, so it needs positive evidence.
     if evidence.cancel_requested or cause == "cancelled":
         return Decision("cancel", "cancelled")

@@ -6,9 +6,8 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from types import FrameType
 from typing import Protocol
 
 from launcher.runs import protocol
@@ -48,9 +47,12 @@ class Supervisor:
         ranks: Ranks,
         allocation: Allocation | None = None,
         remarks: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
     ) -> None:
+        """`variables` are for all processes of the run."""
         self.run, self.submission, self.program, self.ranks = run, submission, program, ranks
         self.allocation, self.remarks = allocation, remarks
+        self.variables = variables or {}
         self.identity = run.identity()
         self.signals: list[int] = []
         self.processes: list[Process] = []
@@ -58,7 +60,7 @@ class Supervisor:
         self.attempt_number = 0
 
     def __call__(self) -> Decision:
-        with self._noting_signals():
+        with noting_signals(self.note_signal):
             loggers, action = Loggers(self.run, self.run.config().loggers), None
             (curves := UsageCurves(self.run)).start()
             try:
@@ -75,6 +77,7 @@ class Supervisor:
         attempt = OpenAttempt(self.run, self.submission, size, self.allocation, supervised=True, remarks=self.remarks)
         self.attempt_number = attempt.number
         variables = {
+            **self.variables,
             protocol.RUN: str(self.run.path),
             protocol.RUN_ID: self.identity or "",
             protocol.ATTEMPT: str(attempt.number),
@@ -113,24 +116,26 @@ class Supervisor:
         for process in self.processes:
             process.send_signal(TIME_LIMIT_WARNING)
 
-    @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
-        def note(number: int, frame: FrameType | None) -> None:
-            if self.allocation and number == TIME_LIMIT_WARNING:
-                self._pass_warning_on()
-            else:
-                self.signals.append(number)
+    def note_signal(self, number: int) -> None:
+        if self.allocation and number == TIME_LIMIT_WARNING:
+            self._pass_warning_on()
+        else:
+            self.signals.append(number)
 
-        # A closed terminal should save too, unless the user has asked for nohup.
-        hangup = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}
-        numbers = STOP_SIGNALS | hangup if threading.current_thread() is threading.main_thread() else frozenset()
-        previous = {number: signal.signal(number, note) for number in numbers}
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+
+@contextmanager
+def noting_signals(note: Callable[[int], None]) -> Iterator[None]:
+    """Has `note` called for each stop signal. Only the main thread can, so in a pack that one tells the others."""
+    # A closed terminal should save too, unless the user has asked for nohup.
+    hangup = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}
+    numbers = STOP_SIGNALS | hangup if threading.current_thread() is threading.main_thread() else frozenset()
+    previous = {number: signal.signal(number, lambda number, frame: note(number)) for number in numbers}
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _mark_start_in_logs(attempt: OpenAttempt, is_resuming: bool) -> None:

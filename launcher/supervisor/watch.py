@@ -59,7 +59,7 @@ class Watch:
         self.watchdog = Watchdog(self._stamp, self.hang_seconds)
         self.heartbeat = Heartbeat(self.run, hang_seconds=10, of_supervisor=True)  # for `status`
         self.processes: list[Process] = []
-        self.is_stopping = self.is_cancelled = self.has_hung = False
+        self.is_stopping = self.is_dismissed = self.has_hung = False
         self.deadline = math.inf
         self.fault_time: float | None = None
 
@@ -88,6 +88,17 @@ class Watch:
         if signal.SIGINT in self.signals:
             log.warning("Saving first. A second Ctrl-C leaves at once.")
 
+    def _dismiss(self) -> None:
+        """Ends a run that is cancelled or pruned. No scheduler does so, since its job may hold other runs."""
+        self.is_dismissed = True
+        if self.attempt.allocation is None:
+            self._stop()
+            return
+        self._signal_ranks(TIME_LIMIT_WARNING)  # srun would answer TERM with KILL
+        takes_no_notice = self.command and self.command.signal == "none"
+        has_session = read_progress(self.run, self.attempt.number)
+        self._kill_within(0 if takes_no_notice and not has_session else self._seconds_to_save())
+
     def _look(self) -> None:
         if not self.is_in_charge():
             self._kill_within(0)
@@ -96,12 +107,8 @@ class Watch:
         if (asked := modification_time(request_file(self.run))) != self._stacks_asked:
             self._stacks_asked = asked
             record_event(self.run.attempt_file(self.attempt.number), StacksRequested())
-        if not self.is_cancelled and self.attempt.is_cancelled:
-            self.is_cancelled = True
-            if self.attempt.allocation is None:
-                self._stop()
-            else:  # `launcher cancel` may be out of the scheduler's reach. srun would answer TERM with KILL
-                self._signal_ranks(TIME_LIMIT_WARNING)
+        if not self.is_dismissed and (self.attempt.is_cancelled or self.attempt.pruner.look()):
+            self._dismiss()
         events = rank_events(self.run, self.attempt.number)
         has_failed = any(isinstance(event, Failed) for event in events) or any(each.poll() for each in self.processes)
         if has_failed or self.has_hung:
@@ -148,7 +155,7 @@ class Watch:
             return math.inf
         if self.command is None:  # while it starts, a Job has nothing to save
             return 0
-        timeout = None if self.attempt.allocation else self.command.save_timeout
+        timeout = None if self.attempt.allocation and not self.is_dismissed else self.command.save_timeout
         return math.inf if timeout is None else to_seconds(timeout)
 
     def _work_is_saved(self, events: list[RankEvent]) -> bool:
