@@ -162,7 +162,7 @@ LOOPS = {
 
 
 def main(rank_counts):
-    for name in (*PEERS, "launcher.job.loop", "torch.utils.tensorboard"):
+    for name in (*PEERS, "launcher.job.loop", "launcher.session", "tensorboard.compat.proto.event_pb2"):
         import_module(name)
     for count in rank_counts:
         turns = take_turns(LOOPS, count, TURN_STEPS, ROUNDS[count])

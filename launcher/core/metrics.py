@@ -5,10 +5,13 @@ import logging
 import math
 import os
 import re
+import struct
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import torch
 
@@ -40,7 +43,6 @@ class MetricsWriter:
         with self._board_errors():
             for step, values in lines.items():
                 self._board.scalars(step, values)
-            self._board.flush()
 
     def _write_line(self, step: int, values: Mapping[str, float]) -> None:
         """More values for the step of the last line are merged into that line."""
@@ -54,19 +56,12 @@ class MetricsWriter:
         self.latest |= finite
 
     def write_picture(self, step: int, name: str, picture: Any) -> None:
-        from PIL import Image, PngImagePlugin
-
         pixels = as_pixels(name, picture)
         with self._board_errors():
             self._board.picture(step, name, pixels)
-            self._board.flush()
-        png, labels = io.BytesIO(), PngImagePlugin.PngInfo()  # the run's loggers read these
-        labels.add_text("step", str(step))
-        labels.add_text("name", name)
-        Image.fromarray(pixels).save(png, "png", pnginfo=labels)
         self._run.previews.mkdir(exist_ok=True)
         with publishing(self._run.previews / (re.sub(r"[^\w.-]+", "-", name) + ".png"), durable=False) as file:
-            file.write(png.getvalue())
+            file.write(_as_png(pixels, step=str(step), name=name))  # the run's loggers read these
 
     def close(self) -> None:
         self._lines.close()
@@ -83,32 +78,55 @@ class MetricsWriter:
 
 
 class TensorBoard(Logger):
-    """The logger that every run has. It writes local files, so rank 0 calls it directly."""
+    """The logger that every run has. It writes a local file, so rank 0 calls it directly.
+
+    The library's own writer queues events in a thread, where a kill loses them, and is slower than a small step.
+    """
 
     def __init__(self, attempt: int) -> None:
-        self._suffix = f".attempt-{attempt:04}"
+        self._attempt = attempt
 
     def start(self, run: LoggedRun) -> None:
         """Unlike a tracker, it can drop the steps that are about to be done again."""
-        from torch.utils.tensorboard import SummaryWriter  # slow, and only rank 0 needs it
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # only rank 0 needs them
 
-        self._writer: Any = SummaryWriter(str(run.folder), purge_step=run.step, filename_suffix=self._suffix)
+        run.folder.mkdir(parents=True, exist_ok=True)
+        name = f"events.out.tfevents.{int(time.time())}.attempt-{self._attempt:04}"  # they are read in this order
+        self._file, self._event = (run.folder / name).open("ab", buffering=0), Event
+        self._write(run.step, file_version="brain.Event:2")
+        self._write(run.step, session_log={"status": SessionLog.START})
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        """In one event, since writing each costs as much as a small model's step."""
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in values.items()])
-        self._writer.file_writer.add_summary(summary, step)
+        self._write(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in values.items()]})
 
     def picture(self, step: int, name: str, pixels: Any) -> None:
-        self._writer.add_image(name, pixels, step, dataformats="HWC")
-
-    def flush(self) -> None:
-        self._writer.flush()  # its queue would not outlive a kill
+        height, width, channels = pixels.shape
+        image = {"height": height, "width": width, "colorspace": channels, "encoded_image_string": _as_png(pixels)}
+        self._write(step, summary={"value": [{"tag": name, "image": image}]})
 
     def close(self, state: str) -> None:
-        self._writer.close()
+        self._file.close()
+
+    def _write(self, step: int, **fields: Any) -> None:
+        """As a TFRecord."""
+        event = self._event(wall_time=time.time(), step=step, **fields).SerializeToString()
+        length = struct.pack("<Q", len(event))
+        self._file.write(length + _masked_crc(length) + event + _masked_crc(event))
+
+
+def _masked_crc(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _as_png(pixels: np.ndarray, **labels: str) -> bytes:
+    from PIL import Image, PngImagePlugin
+
+    png, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    for key, text in labels.items():
+        info.add_text(key, text)
+    Image.fromarray(pixels).save(png, "png", pnginfo=info)
+    return png.getvalue()
 
 
 def finite_or_none(values: Mapping[str, float]) -> dict[str, float | None]:
