@@ -13,7 +13,7 @@ from launcher.core.registry import Scope
 from launcher.core.torch_internals import copy_all
 from launcher.core.vote import Vote
 from launcher.core.world import World
-from launcher.errors import UserError
+from launcher.errors import Diverged
 from launcher.job.data.feed import MicroBatch
 from launcher.job.data.sampler import pieces, share
 from launcher.job.job import DynamicBatchSize, Job, Output
@@ -157,7 +157,7 @@ class SkippedSteps:
         hint = " If it is a mean over no labels, give their number as Output(weight=...)." if terms else ""
         log.warning("Step %d was skipped: %s is not finite.%s", report.step, what, hint)
         if self._in_a_row >= self._limit:
-            raise UserError(
+            raise Diverged(
                 f"At step {report.step}, {what} has not been finite for {self._in_a_row} steps in a row. "
                 "The weights were left alone. Check the data and the loss, or start again with a lower learning rate."
             )
