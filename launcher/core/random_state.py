@@ -13,10 +13,12 @@ import torch
 
 from launcher.core.nested import as_plain, from_bytes, from_plain, to_bytes
 from launcher.core.registry import State
+from launcher.core.torch_internals import extent_of
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 _MERSENNE_TWISTER_BYTES = 625 * 4
+_NO_GPUS: list[torch.Tensor] = []
 
 
 def get_random_state(generators: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -32,54 +34,50 @@ def get_random_state(generators: Mapping[str, Any] | None = None) -> dict[str, A
 
 def random_state(generators: Callable[[], Mapping[str, Any]]) -> State:
     """For the registry. The loop restores it by itself, once it has drawn what the first attempt drew on its way."""
+    none: dict[str, Any] = {}
     readers: dict[str, Callable[[], Any]] = {
         "python": _PythonState().read,
         "numpy": _NumpyState().read,
         "torch": _TorchState().read,
         "cuda": _states_of_gpus,
-        "own": lambda: as_plain(states_of(own)) if (own := generators()) else {},
+        "own": lambda: as_plain(states_of(own)) if (own := generators()) else none,
     }
     parts = {name: State(read, is_copy=True) for name, read in readers.items()}
     return State(lambda: get_random_state(generators()), parts=parts)
 
 
-class _PythonState:
-    """Asking takes far longer than a look at the generator's memory. So it is asked only once it has drawn."""
+# Asking a generator takes far longer than a look at its memory. So each of these is asked only once that has changed,
+# and until then gives the same object, which spares the ranks sending it.
 
+
+class _PythonState:
     def __init__(self) -> None:
         self._generator: Any = random.random.__self__  # type: ignore[attr-defined]
-        start = object.__basicsize__
-        self._memory = (ctypes.c_char * (_random.Random.__basicsize__ - start)).from_address(
-            id(self._generator) + start
-        )
-        self._seen: Any = None
+        header = object.__basicsize__
+        self._memory = _memory_at(id(self._generator) + header, _random.Random.__basicsize__ - header)
+        self._seen = bytearray()
+        self._state: Any = None
 
     def read(self) -> Any:
-        if (now := (self._memory.raw, self._generator.gauss_next)) != self._seen:
-            self._seen, self._state = now, random.getstate()
+        if self._seen != self._memory or self._state[2] != self._generator.gauss_next:
+            self._seen, self._state = bytearray(self._memory), random.getstate()
         return self._state
 
 
 class _TorchState:
-    """The same object for as long as it has not drawn, which spares the ranks sending it."""
-
     def __init__(self) -> None:
-        self._bytes = b""
+        self._memory, self._seen = _memory_at(*extent_of(torch.default_generator)), bytearray()
 
     def read(self) -> torch.Tensor:
-        state = torch.default_generator.get_state()
-        if (now := ctypes.string_at(state.data_ptr(), state.nbytes)) != self._bytes:
-            self._bytes, self._state = now, state
+        if self._seen != self._memory:
+            self._seen, self._state = bytearray(self._memory), torch.get_rng_state()
         return self._state
 
 
 class _NumpyState:
-    """As `_PythonState`."""
-
     def __init__(self) -> None:
         self._generator: Any = None
-        self._memory: Any = None
-        self._bytes = b""
+        self._memory, self._seen = _memory_at(0, 0), bytearray()
         self._state: Any = None
         self._packed: tuple[Any, bytes] = None, b""
 
@@ -91,14 +89,17 @@ class _NumpyState:
     def read(self) -> Any:
         generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if generator is not self._generator:
-            self._generator, self._state = generator, None
             size = _MERSENNE_TWISTER_BYTES if isinstance(generator, np.random.MT19937) else 0
-            self._memory = (ctypes.c_char * size).from_address(generator.ctypes.state_address)
-        now = self._memory.raw
+            self._generator, self._seen = generator, bytearray()
+            self._memory = _memory_at(generator.ctypes.state_address, size)
         # The second of a pair of normal draws is kept aside, and taking it moves nothing else.
-        if not (now and now == self._bytes and self._state and not self._state["has_gauss"]):
-            self._bytes, self._state = now, as_plain(np.random.get_state(legacy=False))
+        if not self._seen or self._seen != self._memory or self._state["has_gauss"]:
+            self._seen, self._state = bytearray(self._memory), as_plain(np.random.get_state(legacy=False))
         return self._state
+
+
+def _memory_at(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
 
 
 _NUMPY = _NumpyState()
@@ -159,8 +160,9 @@ def without_drawing(generators: Iterable[Generator] = ()) -> Iterator[None]:
 
 
 def _states_of_gpus() -> list[torch.Tensor]:
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+    if not torch.cuda.is_initialized():
+        return _NO_GPUS
+    return [torch.cuda.get_rng_state(gpu) for gpu in range(torch.cuda.device_count())]
 
 
 def states_of(generators: Mapping[str, Any]) -> dict[str, Any]:

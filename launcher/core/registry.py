@@ -52,6 +52,7 @@ class State:
     parts: Mapping[str, State] = field(default_factory=dict)
     # For between steps: the plain form, by an earlier search. A survivor checks that `read` still agrees with it.
     read_quickly: Callable[[], Any] | None = None
+    refresh: Callable[[], None] | None = None  # called between steps, before anything is read of it or of its parts
 
 
 @dataclass(eq=False)

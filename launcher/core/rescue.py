@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 import google_crc32c
-import torch
 
 from launcher.config.section import dotted
 from launcher.core.attempt import RankAttempt
@@ -21,7 +20,7 @@ from launcher.core.nested import as_plain
 from launcher.core.notes import Note, Notes
 from launcher.core.registry import Registry, Scope, States, assembled, differences, outline
 from launcher.core.signals import keepers_signals
-from launcher.core.snapshot import Bits, Snapshot, Snapshots, StateChanged, TooLarge, as_tensor, filled
+from launcher.core.snapshot import Bits, Plan, Snapshot, Snapshots, StateChanged, TooLarge, as_tensor, filled
 from launcher.core.world import World
 from launcher.runs.events import read_events
 from launcher.runs.protocol import Aborting, CanRescue, Failed, RankEvent, Rescued, Rescuing
@@ -56,7 +55,7 @@ class Rescue:
         self._attempt, self._world, self._registry, self._checkpointer = attempt, world, registry, checkpointer
         self._remark, self._is_saver = remark, world.rank in (0, world.size - 1)
         self._snapshots: Snapshots | None = Snapshots(registry, world)
-        self._marked: deque[Snapshot] = deque(maxlen=2)  # the earlier serves if a rank has died before its note
+        self._marked: deque[Snapshot] = deque(maxlen=min(world.size, 2))  # the earlier, if a rank's note is missing
         self._notes = Notes(world, remark) if world.size > 1 else None
         self._step = self._saved_step = step  # the last finished, and the last that this has saved
         self._last_mark, self._step_seconds = time.perf_counter(), 0.0
@@ -86,16 +85,17 @@ class Rescue:
         if self._snapshots is None:
             return False
         try:
-            snapshot, gpus = self._snapshots.take(step, moment, is_regular), self._snapshots.gpus
+            snapshot = self._snapshots.take(step, moment, is_regular)
+            gpus = snapshot.plan.gpus
             if self._notes:
-                start += self._send(snapshot, gpus, self._notes)
+                start += _send(snapshot, self._notes)
             elif gpus:
                 snapshot.fence = Fence(gpus)
             if self._is_saver:
                 self._marked.append(snapshot)
             self._costs.append(time.perf_counter() - start)
             if len(self._costs) == MARKS_PER_CHECK:
-                self._check_cost(self._snapshots)
+                self._check_cost(snapshot.plan)
         except TooLarge as error:
             self._snapshots, self._why_not = None, str(error)
             self._marked.clear()
@@ -105,8 +105,8 @@ class Rescue:
 
     def before_update(self) -> None:
         with self._saving:
-            if self._snapshots and self._marked and self._marked[-1].next_update is None:
-                fence = Fence(self._snapshots.gpus)
+            if self._marked and self._marked[-1].next_update is None:
+                fence = Fence(self._marked[-1].plan.gpus)
                 for snapshot in self._marked:
                     snapshot.next_update = snapshot.next_update or fence
         if self._is_over:
@@ -151,25 +151,9 @@ class Rescue:
         self._snapshots = None
         self._marked.clear()
 
-    def _send(self, snapshot: Snapshot, gpus: set[torch.device], notes: Notes) -> float:
-        """Returns the seconds for which it has waited for the GPU."""
-        own, shared, waited = [each.own for each in snapshot.taken], [each.shared for each in snapshot.taken], 0.0
-        if gpus:
-            own = [[*map(_on_its_way, some)] for some in own]
-            shared = [
-                [each if isinstance(each, bytes) else _on_its_way(each.sum(dtype=each.dtype)) for each in some]
-                for some in shared
-            ]
-            snapshot.fence, start = Fence(gpus), time.perf_counter()
-            snapshot.fence.wait()
-            waited = time.perf_counter() - start
-        snapshot.replicas = [sum(map(_as_number, some)) for some in shared]
-        notes.send(snapshot, own)
-        return waited
-
-    def _check_cost(self, snapshots: Snapshots) -> None:
+    def _check_cost(self, plan: Plan) -> None:
         """Goes by the quickest of some marks, since a busy machine delays any one of them."""
-        on_gpu = sum(each.shared_bytes for each in snapshots.layouts if each.gpus and not each.relies_on_updates)
+        on_gpu = sum(each.shared_bytes for each in plan.layouts if each.gpus and not each.relies_on_updates)
         cost = min(self._costs) + on_gpu / GPU_BYTES_PER_SECOND
         step_seconds = (time.perf_counter() - self._last_check) / MARKS_PER_CHECK
         self._costs, self._last_check = [], time.perf_counter()
@@ -232,14 +216,14 @@ class Rescue:
 
     def _checkpoint_at(self, snapshot: Snapshot) -> dict[str, Any]:
         snapshot.check()
-        for entry in snapshot.copied_entries:
+        for entry in snapshot.plan.copied:
             if (quickly := entry.state.read_quickly) and digest(quickly()) != digest(entry.read(self._world.device)):
                 raise StateChanged(f"{dotted(entry.key)} has gained or replaced something since it was last searched")
         # The step's own stream may be waiting for a collective that will never end.
         with self._streams.after(snapshot.fence or Fence(())):
             own = _note_of(snapshot)
             notes = self._notes_on(snapshot, own)
-            shared = {each.layout.entry.key: each.shared_tensors() for each in snapshot.taken}
+            shared = {each.layout.entry.key: each.shared_tensors() for each in snapshot.taken()}
             about_the_run = as_plain(assembled(self._registry.read(Scope.RUN)))
         snapshot.check()
 
@@ -247,7 +231,7 @@ class Rescue:
             return note.copies | {key: filled(note.outlines[key], note.own[key], shared[key]) for key in note.own}
 
         first = states_in(own) | states_in(notes[0])
-        per_rank = {each.key for each in snapshot.entries() if each.scope is Scope.PER_RANK}
+        per_rank = {each.key for each in snapshot.plan.entries() if each.scope is Scope.PER_RANK}
         others = [{key: state for key, state in states_in(note).items() if key in per_rank} for note in notes[1:]]
         first_outline = outline({key: first[key] for key in per_rank}) if others else {}
         ranks = [[], *(differences(states, first_outline) for states in others)]
@@ -287,8 +271,28 @@ class Rescue:
                 self._attempt.record(event)
 
 
+def _send(snapshot: Snapshot, notes: Notes) -> float:
+    """Returns the seconds for which it has waited for the GPU."""
+    plan, results, waited = snapshot.plan, snapshot.results, 0.0
+    if plan.gpus:
+        results = results.copy()
+        for own, shared in zip(plan.own, plan.shared, strict=True):
+            results[own] = map(_on_its_way, results[own])
+            results[shared] = (_on_its_way(_summed(each)) for each in results[shared])
+        snapshot.fence, start = Fence(plan.gpus), time.perf_counter()
+        snapshot.fence.wait()
+        waited = time.perf_counter() - start
+    snapshot.replicas = [sum(map(_as_number, results[shared])) for shared in plan.shared]
+    notes.send(snapshot, results)
+    return waited
+
+
 def _on_its_way(bits: Bits) -> Bits:
     return bits if isinstance(bits, bytes) else bits.to("cpu", non_blocking=True)
+
+
+def _summed(bits: Bits) -> Bits:
+    return bits if isinstance(bits, bytes) else bits.sum(dtype=bits.dtype)
 
 
 def _as_number(bits: Bits) -> int:
@@ -297,9 +301,10 @@ def _as_number(bits: Bits) -> int:
 
 def _note_of(snapshot: Snapshot) -> Note:
     """With all its entries, whatever their scope."""
+    taken = snapshot.taken()
     return Note(
-        {entry.key: state for entry, state in zip(snapshot.copied_entries, snapshot.copies, strict=True)},
-        {each.layout.entry.key: each.layout.outline for each in snapshot.taken},
-        {each.layout.entry.key: [*map(as_tensor, each.own)] for each in snapshot.taken},
+        snapshot.copies(),
+        {each.layout.entry.key: each.layout.outline for each in taken},
+        {each.layout.entry.key: [*map(as_tensor, each.own)] for each in taken},
         snapshot.replicas,
     )

@@ -6,6 +6,7 @@ It has a copy of what is small, and a checksum of what is large. So it holds for
 import ctypes
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,8 +30,10 @@ TINY_BYTES = 2**14  # tiny ones among them are copied
 GROUP_BYTES = {"cuda": 2**26}  # are joined for one checksum, to save kernels. On a CPU they should stay in its cache
 CPU_GROUP_BYTES = 2**18
 MAX_ODD_BYTES = 2**23  # of an entry's sparse tensors and subclasses, of which only a whole copy can be taken
+MAX_CHANGES = 2  # of an entry's layout, after which it is watched apart from the others
 
 _SLOT = "__launcher_slot__"
+_END = object()  # closes a row of objects, so that a longer or a shorter one differs from it
 _UNCHANGING = (Tensor, nn.Module, dict, list, tuple, type(None), bool, int, float, str, torch.dtype, torch.device)
 
 Place = tuple[int, int, tuple[int, ...], tuple[int, ...], torch.dtype]  # a group, its byte there, shape, strides, type
@@ -61,20 +64,24 @@ class Joined:
             self.groups[group].append(bits)
             self.places.append((group, start, (*tensor.shape,), tensor.stride(), tensor.dtype))
             ends[bits.device, bits.dtype] = group, start + bits.nbytes
-        self._copiers: list[Callable[[], Bits]] = [
+
+    def copiers(self) -> list[Callable[[], Bits]]:
+        """One for each group."""
+        return [
             partial(b"".join, [*map(_memory_of, group)]) if group[0].is_cpu else partial(torch.cat, group)
             for group in self.groups
         ]
 
-    def copy(self) -> list[Bits]:
-        return [*map(operator.call, self._copiers)]
-
-    def checksums(self) -> list[Bits]:
-        return [checksum(torch.cat(group) if len(group) > 1 else group[0]) for group in self.groups]
+    def checksummers(self) -> list[Callable[[], Bits]]:
+        return [partial(_checksum_of, group) for group in self.groups]
 
     def on_cpu(self) -> Iterator[Tensor]:
         """A copy that launches no kernel, since loading one can block beside a collective that is stuck."""
         return (torch.cat([each.cpu() for each in group]) for group in self.groups)
+
+
+def _checksum_of(group: list[Tensor]) -> Tensor:
+    return checksum(torch.cat(group) if len(group) > 1 else group[0])
 
 
 def _memory_of(flat: Tensor) -> Any:
@@ -142,16 +149,14 @@ class _Watch:
 
     def __init__(self, containers: list[Iterable[Any]], tensors: list[Tensor]) -> None:
         self.containers, self.tensors = containers, tensors
-        self._contents, self._addresses = self._look()
+        self._contents, self._memory = [*chain(*containers), _END], self._look_at_memory()
+        self._views = *containers, [_END]
 
     def holds(self) -> bool:
-        contents, addresses = self._look()
-        is_alike = addresses == self._addresses and len(contents) == len(self._contents)
-        return is_alike and all(map(operator.is_, contents, self._contents))
+        return all(map(operator.is_, chain(*self._views), self._contents)) and self._look_at_memory() == self._memory
 
-    def _look(self) -> tuple[list[Any], list[int]]:
-        tensors = self.tensors
-        return [*chain(*self.containers)], [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
+    def _look_at_memory(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self.tensors), *map(Tensor.numel, self.tensors)]
 
 
 class Layout:
@@ -181,24 +186,28 @@ class Layout:
         self.copies_all = self.shared_bytes <= SMALL_BYTES
         self.relies_on_updates = entry.changes_only_in_updates and not self.copies_all
         self._shared_forms: list[Any] = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in shared]
-        self.own = Joined(own)
         if earlier and earlier._shared_forms == self._shared_forms:
             self.shared: Joined = earlier.shared
+            self._shared_readers: list[Callable[[], Bits]] = earlier._shared_readers
+        elif self.copies_all:
+            self.shared = Joined(shared)
+            self._shared_readers = self.shared.copiers()
         else:
-            limit = GROUP_BYTES.get(shared[0].device.type, CPU_GROUP_BYTES) if not self.copies_all else math.inf
-            self.shared = Joined(shared, limit)
-        self.outline = Outline(map_tensors(lambda tensor, key: slots[id(tensor)], state), self.own.places)
-        self._constant = None if found else Taken(self, [], [])
+            self.shared = Joined(shared, GROUP_BYTES.get(shared[0].device.type, CPU_GROUP_BYTES))
+            self._shared_readers = [] if self.relies_on_updates else self.shared.checksummers()
+        joined = Joined(own)
+        own_readers = joined.copiers()
+        own_readers += (partial(_copy_of, each) for each in self._odd)
+        self.readers, self.own_count = own_readers + self._shared_readers, len(own_readers)
+        structure = map_tensors(lambda tensor, key: slots[id(tensor)], state) if found else state
+        self.outline = Outline(structure, joined.places)
 
-    def take(self) -> Taken:
-        if self._constant:
-            return self._constant
-        own = self.own.copy()
-        if self._odd:
-            own += [each.detach().clone() for each in self._odd]
-        if self.copies_all:
-            return Taken(self, own, self.shared.copy())
-        return Taken(self, own, [] if self.relies_on_updates else self.shared.checksums())
+    def holds(self) -> bool:
+        return self.watch is not None and self.watch.holds()
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -224,67 +233,102 @@ def _own_and_shared(entry: Entry, tensors: list[Tensor]) -> tuple[list[Tensor], 
     return own, [each for each in tensors if id(each) not in taken]
 
 
+class Plan:
+    """All that a snapshot does, as one list of calls. Their results are told apart only when they are needed."""
+
+    def __init__(self, copied: list[Entry], layouts: list[Layout], device: torch.device) -> None:
+        """The `copied` entries make their own copies."""
+        self.copied, self.layouts = copied, layouts
+        self.gpus = {gpu for layout in layouts for gpu in layout.gpus} | ({device} if device.type == "cuda" else set())
+        self.readers = [entry.state.read_quickly or entry.state.read for entry in copied]
+        self.own: list[slice] = []  # where each layout's results are
+        self.shared: list[slice] = []
+        for layout in layouts:
+            start = len(self.readers)
+            self.readers += layout.readers
+            self.own.append(slice(start, start + layout.own_count))
+            self.shared.append(slice(start + layout.own_count, len(self.readers)))
+
+    def entries(self) -> list[Entry]:
+        return [*self.copied, *(layout.entry for layout in self.layouts)]
+
+
 @dataclass(slots=True)
 class Snapshot:
     step: int
     moment: str  # which of those between that step and the next
     is_regular: bool  # a checkpoint is due anyway
-    copied_entries: list[Entry]
-    copies: list[Any]  # their states
-    taken: list[Taken]  # of the other entries
-    replicas: Sequence[int] = ()  # on several ranks: for each of those, a sum of its shared bits
+    plan: Plan
+    results: list[Any]  # of its readers
+    replicas: Sequence[int] = ()  # on several ranks: for each layout, a sum of its shared bits
     fence: Fence | None = None  # after its work on the GPUs
     next_update: Fence | None = None  # before that, once the host has come to it
 
-    def entries(self) -> list[Entry]:
-        return [*self.copied_entries, *(each.layout.entry for each in self.taken)]
+    def copies(self) -> dict[Key, Any]:
+        return {entry.key: state for entry, state in zip(self.plan.copied, self.results, strict=False)}
+
+    def taken(self) -> list[Taken]:
+        plan, results = self.plan, self.results
+        places = zip(plan.layouts, plan.own, plan.shared, strict=True)
+        return [Taken(layout, results[own], results[shared]) for layout, own, shared in places]
 
     def check(self) -> None:
         """An update that is queued behind a dead rank's collective never runs, and so changes nothing."""
-        is_exposed = any(each.layout.relies_on_updates for each in self.taken)
+        is_exposed = any(layout.relies_on_updates for layout in self.plan.layouts)
         if is_exposed and self.next_update and self.next_update.is_reached():
             raise StateChanged("the fault came within the next update")
 
 
 class Snapshots:
+    """Keeps the plan up to date. One look at all steady layouts takes less time than one at each."""
+
+    plan: Plan
+
     def __init__(self, registry: Registry, world: World) -> None:
         self._registry, self._world = registry, world
-        self._changes = -1
-        self.layouts: list[Layout] = []
-        self.gpus: set[torch.device] = set()
+        self._registered = -1
+        self._changes = Counter[Key]()
+        self._steady = _Watch([], [])
+        self._unsteady: list[int] = []  # as the groups of an optimizer are under a schedule
 
     def take(self, step: int, moment: str, is_regular: bool) -> Snapshot:
-        if self._changes != self._registry.changes:
+        if self._registered != self._registry.changes:
             self._list_entries()
-        layouts, all_hold = self.layouts, self._watch.holds()
-        for index in self._unwatched if all_hold else range(len(layouts)):
-            if not ((watch := layouts[index].watch) and watch.holds()):
-                layouts[index] = Layout(layouts[index].entry, self._world.device, layouts[index])
-                self.gpus |= layouts[index].gpus
-        if not all_hold:
-            self._watch_all()
-        copies = [*map(operator.call, self._readers)]
-        return Snapshot(step, moment, is_regular, self._copied, copies, [*map(Layout.take, layouts)])
+        for refresh in self._refreshers:
+            refresh()
+        if not self._steady.holds():
+            self._renew(range(len(self.plan.layouts)))
+            self._watch_the_steady()
+        elif self._unsteady:
+            self._renew(self._unsteady)
+        return Snapshot(step, moment, is_regular, self.plan, [*map(operator.call, self.plan.readers)])
 
-    def _watch_all(self) -> None:
-        """One look at all takes less time than one at each."""
-        watches = [layout.watch for layout in self.layouts if layout.watch]
-        self._watch = _Watch(
-            [each for watch in watches for each in watch.containers],
-            [each for watch in watches for each in watch.tensors],
-        )
-        self._unwatched = [index for index, layout in enumerate(self.layouts) if not layout.watch]
+    def _renew(self, indices: Iterable[int]) -> None:
+        layouts, device = self.plan.layouts.copy(), self._world.device
+        for index in indices:
+            if not (layout := layouts[index]).holds():
+                layouts[index] = Layout(layout.entry, device, layout)
+                self._changes[layout.entry.key] += 1
+        if layouts != self.plan.layouts:
+            self.plan = Plan(self.plan.copied, layouts, device)
+
+    def _watch_the_steady(self) -> None:
+        containers, tensors, self._unsteady = [], [], []
+        for index, layout in enumerate(self.plan.layouts):
+            if layout.watch and self._changes[layout.entry.key] <= MAX_CHANGES:
+                containers += layout.watch.containers
+                tensors += layout.watch.tensors
+            else:
+                self._unsteady.append(index)
+        self._steady = _Watch(containers, tensors)
 
     def _list_entries(self) -> None:
         entries = [part for entry in self._registry.entries.values() for part in _parts_of(entry)]
-        self._changes, device = self._registry.changes, self._world.device
-        self._copied = [entry for entry in entries if entry.state.is_copy or entry.state.read_quickly]
-        self._readers = [entry.state.read_quickly or entry.state.read for entry in self._copied]
-        self.layouts = [Layout(entry, device, None) for entry in entries if entry not in self._copied]
-        self._watch_all()
-        self.gpus = {gpu for layout in self.layouts for gpu in layout.gpus} | (
-            {device} if device.type == "cuda" else set()
-        )
+        self._registered, device = self._registry.changes, self._world.device
+        self._refreshers = [each.state.refresh for each in self._registry.entries.values() if each.state.refresh]
+        copied = [entry for entry in entries if entry.state.is_copy or entry.state.read_quickly]
+        self.plan = Plan(copied, [Layout(entry, device, None) for entry in entries if entry not in copied], device)
+        self._watch_the_steady()
 
 
 def _parts_of(entry: Entry) -> list[Entry]:

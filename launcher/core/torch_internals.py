@@ -1,5 +1,6 @@
 """Every call into torch that has no public way. tests/training/test_internals.py fails when one of them changes."""
 
+import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,6 +48,12 @@ def lerp_all(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
 def version_of(tensor: Tensor) -> int:
     """Grows with each change in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def extent_of(generator: torch.Generator) -> tuple[int, int]:
+    """The address and size of the memory that has all of a CPU generator's state."""
+    address = generator._cdata  # type: ignore[attr-defined]
+    return address, ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(address))
 
 
 def stored_values(sparse: Tensor) -> Tensor:

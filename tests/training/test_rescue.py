@@ -254,7 +254,7 @@ def snapshot_of(state):
     """Gives that state as it was at this call."""
     registry = Registry(world := World())
     registry.register(("state",), state, Scope.PER_RANK)
-    [taken] = Snapshots(registry, world).take(0, "step", False).taken
+    [taken] = Snapshots(registry, world).take(0, "step", False).taken()
     return lambda: filled(taken.layout.outline, taken.own, taken.shared_tensors())
 
 
