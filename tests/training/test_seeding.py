@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from launcher import Job
-from launcher.job.data.batches import WATCHED_SAMPLES, Batches
+from launcher.job.data.batches import Batches
 from launcher.job.data.sampler import Request
 from launcher.job.seeding import Use, mix, mix_each
 
-SEED, BATCH, SAMPLES = 3, 8, 3 * WATCHED_SAMPLES
+SEED, BATCH, SAMPLES = 3, 8, 300
 
 
 def restoring():
@@ -38,6 +38,7 @@ DRAWS = {
     "random, restored": lambda index: restoring(),
     "a seed of its own": seeding_itself,
     "late: numpy": lambda index: np.random.rand() if index % 150 == 149 else 0.0,
+    "late: numpy's state": lambda index: float(np.random.get_state()[1][0]) if index > 200 else 0.0,
     "late: one, then the other": lambda index: random.random() if index > 200 and np.random.rand() < 0.5 else 0.0,
 }
 
@@ -70,14 +71,13 @@ def test_each_sample_is_as_if_every_generator_had_been_seeded(name):
     samples = load_all(dataset := Drawing(DRAWS[name]))
     assert samples == [as_released(DRAWS[name], index) for index in range(len(samples))]
     read_again = [index for index, reads in dataset.reads.items() if reads > 1]
-    assert 0 < len(read_again) <= 2 * BATCH if name.startswith("late") else not read_again
+    assert not read_again if name in ("nothing", "torch", "torch's seed") else 0 < len(read_again) <= 2 * BATCH
 
 
 def test_a_generator_that_is_not_used_is_not_seeded_for_each_sample(monkeypatch):
     seeds = []
     monkeypatch.setattr(np.random, "seed", lambda seed, real=np.random.seed: seeds.append(seed) or real(seed))
     samples = load_all(Drawing(DRAWS["random"]))
-    assert mix(SEED, Use.SAMPLE, 0) ^ 0x5BD1E995 in seeds
     assert mix(SEED, Use.SAMPLE, len(samples) - 1) ^ 0x5BD1E995 not in seeds
 
 

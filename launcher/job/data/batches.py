@@ -1,12 +1,11 @@
 """Turns a request into a batch that does not depend on which process loads it."""
 
 import random
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,7 +18,6 @@ from launcher.job.seeding import Use, mix, mix_each, seed_all, seed_numpy
 
 _NOT_INDEXABLE = (torch.uint16, torch.uint32, torch.uint64)  # by a tensor, in older versions of torch
 
-WATCHED_SAMPLES = 100
 _IDLE_SEED = 0x6A09E667  # any that a dataset is unlikely to choose
 
 
@@ -101,74 +99,60 @@ class _GlobalGenerator(NamedTuple):
     seed: Callable[[int], None]
     state_getter: str
 
-    def first_draw(self, seed: int) -> float:
-        self.seed(seed)
-        return self.module.random()
+    @contextmanager
+    def lying_idle(self, used: set["_GlobalGenerator"]) -> Iterator[None]:
+        """It joins the `used` ones if anything draws from it or reads its state."""
+        get_state = getattr(self.module, self.state_getter)
+
+        def read(*arguments: Any, **options: Any) -> Any:
+            used.add(self)
+            return get_state(*arguments, **options)
+
+        expected = _idle_draw(self)
+        self.seed(_IDLE_SEED)
+        setattr(self.module, self.state_getter, read)
+        try:
+            yield
+        finally:
+            setattr(self.module, self.state_getter, get_state)
+        if self.module.random() != expected:
+            used.add(self)
 
 
-_GLOBAL_GENERATORS = (
-    _GlobalGenerator(np.random, seed_numpy, "get_state"),
-    _GlobalGenerator(random, random.seed, "getstate"),
-)
+_NUMPY = _GlobalGenerator(np.random, seed_numpy, "get_state")
+_PYTHON = _GlobalGenerator(random, random.seed, "getstate")
 
 
 class SampleSeeder:
-    """The first samples get every seed, and show which generators are used. From then on, the others lie idle.
+    """Seeding NumPy and `random` takes longer than many a sample. So they lie idle until a batch has used them.
 
-    A batch that draws from an idle one after all is loaded again. torch's is always seeded, as a dataset may only read
-    `torch.initial_seed()`.
+    That batch is loaded again. torch's is always seeded, as a dataset may only read `torch.initial_seed()`.
     """
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
-        self._samples_to_watch = WATCHED_SAMPLES
-        self._idle = list(_GLOBAL_GENERATORS)
+        self._idle = {_NUMPY, _PYTHON}
         self._seeders: list[Callable[[int], Any]] = [torch.default_generator.manual_seed]
 
     def fetch(self, indices: list[int], seeds: list[int], own: list[Generator]) -> list[Any]:
         """`own` are the generators that the dataset has made for itself."""
         seeders = [*self._seeders, lambda seed: reseed(own, seed)] if own else self._seeders
-        if self._samples_to_watch > 0 and self._idle:
-            self._samples_to_watch -= len(indices)
-            return self._fetch_watching(indices, seeds, seeders)
-        for generator in self._idle:
-            generator.seed(_IDLE_SEED)
-        samples = self._fetch(indices, seeds, seeders)
-        if used := [each for each in self._idle if each.module.random() != _idle_draw(each)]:
-            self._wake(used)
-            return self.fetch(indices, seeds, own)
-        return samples
-
-    def _fetch(self, indices: list[int], seeds: list[int], seeders: list[Callable[[int], Any]]) -> list[Any]:
-        samples, dataset = [], self._dataset
-        for index, seed in zip(indices, seeds, strict=True):
-            for seeder in seeders:
-                seeder(seed)
-            samples.append(dataset[index])
-        return samples
-
-    def _fetch_watching(self, indices: list[int], seeds: list[int], seeders: list[Callable[[int], Any]]) -> list[Any]:
-        """A dataset that reads a generator's state uses it too, though it may leave it as it was."""
-        samples, used = [], set()
-        seeders = [*seeders, *(each.seed for each in self._idle)]
+        samples, dataset, used = [], self._dataset, set[_GlobalGenerator]()
         with ExitStack() as stack:
-            getters = {each: stack.enter_context(_spying_on(each.module, each.state_getter)) for each in self._idle}
+            for generator in self._idle:
+                stack.enter_context(generator.lying_idle(used))
             for index, seed in zip(indices, seeds, strict=True):
-                samples += self._fetch([index], [seed], seeders)
-                used |= {each for each in self._idle if each.module.random() != each.first_draw(seed)}
-        self._wake([each for each, getter in getters.items() if each in used or getter.called])
-        return samples
-
-    def _wake(self, generators: list[_GlobalGenerator]) -> None:
-        for generator in generators:
-            self._idle.remove(generator)
-            self._seeders.append(generator.seed)
+                for seeder in seeders:
+                    seeder(seed)
+                samples.append(dataset[index])
+        if not used:
+            return samples
+        self._idle -= used
+        self._seeders += [generator.seed for generator in used]
+        return self.fetch(indices, seeds, own)
 
 
 @cache
 def _idle_draw(generator: _GlobalGenerator) -> float:
-    return generator.first_draw(_IDLE_SEED)
-
-
-def _spying_on(module: ModuleType, name: str) -> Any:
-    return patch.object(module, name, wraps=getattr(module, name))
+    generator.seed(_IDLE_SEED)
+    return generator.module.random()
