@@ -25,7 +25,6 @@ from launcher.core import checkpoints
 from launcher.errors import UserError, suggestion
 from launcher.job.callbacks import build_callback
 from launcher.job.data.fingerprint import compare_data, describe_data
-from launcher.job.data.returned_loaders import refuse_loaders
 from launcher.job.importing import SHIPPED_JOBS, import_class
 from launcher.job.job import Job
 from launcher.job.settings import SettingError
@@ -44,7 +43,6 @@ def answer(request: PreflightRequest) -> PreflightReply:
     tree, config, code = request.tree, request.config, request.code
     with _blaming(tree, ("job",)):
         kind = import_class(config.job, Job, code)
-        refuse_loaders(kind, trains=not config.validation.only)
     params = validate(kind.Params, tree, ("params",))
     values = params.model_dump(mode="json", by_alias=True)
     samples, groups = _once(

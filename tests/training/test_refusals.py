@@ -4,12 +4,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-import launcher
 from launcher import Output, UserError
-from launcher.job.data.returned_loaders import refuse_loaders
 from tests.support.extras import Line
-from tests.support.runs import LINE
-from tests.support.training import column, named, train, weights
+from tests.support.training import column, train, weights
 
 
 class Steep(Line):
@@ -38,45 +35,12 @@ class Direct(Line):
         return DataLoader(super().train_data(), 4)
 
 
-class ThroughAVariable(Line):
-    def train_data(self):
-        loader = torch.utils.data.DataLoader(super().train_data(), 4)
-        print(len(loader))
-        return loader
-
-
 class InValidation(Line):
     def val_data(self):
         return {"same": DataLoader(self.train_data())}
 
 
-class Unwrapped(Line):
-    def train_data(self):
-        data = DataLoader(super().train_data())
-        data = data.dataset
-        print(len(data))
-        return data
-
-    def val_data(self):
-        if self.params.samples > 100:
-            return {"same": DataLoader(self.train_data())}
-        return {"same": DataLoader(self.train_data()).dataset}
-
-
-@pytest.mark.parametrize("kind", [Direct, ThroughAVariable, InValidation])
-def test_a_loader_is_seen_in_the_source(kind):
-    with pytest.raises(UserError, match=r"_data\(\) returned a DataLoader. Return its dataset"):
-        refuse_loaders(kind, trains=True)
-
-
-def test_only_a_certain_loader_is_refused(run):
-    refuse_loaders(Direct, trains=False)
-    refuse_loaders(Unwrapped, trains=True)
-    assert column(train(run, Unwrapped), "val/same/loss")
-
-
-@pytest.mark.slow
-def test_a_loader_is_refused_before_a_run_is_made(run):
-    with pytest.raises(UserError, match=r"train_data\(\) returned a DataLoader"):
-        launcher.create(LINE, {"job": named(Direct)}, run_dir=run)
-    assert not run.exists()
+@pytest.mark.parametrize("kind", [Direct, InValidation])
+def test_a_loader_in_place_of_a_dataset_is_refused(run, kind):
+    with pytest.raises(UserError, match=r"_data\(\).* returned a DataLoader. Return its dataset"):
+        train(run, kind)

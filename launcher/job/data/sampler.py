@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from launcher.config.schema import Train
 from launcher.errors import UserError
-from launcher.job.data.returned_loaders import loader_error
 from launcher.job.data.shuffle import ComputedShuffle
 from launcher.job.job import Job
 from launcher.job.seeding import Use, mix
@@ -86,7 +85,10 @@ class StepSampler(DistributedSampler[Request]):
 
 def size_of(dataset: Any, source: str) -> int:
     if isinstance(dataset, DataLoader):
-        raise loader_error(source)
+        raise UserError(
+            f"{source} returned a DataLoader. Return its dataset: train.batch_size, train.workers and the job's "
+            "collate(samples) take the place of the loader's arguments."
+        )
     if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
         raise UserError(
             f"{source} returned a {type(dataset).__name__}. "
