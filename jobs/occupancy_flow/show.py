@@ -11,7 +11,7 @@ from jobs.occupancy_flow.data.source import Source
 from jobs.occupancy_flow.pictures import save_picture
 from jobs.occupancy_flow.raster.grids import Waypoints
 from jobs.occupancy_flow.raster.sample import Inputs, Sample
-from jobs.occupancy_flow.task import TaskConfig
+from jobs.occupancy_flow.task import TaskConfig, task_config
 from jobs.occupancy_flow.womd.records import Skips
 from launcher import UserError
 
@@ -31,9 +31,9 @@ def _find(source: Source, config: TaskConfig, scene: int | str, inputs: Inputs) 
 def show(source: Source, scene: int | str, out: Path | None, config: TaskConfig | None, run: str | None) -> Path:
     """Draws the scene with this number or scenario id, by default to a PNG named after it."""
     job = load_model(run) if run else None
-    if job and config and config != job.config:
+    if job and config and job.config.differences(config):
         raise UserError(f"{run} was trained with {job.config.differences(config)}. Leave --task out.")
-    config = job.config if job else config or source.config or TaskConfig()
+    config = task_config(str(job.config)) if job else config or source.config or TaskConfig()
     source.check_config(config)
     inputs = ["map", *(inputs_of(job) if job else ())]
     source.check_inputs(inputs)

@@ -1,7 +1,9 @@
 """`predict` and `show` as users run them, on a run that `submit` trained."""
 
+import builtins
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -94,6 +96,18 @@ def test_a_worker_loads_the_model_once_for_all_its_shards(home, run, tmp_path, m
     monkeypatch.setattr("jobs.occupancy_flow.challenge.predict.load_job", loading := Mock(wraps=load_job))
     assert predict(str(run), open_source(home / "test"), tmp_path / "entry.tar.gz", Method(), workers=1, gpus=0) == 3
     assert loading.call_count == 2  # the other is for the checks before any shard
+
+
+@pytest.mark.slow
+def test_predict_draws_and_predicts_with_the_runs_code(home, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(builtins, "__import__", builtins.__import__)
+    old = shutil.copytree(run, tmp_path / "old")
+    for name, function in (("data/raw.py", "RawRecords.sample"), ("job.py", "OccupancyFlow.predict")):
+        note = f"open({str(tmp_path / function)!r}, 'w').close()"
+        with (old / "code/jobs/occupancy_flow" / name).open("a") as file:
+            print(f"{function} = lambda *arguments, real={function}: {note} or real(*arguments)", file=file)
+    assert predict(str(old), open_source(home / "test"), tmp_path / "entry.tar.gz", Method(), workers=1, gpus=0) == 3
+    assert (tmp_path / "RawRecords.sample").exists() and (tmp_path / "OccupancyFlow.predict").exists()
 
 
 def test_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Sample order, transfer, checkpoint files and weights."""
 
+import builtins
 import collections
 import os
 import shutil
@@ -29,7 +30,7 @@ from launcher.job.weights.export import export_weights
 from launcher.job.weights.init_from import initialise
 from launcher.job.world import choose_device
 from tests.support.attempts import lone_rank
-from tests.support.runs import last_checkpoint, make_run, train_here
+from tests.support.runs import LINE, last_checkpoint, make_run, train_here
 
 
 @pytest.fixture(scope="module")
@@ -140,10 +141,11 @@ def test_starting_from_weights_reports_what_does_not_match(trained, tmp_path, wr
         "optimizers.head.lr": 0,
         "params.width": 4,
         "train.init_from": tmp_path / "weights.pt",
+        "train.init_skip": ["head.bias"],
     }
     run = train_here(tmp_path / "run", frozen)
     assert torch.equal(last_checkpoint(run)["model"]["head.weight"], weights["head.weight"])
-    assert "Missing keys: head.bias. Unexpected keys: old.bias." in launcher.status(run)["attempts"][0]["notes"][0]
+    assert "Missing keys: none. Unexpected keys: old.bias." in launcher.status(run)["attempts"][0]["notes"][0]
 
 
 def test_weights_that_cannot_be_used_are_refused_by_name(trained, tmp_path):
@@ -158,17 +160,39 @@ def test_weights_that_cannot_be_used_are_refused_by_name(trained, tmp_path):
         with pytest.raises(UserError, match=message):
             initialise(job, path)
     torch.save(job.body.state_dict(), path)
-    assert "Missing keys: head.weight, head.bias." in initialise(job, path)
+    with pytest.raises(UserError, match=r"head.weight, head.bias would stay random.*train.init_skip"):
+        initialise(job, path)
 
 
-def test_load_job_warns_when_the_imported_code_is_not_the_runs(trained, tmp_path, caplog):
-    run = shutil.copytree(trained, tmp_path / "run")
-    (run / "code" / "launcher").mkdir(parents=True)
-    (run / "code" / "launcher" / "errors.py").write_text("# as it was then")
+SCALED = """
+import scales.first
+from tests.support.extras import Line
+
+class Scaled(Line):
+    def scales(self):
+        from scales import first, second
+        return scales.first.SCALE, first.SCALE, second.SCALE
+"""
+
+
+def test_each_loaded_job_has_its_runs_code_and_the_caller_keeps_its_own(tmp_path, monkeypatch):
+    def write_code(folder, scale):
+        (folder / "scales").mkdir(parents=True)
+        (folder / "scaled.py").write_text(SCALED)
+        for name in ("__init__", "first", "second"):
+            (folder / "scales" / f"{name}.py").write_text(f"SCALE = {scale}")
+
+    write_code(today := tmp_path / "today", 100)
+    monkeypatch.syspath_prepend(today)
+    monkeypatch.setattr(builtins, "__import__", builtins.__import__)
+    run = train_here(tmp_path / "1", {"job": f"{today}/scaled.py:Scaled"}, LINE)
+    runs = {1: run, 2: shutil.copytree(run, tmp_path / "2")}
+    for scale, folder in runs.items():
+        write_code(folder / "code", scale)
     path = sys.path.copy()
-    launcher.load_job(run)
-    assert "errors.py, which differs from the run's copy" in caplog.text and sys.path[: len(path)] == path
-    sys.path[:] = path
+    jobs = [launcher.load_job(folder) for folder in runs.values()]
+    assert [job.scales() for job in jobs] == [(1, 1, 1), (2, 2, 2)]
+    assert sys.modules["scaled"].Scaled(None).scales() == (100, 100, 100) and sys.path == path
 
 
 @pytest.mark.slow

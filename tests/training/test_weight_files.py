@@ -215,7 +215,9 @@ def test_names_that_match_are_never_traded_for_another_parts(tmp_path):
 
     source, job = holding(encoder=blocks(2), decoder=blocks(3)), holding(encoder=blocks(3))
     torch.save(source.state_dict(), tmp_path / "weights.pt")
-    assert "Missing keys: encoder.2.weight" in initialise(job, tmp_path / "weights.pt")
+    with pytest.raises(UserError, match=r"encoder.2.weight, encoder.2.bias would stay random"):
+        initialise(job, tmp_path / "weights.pt")
+    initialise(job, tmp_path / "weights.pt", ["encoder.2"])
     assert torch.equal(job.encoder[0].weight, source.encoder[0].weight)
 
 

@@ -5,7 +5,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -41,9 +41,20 @@ def inputs_of(job: Any) -> Inputs:
     return getattr(job, "inputs", STANDARD_INPUTS)
 
 
+def in_code_of(job: Any, kind: type) -> Any:
+    """The class of that name as the job's own code imports it, which is from the run's copy."""
+    module = __import__(kind.__module__, job.config.differences.__globals__, fromlist=[kind.__name__])
+    return getattr(module, kind.__name__)
+
+
+def as_trained(job: Any, source: Source) -> Source:
+    """The same files, read and drawn by the code that the job was trained with."""
+    return in_code_of(job, type(source))(**{each.name: getattr(source, each.name) for each in fields(source)})
+
+
 def _model_name(job: Any) -> str:
     model = getattr(job, "model", job)
-    return "STrajNet" if isinstance(model, STrajNet) else type(model).__name__
+    return "STrajNet" if STrajNet.__name__ in (kind.__name__ for kind in type(model).__mro__) else type(model).__name__
 
 
 @torch.no_grad()
@@ -79,7 +90,8 @@ class _Predictor:
         return write_shard(self.shard_path(number), self._predictions(job, source), self.method, parameters)
 
     def _predictions(self, job: Any, source: Source) -> Iterator[Any]:
-        samples = source.samples(job.config, self.ids, Skips(hint=False), inputs_of(job))
+        inputs = [job.inputs] if hasattr(job, "inputs") else []
+        samples = as_trained(job, source).samples(job.config, self.ids, in_code_of(job, Skips)(hint=False), *inputs)
         while batch := list(islice(samples, _GPU_BATCH if self.gpus else 1)):
             for sample, prediction in zip(batch, predict_samples(job, batch), strict=True):
                 yield encode_prediction(sample["scenario_id"], prediction)
@@ -124,11 +136,11 @@ def predict(
     if not out.name.endswith(".tar.gz") or out.is_dir():
         raise UserError(f"The challenge takes a .tar.gz file, which {out} is not. Change --out.")
     job = load_model(run)
-    source.check_config(job.config)
+    as_trained(job, source).check_config(job.config)
     source.check_inputs(inputs_of(job))
     if not method.unique_method_name:
         method = replace(method, unique_method_name=_model_name(job))
-    if differences := job.config.differences(TaskConfig()):
+    if differences := job.config.differences(in_code_of(job, TaskConfig)()):
         logger.warning("This run has %s, so the file is for `score` and not for the leaderboard.", differences)
     if not method.account_name:
         logger.warning("The leaderboard needs the e-mail address of your Waymo account: give --account-name.")

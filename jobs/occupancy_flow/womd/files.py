@@ -1,7 +1,6 @@
 """From what a user types to files: a path, a folder, a glob or `name@1000`; and lists of scenario ids."""
 
 import glob
-import logging
 import os
 import re
 from collections import Counter
@@ -9,8 +8,6 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from launcher import UserError
-
-logger = logging.getLogger(__name__)
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -66,7 +63,10 @@ def _in_folder(folder: Path) -> list[Path]:
         )
     for (name, total), count in Counter(match.groups() for match in map(_SHARD.fullmatch, names) if match).items():
         if count < int(total):
-            logger.warning("%s holds %d of the %d shards of %s.", folder, count, int(total), name)
+            raise UserError(
+                f"{folder} holds {count} of the {int(total)} shards of {name}. Download the rest. "
+                f"To use just these, give '{folder}/{name}-*' in place of the folder."
+            )
     return [folder / name for name in names]
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from launcher.job.model.building import build_job, fill_whole, load_weights
 from launcher.job.model.hooks import Hooks
 from launcher.job.model.parameters import growth_in, regrow
 from launcher.job.weights.files import evaluation_weights, read_checkpoint, read_of_a_script, read_trained
+from launcher.job.weights.own_code import code_of_a_run
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
 
@@ -99,19 +99,13 @@ def load_job(run: str | Path, device: str | torch.device = "cpu") -> Job:
     code = beside.code() if beside else None
     if beside and beside.config_values()["params"] == params:
         params = beside.config().params  # with the secrets, which a checkpoint does not hold
-    own = sys.path.copy()
-    try:
+    with code_of_a_run(code):
         job = build_job(state["config"]["job"], params, code)
         fill_whole(job)
         job.train()  # as it was when it was saved
         if growth_in(state):
             config, cpu = read_stored(state["config"], path), torch.device("cpu")
             regrow(job, Hooks(job, config, code, cpu, None), state, job.train_data, config.train, cpu)
-    finally:
-        # The run's copy goes last: it serves the job's late imports, but must not hide the caller's modules.
-        sys.path[:] = own + [entry for entry in sys.path if entry not in own]
-    if code:
-        _warn_of_other_code(code)
     load_weights(job, evaluation_weights(state), path)
     job.progress = Progress(*state["progress"])
     job.to(device).eval()
@@ -122,12 +116,3 @@ def _run_beside(checkpoint: Path) -> Run | None:
     """None for a checkpoint that has been copied out of its run: a folder called `code` near it is not the run's."""
     run = Run(checkpoint.parent.parent)
     return run if checkpoint.parent == run.checkpoints and run.config_file().is_file() else None
-
-
-def _warn_of_other_code(code: Path) -> None:
-    """A package that this process has imported already stays as it is, and may differ from the run's copy."""
-    for copy in code.glob("*/**/*.py"):
-        module = sys.modules.get(".".join(copy.relative_to(code).with_suffix("").parts))
-        file = getattr(module, "__file__", None)
-        if file and Path(file).is_file() and Path(file).read_bytes() != copy.read_bytes():
-            log.warning("Using %s, which differs from the run's copy in %s.", file, code)

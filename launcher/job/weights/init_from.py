@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,7 +45,7 @@ def initialise(job: nn.Module, source: Path, skip: Sequence[str] = (), mesh: "Me
 def weights_for(
     job: nn.Module, source: Path, skip: Sequence[str], empty: Empty | None = None
 ) -> tuple[dict[str, Any], str]:
-    """The file's weights under the job's keys. Raises if some were meant to load and would not."""
+    """The file's weights under the job's keys. Raises for a key that it lacks, unless that is to be skipped."""
     weights, whole = read_weights(source, empty), job.state_dict(keep_vars=True)
     for pattern in skip:
         if not any(_is_named(key, [pattern]) for key in whole):
@@ -70,10 +70,13 @@ def weights_for(
     missing = {key: value for key, value in own.items() if id(value) not in loaded}
     used = set(matches.values())
     unexpected = {key.removeprefix("module."): value for key, value in weights.items() if key not in used}
-    if _look_renamed(missing, unexpected) or (len(missing) > len(matches) and len(unexpected) > len(matches)):
+    if not_found := _not_found(job, missing, matches):
+        left_over = (
+            f" It has {listed(list(unexpected))} left over: rename those if they are meant." if unexpected else ""
+        )
         raise UserError(
-            f"train.init_from: the job's {listed(list(missing))} would stay random, while {source} has "
-            f"{listed(list(unexpected))} left over. Rename those in the file. {_SKIP}"
+            f"train.init_from: the job's {listed(not_found)} would stay random, as {source} has no such keys."
+            f"{left_over} {_SKIP}"
         )
     # A module's own loading hook may know what to do with a key that is left over.
     passed_on = {key: value for key, value in unexpected.items() if key not in whole}
@@ -87,13 +90,15 @@ def _is_named(key: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(key, pattern) or key.startswith(f"{pattern}.") for pattern in patterns)
 
 
-def _look_renamed(missing: Mapping[str, Any], unexpected: Mapping[str, Any]) -> bool:
-    """Whether most of one side has the shapes of the other. A vector, or one layer among others, may be chance."""
-    wanted, left_over = (Counter(filter(None, map(shape_of, side.values()))) for side in (missing, unexpected))
-    pairs = wanted & left_over
-    if pairs.total() == 1 and len(next(iter(pairs))) == 1:
-        return False
-    return 2 * pairs.total() > left_over.total() or 2 * pairs.total() > max(wanted.total(), 4)
+def _not_found(job: nn.Module, missing: Collection[str], found: Collection[str]) -> list[str]:
+    """A peft model's base and its adapter are saved apart, so a file need hold only one of them."""
+    adapters = tuple(
+        f"{path}.{name}." for path, module in job.named_modules() for name in getattr(module, "adapter_layer_names", ())
+    )
+    if not any(key.startswith(adapters) for key in found):
+        return [key for key in missing if not key.startswith(adapters)]
+    is_an_adapter = all(key.startswith(adapters) or ".modules_to_save." in key for key in found)
+    return [key for key in missing if key.startswith(adapters) or not is_an_adapter]
 
 
 def match_keys(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:

@@ -27,15 +27,17 @@ def test_a_list_keeps_its_order_and_names_each_file_once(split):
     assert [file.name for file in find_files([split / SHARDS[2], str(split)])] == [SHARDS[2], *SHARDS[:2]]
 
 
-def test_a_missing_shard_is_named(split, caplog):
+def test_a_missing_shard_is_named(split):
     (split / SHARDS[1]).unlink()
     with pytest.raises(UserError, match=f"needs {SHARDS[1]}"):
         find_files(split / "training_tfexample.tfrecord@3")
-    assert len(find_files(split)) == 2
-    assert "holds 2 of the 3 shards" in caplog.text
+    with pytest.raises(UserError, match="holds 2 of the 3 shards") as caught:
+        find_files(split)
+    assert len(find_files(str(caught.value).split("'")[1])) == 2
     for name in (SHARDS[0], SHARDS[2]):
         (split / name).rename(split / f"{name}.gz")
-    assert len(find_files(split)) == 2 and caplog.text.count("holds 2 of the 3 shards") == 2
+    with pytest.raises(UserError, match="holds 2 of the 3 shards"):
+        find_files(split)
 
 
 @pytest.mark.parametrize(
