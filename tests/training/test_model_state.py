@@ -20,13 +20,13 @@ from tests.support.training import column, named, notes, train, weights
 
 
 class Thawing(Line):
-    """Its `train()` keeps one part in eval mode for the first epoch. Another arrives in eval mode; one is frozen."""
+    """Its `train()` keeps one part in eval mode for the first epoch. A layer and a frozen model arrive in it."""
 
     def __init__(self, params):
         super().__init__(params)
         self.backbone = nn.Dropout()
-        self.pretrained = nn.Sequential(nn.Linear(1, 1), nn.Dropout()).eval()
-        self.teacher = nn.Linear(1, 1).eval().requires_grad_(False)
+        self.norm = nn.BatchNorm1d(1).eval()
+        self.teacher = nn.Sequential(nn.Linear(1, 1), nn.Dropout()).eval().requires_grad_(False)
 
     def train(self, mode=True):
         super().train(mode)
@@ -42,8 +42,31 @@ class Thawing(Line):
 def test_overrides_of_train_run_and_what_the_job_froze_stays_frozen(run):
     train(run, Thawing, stops=[2, 4])
     assert column(run, "train/backbone") == [0, 0, 0, 1, 1, 1, 1, 1]
-    assert column(run, "train/pretrained") == column(run, "train/teacher") == [0] * 8
-    assert "pretrained is trained in eval mode" in notes(run) and "teacher" not in notes(run)
+    assert column(run, "train/norm") == column(run, "train/teacher") == [0] * 8
+
+
+class Pretrained(Thawing):
+    def __init__(self, params):
+        super().__init__(params)
+        self.teacher.requires_grad_()
+
+
+class ThawsLater(Thawing):
+    def before_step(self):
+        self.teacher.requires_grad_(self.progress.step > 1)
+
+
+class OnPurpose(Pretrained):
+    def train(self, mode=True):
+        super().train(mode).teacher.eval()
+        return self
+
+
+def test_a_model_that_arrives_in_eval_mode_is_not_trained_so_unless_that_is_meant(tmp_path):
+    for job in (Pretrained, ThawsLater):
+        with pytest.raises(UserError, match=r"teacher would be trained in eval mode.*Call .train\(\)"):
+            train(tmp_path / job.__name__, job)
+    assert column(train(tmp_path / "meant", OnPurpose), "train/teacher") == [0] * 8
 
 
 class Grouped(Line):

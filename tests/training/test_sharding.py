@@ -1,5 +1,6 @@
 """FSDP against one rank, its checkpoints, and those of a frozen base."""
 
+import copy
 import json
 import os
 import pickle
@@ -17,6 +18,7 @@ import launcher
 from launcher import Job, Output, UserError
 from launcher.core import checkpoints
 from launcher.core.checkpoints import checksum
+from launcher.job.model.building import fill_whole, make_job
 from launcher.job.weights.export import export_weights
 from launcher.job.weights.files import read_weights, without_values
 from launcher.runs.directory import Run
@@ -36,6 +38,7 @@ class Tied(Job):
         self.embedding, self.head = nn.Embedding(7, 5), nn.Linear(5, 7, bias=False)
         self.layers = nn.ModuleList(nn.Sequential(nn.LayerNorm(5), nn.Linear(5, 5), nn.Tanh()) for _ in range(2))
         self.head.weight = self.embedding.weight
+        self.twin = copy.deepcopy(self.layers[1]).requires_grad_(False)
 
     def init_weights(self, module):
         for parameter in module.parameters(recurse=False):
@@ -53,6 +56,7 @@ class Tied(Job):
         hidden = self.embedding(tokens)
         for layer in self.layers:
             hidden = hidden + layer(hidden)
+        hidden = hidden + self.twin(hidden)
         losses = functional.cross_entropy(self.head(hidden).transpose(1, 2), (tokens + 1) % 7, reduction="none")
         return Output({"next": (losses * mask).sum() / mask.sum()}, weight=mask.sum())
 
@@ -166,6 +170,30 @@ class Forgetful(Tied):
 def test_a_parameter_that_init_weights_leaves_out_is_named(run):
     with pytest.raises(UserError, match=r"has not filled layers.0.0.weight, layers.0.0.bias"):
         train(run, Forgetful)
+
+
+class Distilled(Tied):
+    def __init__(self, params):
+        super().__init__(params)
+        nn.init.zeros_(self.layers[0][1].weight)
+        self.layers[1][1].bias.data.copy_(torch.arange(5.0))
+        self.layers[1][1].weight = nn.Parameter(torch.eye(5))
+        self.teacher = copy.deepcopy(self.layers).double()
+        self.clones = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 1, 2), 2, enable_nested_tensor=False)
+
+
+def test_what_init_has_set_or_copied_stays_so():
+    fill_whole(job := make_job(Distilled, None))
+    assert not job.layers[0][1].weight.any() and job.layers[1][1].bias.tolist() == [0, 1, 2, 3, 4]
+    assert torch.equal(job.layers[1][1].weight, torch.eye(5)) and job.layers[0][0].weight.std() > 0
+    torch.testing.assert_close(job.teacher.float().state_dict(), job.layers.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(*(layer.linear1.weight for layer in job.clones.layers))
+
+
+def test_two_constants_for_one_parameter_are_refused(monkeypatch):
+    monkeypatch.setattr(nn.init, "normal_", lambda parameter, **options: parameter.data.fill_(3))
+    with pytest.raises(UserError, match=r"__init__ sets layers.0.1.weight to 0, and init_weights\(\) to 3"):
+        fill_whole(make_job(Distilled, None))
 
 
 class Adapted(Job):

@@ -1,8 +1,8 @@
 """Makes the job that a config names. Its blocks are the units that are filled, sharded and recomputed."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,14 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
 
 from launcher.config.validation import parse
 from launcher.core.random_state import get_random_state, set_random_state
-from launcher.errors import UserError, listed
+from launcher.errors import UserError
 from launcher.job.importing import import_class
 from launcher.job.job import Job, Progress, has_hook
+from launcher.job.model.filling import fill, parameters_without_memory
 
 _CHANGING_PROGRESS = r".*\bprogress(\.step|\.epoch|\[[01]\])$"
 
@@ -34,8 +34,7 @@ def build_job(name: str, params: dict[str, Any] | None, code: Path | None) -> Jo
 def fill_whole(job: Job) -> None:
     """In the order in which a sharded job is filled, so that both start from the same weights."""
     if any(parameter.is_meta for parameter in job.parameters()):
-        for module in (*blocks_of(job), job):
-            fill(job, module)
+        fill(job, blocks_of(job))
 
 
 def load_weights(job: Job, weights: Mapping[str, Any], source: Path) -> None:
@@ -94,7 +93,7 @@ def make_job(kind: type[Job], params: Any) -> Job:
     state, failure = get_random_state(), None
     with suppress(_CallsItItself), patch.object(kind, "init_weights", side_effect=_CallsItItself):
         try:
-            with _parameters_without_memory():
+            with parameters_without_memory():
                 return kind(params)
         except Exception as error:  # it may need its parameters' values before it comes to that call
             failure = error
@@ -102,37 +101,6 @@ def make_job(kind: type[Job], params: Any) -> Job:
         raise failure
     set_random_state(state)
     return kind(params)
-
-
-@contextmanager
-def _parameters_without_memory() -> Iterator[None]:
-    """Buffers are made as usual, since they are small and a module often computes them in `__init__`."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield
-
-
-@torch.no_grad()
-def fill(job: Any, block: nn.Module) -> None:
-    """Gives memory and values to those of the block's parameters that have none."""
-    if not has_hook(type(job), "init_weights", 1):
-        return
-    empty = [module for module in block.modules() if any(each.is_meta for each in module.parameters(recurse=False))]
-    made: dict[nn.Parameter, nn.Parameter] = {}
-    for module in empty:
-        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if old not in made:
-                made[old] = nn.Parameter(torch.full_like(old, torch.nan, device="cpu"), old.requires_grad)
-            setattr(module, name, made[old])
-    for module in empty:
-        job.init_weights(module)
-    unfilled = {id(each) for each in made.values() if each.isnan().any()}
-    if unfilled:
-        names = [name for name, each in job.named_parameters() if id(each) in unfilled]
-        raise UserError(f"init_weights() has not filled {listed(names)}. It must, since __init__ gave them no values.")
 
 
 def let_progress_vary() -> None:

@@ -1,6 +1,6 @@
 """Spreads a job's parameters over the ranks, with FSDP2."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from launcher.core.world import World
 from launcher.errors import UserError, listed
 from launcher.job.job import Job, Output
 from launcher.job.model.building import blocks_of
+from launcher.job.model.filling import fill
+from launcher.job.model.usage import Usage
 from launcher.job.step.optimizers import member_names
 
 # Or torch 2.11 would find no tensor in it, and so not gather the job's own parameters for the backward pass.
@@ -28,7 +30,7 @@ class Mesh:
     def __init__(self, config: Config, world: World) -> None:
         wanted = config.resources.ranks_per_node if config.train.shard_over == "node" else config.train.shard_over
         group = min(wanted or world.size, world.size)
-        self._device = world.device
+        self._device, self._world, self._may_differ = world.device, world, config.train.unused_parameters
         ranks = torch.arange(world.size, device="cpu").view(-1, group)
         if group == world.size:
             self._mesh = DeviceMesh.from_group(_own_group(ranks, world), world.device.type)
@@ -38,15 +40,15 @@ class Mesh:
             self._mesh = DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=("copy", "shard"))
             self._placements = [dtensor.Replicate(), dtensor.Shard(0)]
 
-    def shard(self, job: Job, fill: Callable[[nn.Module], None]) -> None:
-        """`fill` gives a block its values just before it is cut, so that only one is ever whole."""
+    def shard(self, job: Job) -> None:
+        """A block gets its values just before it is cut, so that only one is ever whole."""
         if scalars := [name for name, parameter in job.named_parameters() if parameter.ndim == 0]:
             raise UserError(f"FSDP cannot shard a scalar: {listed(scalars)}. Give it the shape (1,).")
         if any(map(nn.parameter.is_lazy, job.parameters())):
             raise UserError("FSDP cannot shard lazy modules. Give them their sizes.")
-        for module in (*blocks_of(job), job):
-            fill(module)
-            fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
+        blocks = blocks_of(job)
+        fill(job, blocks, partial(fully_shard, mesh=self._mesh, reshard_after_forward=True))
+        self.usage = Usage(job, blocks, self._world, self._may_differ)
         for module in job.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device))

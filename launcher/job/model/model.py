@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +23,6 @@ from launcher.job.data.settings import DatasetSettings
 from launcher.job.model.building import (
     build_job,
     checkpoint_activations,
-    fill,
     fill_whole,
     let_progress_vary,
     load_weights,
@@ -71,7 +69,7 @@ class Model:
             from launcher.job.model import mesh  # slow to import
 
             self.mesh = mesh.Mesh(config, world)
-            self.mesh.shard(job, partial(fill, job))
+            self.mesh.shard(job)
         else:
             fill_whole(job)
             job.to(world.device)
@@ -131,6 +129,7 @@ class Model:
         for key, read in about_the_run.items():
             rank.register(key, State(read), Scope.RUN)
         rank.restore()
+        self.modes.check(is_resumed=bool(saved))
         if saved and rank.world.is_first:
             self._remark_on_what_differs(saved)
 
@@ -138,6 +137,7 @@ class Model:
         """After it has made parameters, which a hook makes on the CPU: a job knows no device."""
         if not self.mesh:
             self.job.to(self._rank.world.device)
+        self.modes.check()
         self._register_weights()
 
     def _register_weights(self) -> None:

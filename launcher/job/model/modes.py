@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from launcher.errors import listed
+from launcher.errors import UserError
 
 
 class Modes:
@@ -16,6 +16,8 @@ class Modes:
         self._job = job
         self._set_by_override: set[nn.Module] = set()
         self._train(self._frozen())
+        # A single layer is in eval mode on purpose, since only whole models are loaded so.
+        self._arrived = [each for each in self._frozen() if list(each.children())]
         self._at_start = self._by_name()
         self._modules: list[nn.Module] = []
         self._last: list[int] = []
@@ -29,20 +31,20 @@ class Modes:
         finally:
             self._train(frozen)
 
-    def remark(self) -> str | None:
-        """Names the modules that learn without dropout or batch statistics, which is seldom meant."""
+    def check(self, is_resumed: bool = False) -> None:
+        """Refuses to train a model that has arrived in eval mode. What a resumed run has trained so far may go on."""
         frozen = set(self._frozen())
-        names: list[str] = []
-        for name, module in self._job.named_modules():
-            is_in_a_named_one = bool(names) and name.startswith(f"{names[-1]}." if names[-1] else "")
-            if module in frozen and not is_in_a_named_one and any(p.requires_grad for p in module.parameters()):
-                names.append(name)
-        if not names:
-            return None
-        return (
-            f"{listed([name or 'The job' for name in names])} is trained in eval mode, without dropout or batch "
-            "statistics. from_pretrained() returns models so: call .train() on it in __init__, unless that is meant."
-        )
+        trained = [each for each in self._arrived if each in frozen and any(p.requires_grad for p in each.parameters())]
+        if is_resumed:
+            self._arrived = [each for each in self._arrived if each not in trained]
+        elif names := [name or "the job" for name, module in self._job.named_modules() if module in trained]:
+            raise UserError(
+                f"{names[0]} would be trained in eval mode, without dropout or batch statistics, as from_pretrained() "
+                "leaves a model. Call .train() on it in __init__. If eval mode is meant, set it in the job's train()."
+            )
+
+    def remark(self) -> None:
+        return None
 
     def state_dict(self, revision: list[int]) -> dict[str, Any]:
         """Only what has changed since the start, so that new code can choose the modes of the rest.
