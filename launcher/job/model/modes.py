@@ -43,7 +43,7 @@ class Modes:
                 "leaves a model. Call .train() on it in __init__. If eval mode is meant, set it in the job's train()."
             )
 
-    def remark(self) -> None:
+    def remark(self) -> str | None:
         return None
 
     def state_dict(self, revision: list[int]) -> dict[str, Any]:

@@ -109,7 +109,8 @@ class Usage:
 
 
 def _nodes_behind(losses: Any) -> set[Any]:
-    waiting, found = [each.grad_fn for each in tensors_in(losses).values()], {None}
+    waiting: list[Any] = [each.grad_fn for each in tensors_in(losses).values()]
+    found: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in found:
             found.add(node)

@@ -60,7 +60,7 @@ class _ModulesApart:
         self._modules: dict[str, ModuleType] = {}
         self._path: list[str] = []
         self._is_in_place = False
-        self._import_as_usual, builtins.__import__ = builtins.__import__, self._import  # type: ignore[assignment]
+        self._import_as_usual, builtins.__import__ = builtins.__import__, self._import
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
