@@ -7,16 +7,18 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.actions.shell_text import ShellReader
 from launcher.config.interpreter import search_path
 from launcher.config.placeholders import BUILT_IN, fill, names_in
 from launcher.config.schema import Command, Config
-from launcher.config.words import is_python, module_of, program_index, script_index
+from launcher.config.words import SHELLS, first_line_of, is_python, module_of, program_index, script_index
 from launcher.errors import UserError, suggestion
 from launcher.runs import importable
+from launcher.runs.as_submitted import is_text
+from launcher.runs.shell_text import ShellReader, as_line
 from launcher.runs.sources import Sources, is_apart, project_of
 
 
@@ -63,12 +65,47 @@ def command_sources(configs: Sequence[Config]) -> Sources:
     for file in {file for config in configs for file in config.named_files()}:
         if sources.files.get(sources.place_for(file)) != file or sources.place_for(file).startswith(".elsewhere"):
             sources.add(file, file.name)
-    text = " ".join(word for words in commands for word in words)
-    texts = [script.read_text(errors="replace") for script in set(scripts) if script and script.suffix != ".py"]
-    sources.add_named(_ask(_python_of(commands[0], folder), folder).get("editable", {}), text, "\n".join(texts))
-    for words, its_script in zip(commands, scripts, strict=True):
-        ShellReader(sources, folder).read_command(words, its_script)
+    words = {word: None for command in commands for word in command}
+    for path in (Path(os.path.abspath(folder / word.rpartition("=")[2])) for word in words):
+        if (
+            (place := sources.place_for(path)).startswith(".elsewhere")
+            and is_text(path)
+            and not importable.is_installed(str(path))
+        ):
+            sources.copies[str(path)] = place
+            sources.listing.setdefault(os.path.dirname(place), (path.parent, []))[1].append(path.name)
+            sources.add_texts({place: str(path)})
+    sources.add_named(_ask(_python_of(commands[0], folder), folder).get("editable", {}), " ".join(words))
+    _add_what_a_shell_reads(sources, [_shell_text(*each) for each in zip(commands, scripts, strict=True)], folder)
     return sources
+
+
+def _shell_text(words: Sequence[str], script: Path | None) -> str:
+    """The command as a shell would have it. Its own shell script comes from the copy, so that is given as text."""
+    first = program_index(words)
+    runs_it = first_line_of(script or shutil.which(words[first]) or "") if script_index(words) in (None, first) else []
+    program = os.path.basename(runs_it[program_index(runs_it)] if runs_it else words[first])
+    if script and program in SHELLS:
+        arguments = words[(script_index(words) or 0) + 1 :]
+        values = [*words[1:first], *(f"{number}={word}" for number, word in enumerate(arguments, 1))]
+        return "\n".join([*values, script.read_text(errors="replace")])
+    return as_line([program] if runs_it and is_python(program) else words)
+
+
+def _add_what_a_shell_reads(sources: Sources, texts: list[str], folder: Path) -> None:
+    others = {f"{at}/{name}": f"{path}/{name}" for at, (path, names) in sources.listing.items() for name in names}
+    reader = ShellReader({place: str(path) for place, path in sources.files.items()}, others)
+    for text in texts:
+        reader.read(text, is_served=True)
+    sources.add_texts({place: others[place] for place in reader.compared & others.keys()})
+    sources.outputs = sorted(reader.outputs)
+    written = {sources.place_for(Path(os.path.normpath(folder / path))) for path in reader.outputs}
+    for place in written:
+        sources.files.pop(place, None)
+        with suppress(KeyError, ValueError):
+            sources.listing[os.path.dirname(place) or "."][1].remove(os.path.basename(place))
+    sources.compared = sorted(set(map(os.path.normpath, reader.compared)) - written)
+    sources.scripts = sorted(set(map(os.path.normpath, reader.scripts)) - written)
 
 
 def _command(config: Config) -> Command:

@@ -1,19 +1,25 @@
 """Makes a command's Python read the project's files as they were submitted, at the paths where they are.
 
-A file that has not been edited is read as ever, and so is one that the script itself has written. A command's Python
-loads this file, and may be an old one without launcher, so it uses the standard library alone.
+A file that has not been edited is read as ever, and so is one that the script itself has written. An edited one comes
+from the copy, or stops the run. A command's Python loads this file, and may be an old one without launcher, so it uses
+the standard library alone.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
+from stat import S_ISREG
+from typing import Any
 
 MODULES = (".py", *EXTENSION_SUFFIXES)
-CODE = (*MODULES, ".sh", ".yaml", ".yml", ".toml")
+LISTING = ".listing.json"  # for each folder's place, the files that it had at the submission, as `/a/b/`
+# A script that rewrites one of these once has edited its source, which is as submitted again at the next start.
+_SOURCE = (*MODULES, ".sh", ".yaml", ".yml", ".toml")
 
 # As they are before the sitecustomize wraps them.
 _stat, _realpath, _open = os.stat, os.path.realpath, open
@@ -21,9 +27,20 @@ _stat, _realpath, _open = os.stat, os.path.realpath, open
 
 def advice(path: str) -> str:
     return (
-        f"{path} has changed since the run was submitted, and the command reads it past the run's copy. "
+        f"{path} has changed since the run was submitted, and the run cannot take it from its copy. "
         "Undo the change and resume, or take today's files with `launcher resume RUN --new-code`."
     )
+
+
+def is_text(path: str | os.PathLike[str]) -> bool:
+    """As for git, that is a file with no zero byte near its start."""
+    try:
+        if not S_ISREG(_stat(path).st_mode):
+            return False
+        with _open(path, "rb") as file:
+            return b"\0" not in file.read(8000)
+    except (OSError, ValueError):
+        return False
 
 
 class AsSubmitted:
@@ -35,29 +52,49 @@ class AsSubmitted:
         self.files = set(origins.get("files", ()))
         self.folders = {file[:end] for file in self.files for end, mark in enumerate(file) if mark == "/"}
         self.compared = set(origins.get("compared", ()))
+        self.scripts: list[str] = origins.get("scripts", [])
         self.spans: list[tuple[float, float]] = []  # in which programs ran that the script has started
         self._names = {os.path.basename(place) for place in self.files | self.folders}
+        self._time_ns = origins.get("time_ns", float("inf"))
+        self._listing: dict[str, str] | None = None if "time_ns" in origins else {}
+
+    def path_of(self, place: str) -> str:
+        """Where the original is."""
+        for original, top in self.copies.items():
+            if top != "." and f"{place}/".startswith(f"{top}/"):
+                return original + place[len(top) :]
+        return os.path.join(next(iter(self.copies)), place)
 
     def place_of(self, path: object) -> str | None:
         """Where the copy has that file or folder."""
         if not isinstance(path, (str, bytes, os.PathLike)):
             return None
-        text = os.fsdecode(path).rstrip("/")
-        if os.path.basename(text) not in self._names:  # which spares data every look at the disk
+        if os.path.basename(os.fsdecode(path).rstrip("/")) not in self._names:  # which spares data a look at the disk
             return None
+        return self._find(path, lambda place: place in self.files or place in self.folders)
+
+    def _find(self, path: Any, is_known: Callable[[str], bool]) -> str | None:
         for resolve in (os.path.abspath, _realpath):
-            whole = resolve(text)
+            whole = resolve(os.fsdecode(path))
             for original, top in self.copies.items():
-                if f"{whole}/".startswith(f"{original}/"):
-                    place = os.path.normpath(top + whole[len(original) :])
-                    if place in self.files or place in self.folders:
-                        return place
+                is_inside = f"{whole}/".startswith(f"{original}/")
+                if is_inside and is_known(place := os.path.normpath(top + whole[len(original) :])):
+                    return place
         return None
+
+    def _was_there(self, place: str) -> bool:
+        """Whether the project had that file or folder when it was submitted."""
+        if self._listing is None:
+            with _open(os.path.join(self.code, LISTING), encoding="utf-8") as file:
+                self._listing = json.load(file)
+        folder, name = os.path.split(place)
+        is_copied = place in self.files or place in self.folders
+        return is_copied or place in self._listing or f"/{name}/" in self._listing.get(folder or ".", "")
 
     def copy_to_read(self, path: object) -> str | None:
         """A compared file was as submitted at the start, and the shell may have written it since."""
         copy = self.copy_if_edited(path)
-        return None if copy and self.place_of(path) in self.compared else copy
+        return None if copy and self.is_compared(path) else copy
 
     def copy_if_edited(self, path: object) -> str | None:
         """The copy of a file that somebody else has changed or removed, or of a folder that they have removed."""
@@ -68,30 +105,47 @@ class AsSubmitted:
             now, then = _stat(path), _stat(copy)  # type: ignore[arg-type]
             if place in self.folders or (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns):
                 return None
-            if any(start <= now.st_mtime <= end for start, end in self.spans):
-                self.note_write(path)
         except OSError:
             pass
-        return None if any(os.access(mark, os.F_OK) for mark in self._marks(place)) else copy
+        return None if self._is_own(path, place) else copy
+
+    def is_edited_without_a_copy(self, path: Any) -> bool:
+        """Whether somebody else has changed a text file that has none. Compiled code writes the others unseen."""
+        try:
+            if isinstance(path, int) or _stat(path).st_ctime_ns <= self._time_ns:
+                return False
+        except (OSError, ValueError):
+            return False
+        place = self._find(path, self._was_there)
+        return place is not None and place not in self.files and not self._is_own(path, place) and is_text(path)
 
     def has_changed(self, path: str) -> bool:
-        """By its content, for a file that cannot be served."""
+        """For a file that cannot be served."""
         if (copy := self.copy_if_edited(path)) is None or self.place_of(path) in self.folders:
-            return False
+            return self.is_edited_without_a_copy(path)
         try:
             with _open(path, "rb") as now, _open(copy, "rb") as then:
                 return now.read() != then.read()
         except OSError:
             return True
 
-    def note_write(self, path: object) -> None:
-        """From now on, that file or folder is the script's own. Only code is as submitted again at the next start."""
-        if (top := self.place_of(path)) is None:
-            return
-        os.makedirs(self.marks, exist_ok=True)
-        for place in self.files | self.folders if top in self.folders else [top]:
-            if f"{place}/".startswith(f"{top}/"):
-                _open(self._marks(place)[place.endswith(CODE)], "a").close()
+    def is_compared(self, path: Any) -> bool:
+        return self._find(path, self.compared.__contains__) is not None
+
+    def note_write(self, path: Any) -> None:
+        """From now on, that file or folder is the script's own."""
+        if place := self._find(path, self._was_there):
+            os.makedirs(self.marks, exist_ok=True)
+            lasting, for_now = self._marks(place)
+            is_an_edit = place in self.files and place.endswith(_SOURCE) and not os.access(for_now, os.F_OK)
+            _open(for_now if is_an_edit else lasting, "a").close()
+
+    def _is_own(self, path: Any, place: str) -> bool:
+        """Whether the script has written it, or has removed or replaced a folder above it."""
+        if any(start <= _stat(path).st_mtime <= end for start, end in self.spans if os.access(path, os.F_OK)):
+            self.note_write(path)
+        above = [place[:end] for end, mark in enumerate(f"{place}/") if mark == "/"]
+        return any(os.access(mark, os.F_OK) for each in above for mark in self._marks(each))
 
     def _marks(self, place: str) -> tuple[str, str]:
         """One that lasts, and one for this attempt."""

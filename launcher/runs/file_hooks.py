@@ -18,11 +18,21 @@ from typing import Any
 
 from . import links
 from .as_submitted import AsSubmitted, advice
+from .redirect import FILES
+from .shell_text import ShellReader, as_line
 
 CLOCK_SECONDS = 0.01  # a file's time is taken from a coarser clock
 
+_SITE = os.path.join(os.path.dirname(__file__), "site")
+_IS_CHECKED = "LAUNCHER_SCRIPTS_CHECKED"  # by a Python above this one
 _LIBRARIES = {"shutil", "subprocess", "torch.serialization", "safetensors.torch"}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+
+
+def _with_hooks(python_path: Any) -> str:
+    """So that a Python which the script starts has these hooks too."""
+    folders = os.fsdecode(python_path).split(os.pathsep) if python_path else []
+    return os.pathsep.join(folders if _SITE in folders else [_SITE, *folders])
 
 
 class _Wrapper:
@@ -51,14 +61,21 @@ class _Wrapper:
 class FileHooks:
     def __init__(self, submitted: AsSubmitted, run: str, has_own_folder: bool) -> None:
         self.submitted, self.run, self.has_own_folder = submitted, run, has_own_folder
+        self._served: set[str | None] = set()  # the copies that were read in place of their files
+        self._variables = {name: os.environ[name] for name in (FILES, "LAUNCHER_ATTEMPT") if name in os.environ}
 
     def install(self) -> None:
+        if not (self.has_own_folder or os.environ.get(_IS_CHECKED)):  # a shell reads a script only when it gets there
+            for place in self.submitted.scripts:
+                os.environ[_IS_CHECKED] = "1"
+                self._stop_if_changed(self.submitted.path_of(place))
         _Wrapper(builtins, "open", self._open)
         io.open = builtins.open
         _Wrapper(io, "open_code", self._read)
         _Wrapper(os, "open", self._os_open)
         _Wrapper(os, "stat", self._stat)
         _Wrapper(os, "system", self._system)
+        _Wrapper(os, "putenv", self._putenv)
         for name in ("rename", "replace"):
             _Wrapper(os, name, self._move)
         for name in ("remove", "unlink", "rmdir"):
@@ -111,6 +128,9 @@ class FileHooks:
         @functools.wraps(begin)
         def checked_begin(process: Any, args: Any, *rest: Any, **options: Any) -> None:
             process.launcher_start = time.time()
+            if options.get("env") is not None:
+                given = {os.fsdecode(name): value for name, value in options["env"].items()}
+                options["env"] = {**self._variables, **given, "PYTHONPATH": _with_hooks(given.get("PYTHONPATH", ""))}
             begin(process, self._checked(args, options.get("cwd")), *rest, **options)
 
         @functools.wraps(wait)
@@ -120,6 +140,9 @@ class FileHooks:
             return code
 
         popen.__init__, popen.wait = checked_begin, noted_wait
+
+    def _putenv(self, inner: Any, name: Any, value: Any) -> Any:
+        return inner(name, _with_hooks(value) if os.fsdecode(name) == "PYTHONPATH" else value)
 
     def _system(self, inner: Any, command: Any) -> Any:
         start = time.time()
@@ -134,6 +157,8 @@ class FileHooks:
 
     def _before_write(self, path: Any, keep_content: bool = False) -> None:
         if isinstance(path, (str, bytes, os.PathLike)):
+            if self._served and self.submitted.copy_to_read(path) in self._served and os.access(path, os.F_OK):
+                self._stop_if_changed(path)  # or what somebody else has written there would be lost
             self.submitted.note_write(path)
             links.make_own(os.path.abspath(os.fsdecode(path)), self.run, keep_content)
 
@@ -144,7 +169,11 @@ class FileHooks:
         return inner(file, mode, *args, **options)
 
     def _read(self, inner: Any, path: Any, *args: Any, **options: Any) -> Any:
-        return inner(self.submitted.copy_to_read(path) or path, *args, **options)
+        if copy := self.submitted.copy_to_read(path):
+            self._served.add(copy)
+        elif self.submitted.is_edited_without_a_copy(path) and not self.submitted.is_compared(path):
+            self._stop_if_changed(path)
+        return inner(copy or path, *args, **options)
 
     def _os_open(self, inner: Any, path: Any, flags: int, *args: Any, **options: Any) -> Any:
         if options.get("dir_fd") is None:
@@ -187,10 +216,19 @@ class FileHooks:
 
     def _checked(self, command: Any, folder: Any = None) -> Any:
         """Refuses to hand an edited file to a program other than Python, which would read it as it is now."""
-        parts = [command] if isinstance(command, (str, bytes, os.PathLike)) else (command := list(command))
-        words = [word.strip("\"';") for part in parts for word in os.fsdecode(part).split()]
-        if not any(os.path.basename(word).startswith(("python", "torchrun")) for word in words):
-            for path in (os.path.join(os.fsdecode(folder or ""), word) for word in words):
-                if self.submitted.has_changed(path):
-                    raise RuntimeError(advice(path))
+        is_a_line = isinstance(command, (str, bytes, os.PathLike))
+        text = os.fsdecode(command) if is_a_line else as_line(list(map(os.fsdecode, command := list(command))))
+        originals = {place: self.submitted.path_of(place) for place in self.submitted.files}
+        (reader := ShellReader({} if self.has_own_folder else originals, {})).read(text)
+        for place in reader.compared:
+            self._stop_if_changed(originals[place])
+        for path in (os.path.join(os.fsdecode(folder or ""), word) for word in text.split()):
+            if self.submitted.is_edited_without_a_copy(path):
+                self._stop_if_changed(path)
         return command
+
+    def _stop_if_changed(self, path: Any) -> None:
+        """Without an exception, which the script might catch."""
+        if self.submitted.has_changed(path):
+            print(advice(os.fsdecode(path)), file=sys.stderr, flush=True)
+            os._exit(1)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import os
 import platform
 import shutil
@@ -10,7 +11,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from launcher.runs.as_submitted import MODULES
+from launcher.runs.as_submitted import LISTING, MODULES
 from launcher.runs.files import Record, write_json
 from launcher.runs.redirect import ORIGINS
 from launcher.runs.sources import Sources, git, tracked_files
@@ -53,7 +54,11 @@ def take_snapshot(sources: Sources, folder: Path) -> None:
     origins: Record = {"copies": sources.copies, "editable": sources.editable}
     if sources.folder:
         origins |= {"folder": str(sources.folder), "files": list(sources.files)}
-        origins |= {"compared": sources.compared, "outputs": sources.outputs}
+        origins |= {"compared": sources.compared, "scripts": sources.scripts, "outputs": sources.outputs}
+        origins["time_ns"] = sources.time_ns
+        (folder / LISTING).touch(0o600)  # it has the names in closed folders too
+        names = {place: f"/{'/'.join(names)}/" for place, (_, names) in sources.listing.items()}
+        (folder / LISTING).write_text(json.dumps(names))
     write_json(folder / ORIGINS, origins, durable=False)
     home = sources.folder or next(iter(sources.files.values()), Path.cwd() / "_").parent
     write_json(folder / ENVIRONMENT, describe_environment(home, sources.files.values()), durable=False)

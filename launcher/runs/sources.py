@@ -1,22 +1,24 @@
-"""Chooses the files of a snapshot.
+"""Chooses the files of a snapshot: the Python, and the text files that are named in it or that git tracks.
 
-It holds the Python, shell, YAML and TOML files, and every other small text file that git tracks or that the command or
-the code names.
+A command's other files are checked as it reads them, so for it this only decides whether an edit stops the run.
 """
 
 import os
 import re
 import shutil
 import subprocess
+import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from importlib.machinery import EXTENSION_SUFFIXES
+from itertools import accumulate
 from pathlib import Path
 
-from launcher.runs.as_submitted import CODE, MODULES
+from launcher.runs.as_submitted import MODULES, is_text
 from launcher.runs.directory import HOME, SWEEP_FILE, is_run
 
-MAX_TEXT_BYTES = 2**20  # a corpus or a table is text too, and a script names it just as it names its config
+# The room for all that is not Python, since nothing but size and number tells a corpus from a config.
+ROOM_BYTES, ROOM_FILES = 2**23, 2**11
 
 _NAME = re.compile(r"[\w.-]*\w")
 # How code or a config names a module: `import x`, `from x`, `"x"` or `x.y`.
@@ -33,45 +35,45 @@ class Sources:
     has_links: bool = False  # to all else beside the code, for code that runs inside the snapshot
     # For a command:
     folder: Path | None = None  # where it was submitted
+    time_ns: int = field(default_factory=time.time_ns)
     compared: list[str] = field(default_factory=list)  # the places that it reads past the snapshot
+    scripts: list[str] = field(default_factory=list)  # of those, the ones that a shell runs
     outputs: list[str] = field(default_factory=list)  # the paths that its shell writes to
-    # The files that were passed over, by the place of their folder, in case something names them.
-    _others: list[tuple[str, Path, list[str]]] = field(default_factory=list)
+    # Each folder, and the names of its files that are not Python, by place.
+    listing: dict[str, tuple[Path, list[str]]] = field(default_factory=dict)
+    _room_bytes: int = ROOM_BYTES
 
     def add(self, source: Path, place: str) -> None:
-        """Adds a file, or the code of a folder. Of two files for one place, the first stays."""
+        """Adds a file, or the Python of a folder. Of two files for one place, the first stays."""
         self.copies.setdefault(str(source.parent.resolve() / source.name), place := os.path.normpath(place))
         if source.is_file():
             self.files.setdefault(place, source)
             return
-        tracked = tracked_files(source)
         for inner, names in _walk(source):
-            others = []
+            self.listing.setdefault(os.path.normpath(f"{place}/{inner}"), (source / inner, others := []))
             for name in names:
-                if not (name.endswith(CODE) or (f"{inner}{name}" in tracked and _is_small_text(source / inner / name))):
+                if name[0] == "." or not name.endswith(MODULES):
                     others.append(name)
                 elif os.access(source / inner / name, os.R_OK):
                     self.files.setdefault(os.path.normpath(f"{place}/{inner}{name}"), source / inner / name)
-            self._others.append((os.path.normpath(f"{place}/{inner}"), source / inner, others))
 
-    def add_named(self, modules: Mapping[str, str], words: str, code: str = "") -> None:
-        """Adds the top-level `modules` and the text files that `words` or any code names.
-
-        `words` may leave out a file's suffix, as `--config small` does.
-        """
-        stems = {name for name in names_in(words) if name[0].isalpha()}
-        left = dict(modules)
+    def add_named(self, modules: Mapping[str, str], words: str) -> None:
+        """Adds the top-level `modules` and text files that `words` or a copied file names, and then what git tracks."""
+        left, names = dict(modules), set[str]()
         read: set[Path] = set()
-        names: set[str] = set()
-        while True:
-            text = "\n".join([words, code, *map(_code_in, set(self.files.values()) - read)])
+        while words or not read.issuperset(self.files.values()):
+            unread = filter(is_text, set(self.files.values()) - read)
+            text, words = "\n".join([words, *(path.read_text(errors="replace") for path in unread)]), ""
             read.update(self.files.values())
-            names |= names_in(text)
+            names.update(_NAME.findall(text))
             for name in sorted({first or second for first, second in _MODULE.findall(text)} & left.keys()):
                 self._add_module(name, Path(left.pop(name)))
-            self._add_named_files(names, stems)
-            if read.issuperset(self.files.values()):
-                return
+            self.add_texts(self.others(names))
+        for original, place in self.copies.items():
+            tracked = tracked_files(Path(original)) if place in self.listing else ()
+            self.add_texts({f"{place}/{name}": f"{original}/{name}" for name in tracked})
+        if self.has_links:  # nothing checks a file that is read through one
+            self.add_texts(self.others(names, is_named=False))
 
     def _add_module(self, name: str, path: Path) -> None:
         path = path.parent.resolve() / path.name
@@ -81,17 +83,31 @@ class Sources:
         if not any(file.is_relative_to(path) for file in self.files.values()):
             self.add(path, f"{self.place_for(path.parent)}/{path.name}")
 
-    def _add_named_files(self, names: set[str], stems: set[str]) -> None:
-        """A file's folders must be named too, up to one that holds code, or each sample's meta.json would count."""
-        with_code = {".", *(os.path.dirname(place) or "." for place in self.files if place.endswith(CODE))}
-        for place, folder, others in self._others:
+    def others(self, names: set[str], is_named: bool = True) -> dict[str, str]:
+        """The paths of files that are not Python, by place. A name may lack its suffix, as in `--config small`.
+
+        A file's folders must be named, up to one that has a copied file, or each sample's meta.json would count.
+        """
+        entered, found = {".", *(os.path.dirname(place) or "." for place in self.files)}, {}
+        stems = {name for name in names if name[0].isalpha()}
+        for place, (folder, others) in self.listing.items():
             above = place
-            while above not in with_code and names_in(os.path.basename(above)) <= names:
+            while above not in entered and names.issuperset(_NAME.findall(os.path.basename(above))):
                 above = os.path.dirname(above) or "."
-            for name in others if above in with_code else ():
-                is_named = name in names or name.rpartition(".")[0] in stems
-                if (is_named or (" " in name and names_in(name) <= names)) and _is_small_text(folder / name):
-                    self.files.setdefault(os.path.normpath(f"{place}/{name}"), folder / name)
+            for name in others if above in entered else ():
+                if not is_named or name in names or name.rpartition(".")[0] in stems:
+                    found[f"{place}/{name}"] = f"{folder}/{name}"
+        return found
+
+    def add_texts(self, paths: Mapping[str, str]) -> None:
+        """The smallest first, while there is room. None that is hidden, or of a kind that has too many for the room."""
+        kinds = Counter(path.rpartition(".")[2] for path in paths.values())
+        few = (place for place, path in paths.items() if kinds[path.rpartition(".")[2]] <= ROOM_FILES)
+        new = {os.path.normpath(place): paths[place] for place in few if "/." not in place and is_text(paths[place])}
+        for place in sorted(new.keys() - self.files.keys(), key=lambda place: (os.path.getsize(new[place]), place)):
+            if (size := max(os.path.getsize(new[place]), ROOM_BYTES // ROOM_FILES)) <= self._room_bytes:
+                self._room_bytes -= size
+                self.files[place] = Path(new[place])
 
     def place_for(self, path: Path) -> str:
         """Where the copy of a path belongs: inside that of a folder above it, or else in a place of its own."""
@@ -103,7 +119,7 @@ class Sources:
     def links(self) -> Iterator[tuple[str, Path]]:
         """All that lies beside the files, with its place."""
         entered = {str(folder) for place in self.files for folder in Path(place).parents} | {"."}
-        for place, folder, _ in self._others:
+        for place, (folder, _) in self.listing.items():
             for name in os.listdir(folder) if place in entered else ():
                 is_left_out = name.startswith(".") or name == "__pycache__"
                 if not (is_left_out or (os.path.isdir(f"{folder}/{name}") and is_apart(folder / name))):
@@ -117,10 +133,6 @@ def job_sources(sources: Iterable[Path], modules: Mapping[str, str], config_text
         found.add(*((source.parent, ".") if source.name == "*" else (source, source.name)))
     found.add_named(modules, config_text)
     return found
-
-
-def names_in(text: str) -> set[str]:
-    return set(_NAME.findall(text))
 
 
 def git(folder: Path, *words: str, given: str = "") -> str:
@@ -148,7 +160,7 @@ def is_apart(folder: Path) -> bool:
 
 
 def _walk(top: Path, inner: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
-    """Each folder, as `a/b/`, with the names of its files. Hidden ones are left out, and links that lead to no code."""
+    """Each folder, as `a/b/`, with the names of its files. Hidden folders are left out, and links that lead to data."""
     try:
         with os.scandir(f"{top}/{inner}") as listing:
             entries = list(listing)
@@ -157,26 +169,17 @@ def _walk(top: Path, inner: str = "", above: tuple[str, ...] = ()) -> Iterator[t
     marks = ("pyvenv.cfg", "conda-meta", SWEEP_FILE, HOME, "config.json")  # they spare most folders the question
     if inner and any(entry.name in marks for entry in entries) and is_apart(top / inner):
         return
-    entries = sorted((entry for entry in entries if entry.name[0] != "."), key=lambda entry: entry.name)
+    entries.sort(key=lambda entry: entry.name)
     yield inner, [entry.name for entry in entries if (os.path.isfile(entry) if entry.is_symlink() else entry.is_file())]
-    for entry in entries:
+    for entry in (entry for entry in entries if entry.name[0] != "."):
         if entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
             yield from _walk(top, f"{inner}{entry.name}/", above)
         elif entry.is_symlink() and os.path.isdir(entry) and os.access(entry, os.R_OK):
             real = os.path.realpath(entry)
             is_a_circle = real in above or Path(os.path.realpath(top / inner)).is_relative_to(real)
-            if not is_a_circle and any(name.endswith(CODE) for name in os.listdir(real)):
+            if not is_a_circle and (any(name.endswith(MODULES) for name in os.listdir(real)) or _is_small(real)):
                 yield from _walk(top, f"{inner}{entry.name}/", (*above, real))
 
 
-def _is_small_text(path: Path) -> bool:
-    """Text is what has no zero byte, as for git."""
-    return os.access(path, os.R_OK) and path.stat().st_size <= MAX_TEXT_BYTES and b"\0" not in path.read_bytes()
-
-
-def _code_in(path: Path) -> str:
-    """Nothing for a file that is no code, since a list of samples names data."""
-    if path.name.endswith(tuple(EXTENSION_SUFFIXES)):
-        return ""
-    text = path.read_text(errors="replace")
-    return text if path.name.endswith(CODE) or text.startswith("#!") else ""
+def _is_small(folder: str) -> bool:
+    return all(count <= ROOM_FILES for count in accumulate(len(a) + len(b) for _, a, b in os.walk(folder)))

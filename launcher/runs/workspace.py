@@ -57,9 +57,8 @@ class Files(msgspec.Struct, frozen=True):
             return
         submitted = AsSubmitted(self.code, origins, self.marks)
         for place in origins["compared"]:
-            is_elsewhere = place.startswith(".elsewhere/")
-            path = place.removeprefix(".elsewhere") if is_elsewhere else f"{next(iter(self.copies))}/{place}"
-            if (is_elsewhere or not self.inside) and submitted.has_changed(path):
+            is_in_own_folder = self.inside and place in submitted.files and not place.startswith(".elsewhere/")
+            if not is_in_own_folder and submitted.has_changed(path := submitted.path_of(place)):
                 raise UserError(advice(path))
 
 

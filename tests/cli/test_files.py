@@ -16,8 +16,9 @@ from launcher.actions.resuming import plan_resume
 from launcher.actions.running import plan_run
 from launcher.config.layers import Flags
 from launcher.runs.directory import Run
+from launcher.runs.shell_text import ShellReader
 from launcher.runs.snapshot import take_snapshot
-from launcher.runs.sources import MAX_TEXT_BYTES, job_sources
+from launcher.runs.sources import ROOM_BYTES, job_sources
 from tests.formats.examples import FOLDER, PYTHON
 from tests.support.scripts import log_of, reasons, write_files
 
@@ -55,9 +56,11 @@ def copied(run):
 
 
 def test_what_is_copied_and_what_the_commit_lacks(project, run):
-    code = {"tools/go.py": "", "third-party/lib.py": "", "conf/a/b.yaml": "", "configs/sweep.json": "{}", "x.toml": ""}
-    code |= {"train.py": "open('notes.txt'), 'meta.json', 'corpus.txt', 'weights.bin', '.env'", "notes.txt": "1.txt"}
-    data = {"1.txt": "", "data/a/meta.json": "", "corpus.txt": "x" * (MAX_TEXT_BYTES + 1), "weights.bin": "\0"}
+    code = {"tools/go.py": "", "third-party/lib.py": "", "configs/sweep.json": "{}", "conf/a/b.gin": "", "list.csv": ""}
+    code |= {"train.py": "'conf/top', 'meta.json', 'corpus.txt', 'weights.bin', '.env', 'list'", "conf/top.ini": "a=b"}
+    code["list.csv"] = " ".join(samples := [f"s{n}.txt" for n in range(2100)])
+    data = {"data/x/meta.json": "", "corpus.txt": "x" * (ROOM_BYTES + 1), "weights.bin": "\0", "other.yaml": ""}
+    data |= dict.fromkeys(samples, "")
     write_files(project, code | data | {".env": "", "sets/small.json": "", "sets/large.json": ""})
     write_files(project, {f"pack/{n}.jpg": "" for n in range(2100)} | {"pack/zz/deep/net.py": ""})
     git("init", "-q"), git("add", "tools", "configs"), git("commit", "-qm", "first")
@@ -142,20 +145,76 @@ def test_a_replaced_pythonpath_keeps_the_copy(project, run, words):
     assert start(run) == "V V\n"
 
 
+READS_AND_REWRITES = """
+try:
+    open(f"{0 + 1}.cfg").read(), open(".env").read()
+except BaseException:
+    pass
+rows = open("settings.env").read()
+open("settings.env", "w").write(rows + "+")
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "compared"),
+    [
+        ("which python; cd $(dirname $0)\nA=1 srun python3 -u $X --config a.yaml 2>&1 | tee $LOG", ""),
+        ("source $CONDA/bin/activate\n# cat a.yaml\necho a.yaml > $OUT", ""),
+        ("python net.py $(cat a.yaml) < 'my b.txt'", "a.yaml,my b.txt"),
+        ('for n in 1 2; do tool --with=conf/"$n".ini; done', "conf/1.ini,conf/2.ini"),
+        ("tool conf/*", "conf/1.ini,conf/2.ini"),
+        ("F=$(ls | head -1); cat $F", "a.yaml,my b.txt,conf/1.ini"),
+        ("apptainer exec --cleanenv image python net.py", "a.yaml,my b.txt,conf/1.ini,net.py"),
+        ("python -u -I net.py", "a.yaml,my b.txt,conf/1.ini,net.py"),
+    ],
+)
+def test_all_that_a_shell_may_hand_to_another_program_is_compared(text, compared):
+    files = {name: f"/p/{name}" for name in ("a.yaml", "my b.txt", "conf/1.ini", "net.py")}
+    (reader := ShellReader(files, {"conf/2.ini": "/p/conf/2.ini"})).read(text)
+    assert reader.compared == set(compared.split(",")) - {""}
+
+
+STARTS_PYTHON = """
+import os, subprocess, sys
+subprocess.run([sys.executable, "child.py", sys.argv[1]], env={"PYTHONPATH": "."})
+os.environ["PYTHONPATH"] = "."
+os.system("python child.py linked/b.cfg")
+for _ in range(2):
+    text = open("state.yaml").read()
+    open("state.yaml", "w").write(text + "+")
+open(f"{0 + 1}.log", "a").write("+")
+print(text, open(f"{0 + 1}.log").read())
+exit(1)
+"""
+
+
+def test_the_copy_reaches_a_python_that_the_script_starts_and_configs_outside_the_project(project, run):
+    edited = {"child.py": "import sys; print('V', open(sys.argv[1]).read())", "../a.cfg": "V", "../far/b.cfg": "V"}
+    write_files(project, edited | {"train.py": STARTS_PYTHON, "state.yaml": "0", "1.log": "0"})
+    (project / "linked").symlink_to("../far")
+    queue(run, "python", "train.py", "../a.cfg", settings=["command.checkpoints=none"])
+    write_files(project, dict.fromkeys(edited, "edited"))
+    assert start(run) == "V V\nV V\n0+ 0+\n" and start(run).endswith("0+++ 0++\n")
+
+
 @pytest.mark.parametrize(
     ("outer", "edited"),
     [
         ("source settings.env", "settings.env"),
         ("for n in 1; do bash stage$n.sh; done", "stage1.sh"),
-        ("F=settings.env\npython net.py $(cat $F)", "settings.env"),
         ("bash stage1.sh", "net.py"),
-        ("python calls.py", "stage1.sh"),
+        ("python calls.py", "settings.env"),
+        ("python reads.py", "1.cfg"),
+        ("python reads.py", ".env"),
+        ("python reads.py", "settings.env"),
     ],
 )
 @pytest.mark.slow
 def test_an_edit_that_the_copy_cannot_keep_out_stops_the_run_by_name(project, run, outer, edited):
     files = {"settings.env": "A=1", "stage1.sh": "PYTHONPATH=. python net.py", "net.py": "", "go.sh": outer}
-    write_files(project, files | {"calls.py": "import subprocess; subprocess.run(['bash', 'stage1.sh'])"})
+    files |= {"calls.py": "import subprocess; subprocess.run(['sh', 'two.sh'])", "two.sh": ". ./settings.env"}
+    files |= {"reads.py": READS_AND_REWRITES, "1.cfg": "", ".env": ""}
+    write_files(project, files)
     queue(run, "bash", "go.sh")
     (project / edited).write_text("A=2")
     start(run)

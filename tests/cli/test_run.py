@@ -69,9 +69,9 @@ def test_the_code_is_as_submitted_and_the_data_as_it_is(project, cli, words):
     for name, text in PROJECT.items():
         (project / name).write_text(text.replace("'V'", "'edited'") if text != "V" else "e")
     (project / "lib/deep/nets/model.py").rename(project / "model.py")
-    write_files(project, {"data/x.bin": "new", "run.sh": "exit 1"})
+    write_files(project, {"data/x.bin": "new\0", "run.sh": "exit 1"})
     cli("resume", run := planned.folder)
-    assert log_of(run) == "V V V V V new new train.py\n" and (project / "result").exists()
+    assert log_of(run) == "V V V V V new\0 new\0 train.py\n" and (project / "result").exists()
     assert not {"env", "data"} & set(os.listdir(Run(run).code()))
 
 
