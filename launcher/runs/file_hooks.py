@@ -17,7 +17,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
 from . import links
-from .as_submitted import AsSubmitted, advice
+from .as_submitted import MODULES, AsSubmitted, advice
 from .redirect import FILES
 from .shell_text import ShellReader, as_line
 
@@ -76,6 +76,8 @@ class FileHooks:
         _Wrapper(os, "stat", self._stat)
         _Wrapper(os, "system", self._system)
         _Wrapper(os, "putenv", self._putenv)
+        for name in ("listdir", "scandir"):
+            _Wrapper(os, name, self._list)
         for name in ("rename", "replace"):
             _Wrapper(os, name, self._move)
         for name in ("remove", "unlink", "rmdir"):
@@ -185,6 +187,16 @@ class FileHooks:
     def _stat(self, inner: Any, path: Any, **options: Any) -> Any:
         copy = None if options.get("dir_fd") is not None else self.submitted.copy_to_read(path)
         return inner(copy or path, **options)
+
+    def _list(self, inner: Any, path: Any = ".") -> Any:
+        """A file that has been removed since would be missing, as from `glob("conf/*")`."""
+        folder = self.submitted.place_of(path)
+        for place in self.submitted.files if folder else ():
+            if os.path.dirname(place) == folder and not place.endswith(MODULES):
+                file = os.path.join(os.fsdecode(path), os.path.basename(place))
+                if not os.access(file, os.F_OK) and not self.submitted.is_compared(file):
+                    self._stop_if_changed(file)
+        return inner(path)
 
     def _move(self, inner: Any, src: Any, dst: Any, **options: Any) -> Any:
         if not any(options.values()):

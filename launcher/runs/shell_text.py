@@ -20,6 +20,7 @@ _READS_NO_FILE = re.compile(r"echo|printf|cd|export|set|test|\[+|for|exit|mkdir|
 _BEFORE_A_PROGRAM = re.compile(r"(\s*(if|then|elif|else|do|while|until|exec|time|nohup|[!{]|\w+=\S*)(?!\S))*")
 _VARIABLE = re.compile(r"\$(?:\{(\w+|@)[^\w}]*([^}]*)\}|(\w+|@))")
 _OUTPUT = re.compile(r"(?:>>?|\b(?:tee|mkdir) +(?:-\w+ +)*) *([^\s<>;|&]+)")
+_CHANGED = re.compile(r"\b(?:rm|touch) +(.*)|\b(?:cp|mv|rsync) .* (\S+)")
 
 
 def as_line(words: Sequence[str]) -> str:
@@ -50,7 +51,7 @@ class ShellReader:
         for line in re.split(r"[\n;|()]|&(?![\d>])|(?=<)", text):
             known = _VARIABLE.sub(lambda found: self._values.get(found[1] or found[3]) or found[2] or "*", line)
             self._values.update(re.findall(r"(\w+)=(\S*)", known))
-            self.outputs.update(_OUTPUT.findall(known))
+            self.outputs.update(" ".join(map("".join, _OUTPUT.findall(known) + _CHANGED.findall(known))).split())
             line = _VARIABLE.sub("*", _BEFORE_A_PROGRAM.sub("", _OUTPUT.sub(" ", line.strip()), 1))
             self._read_words(line.split(), is_a_program=not line.startswith("<"))
 
@@ -67,7 +68,8 @@ class ShellReader:
             return
         runs_them = words[0] in (".", "source") or any(map(_SHELL.fullmatch, names))
         for index, word in enumerate(words):
-            for place, path in self._meant_by(re.split(r"[<=]", word)[-1]).items():
+            name = re.split(r"[<=]", word)[-1]
+            for place, path in self._meant_by(name).items() if name.strip("/") and (index or name != ".") else ():
                 self.compared.add(place)
                 if place not in self.scripts and os.access(path, os.R_OK):
                     with open(path, errors="replace") as file:
@@ -77,9 +79,9 @@ class ShellReader:
                             self.read(first + file.read())
 
     def _meant_by(self, word: str) -> dict[str, str]:
-        """The shell may be in any folder, so only the name counts, and the folder's where that is `*`."""
-        folder, name = re.sub(r"\{.*\}", "*", word).split("/")[-2:] if "/" in word else ("", word)
-        pattern = f"*{folder.strip('.')}/*" if name == "*" else f"*[/ ]{name}"
-        files = {**self.files, **self.others} if pattern.strip("*/") else self.files
-        matches = re.compile(fnmatch.translate(pattern)).match
-        return {place: path for place, path in files.items() if matches(path) and not place.endswith(".py")}
+        """The shell may be in any folder, so only the last name counts. A folder stands for its copied files."""
+        name = os.path.basename(re.sub(r"\{.*\}", "*", word).removesuffix("/*").rstrip("/")).rstrip(".") or "*"
+        is_it, is_inside = (re.compile(fnmatch.translate(each)).match for each in (f"*[/ ]{name}", f"*/{name}/*"))
+        meant = {place: path for place, path in self.files.items() if is_it(path) or is_inside(f"/{place}")}
+        meant.update({place: path for place, path in self.others.items() if is_it(path)} if name.strip("*") else {})
+        return {place: path for place, path in meant.items() if not place.endswith(".py")}

@@ -162,7 +162,7 @@ open("settings.env", "w").write(rows + "+")
         ("source $CONDA/bin/activate\n# cat a.yaml\necho a.yaml > $OUT", ""),
         ("python net.py $(cat a.yaml) < 'my b.txt'", "a.yaml,my b.txt"),
         ('for n in 1 2; do tool --with=conf/"$n".ini; done', "conf/1.ini,conf/2.ini"),
-        ("tool conf/*", "conf/1.ini,conf/2.ini"),
+        ("tool conf/* && rm -rf ./conf/", "conf/1.ini"),
         ("F=$(ls | head -1); cat $F", "a.yaml,my b.txt,conf/1.ini"),
         ("apptainer exec --cleanenv image python net.py", "a.yaml,my b.txt,conf/1.ini,net.py"),
         ("python -u -I net.py", "a.yaml,my b.txt,conf/1.ini,net.py"),
@@ -222,6 +222,14 @@ def test_an_edit_that_the_copy_cannot_keep_out_stops_the_run_by_name(project, ru
     assert f"{edited} has changed" in message and "--new-code" in message
     start(run, new_code=True)
     assert reasons(run)[-1] == "completed"
+
+
+def test_a_listing_lacks_no_file_that_was_submitted_unless_the_command_has_removed_it(project, run):
+    script = "import os; print(os.path.exists('out/state.json'), flush=True); os.listdir('conf'), 'a.cfg'"
+    write_files(project, {"train.py": script, "out/state.json": "", "conf/a.cfg": ""})
+    queue(run, "sh", "-c", "rm -rf out; python train.py")
+    (project / "conf/a.cfg").unlink()
+    assert start(run).startswith("False\nconf/a.cfg has changed")
 
 
 def test_a_project_that_has_moved_runs_as_submitted_in_its_new_place(project, run):
