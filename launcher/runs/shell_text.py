@@ -11,6 +11,8 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from .as_submitted import is_text
+
 _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed")
 _SHELL = re.compile(r"(ba|da|z)?sh")
 _KEEP_THE_ENVIRONMENT = {"env", "srun", "mpirun", "timeout", "numactl", "taskset", "uv", "poetry", "conda", "pixi"}
@@ -19,15 +21,14 @@ _REPLACES_THE_PATH = re.compile(r"PYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 _READS_NO_FILE = re.compile(r"echo|printf|cd|export|set|test|\[+|for|exit|mkdir|tee|dirname|which|module")
 _BEFORE_A_PROGRAM = re.compile(r"(\s*(if|then|elif|else|do|while|until|exec|time|nohup|[!{]|\w+=\S*)(?!\S))*")
 _VARIABLE = re.compile(r"\$(?:\{(\w+|@)[^\w}]*([^}]*)\}|(\w+|@))")
-_OUTPUT = re.compile(r"(?:>>?|\b(?:tee|mkdir) +(?:-\w+ +)*) *([^\s<>;|&]+)")
-_CHANGED = re.compile(r"\b(?:rm|touch) +(.*)|\b(?:cp|mv|rsync) .* (\S+)")
+_REDIRECTED = re.compile(r">>? *([^\s<>;|&]+)")
+_WRITTEN = re.compile(r"^ *(?:(?:mkdir|tee|touch|rm) ([^<>]*)|(?:cp|mv|rsync) [^<>]* (\S+))")
 
 
 def as_line(words: Sequence[str]) -> str:
     """A command that no shell has read. Its words are only names, unless it starts one."""
-    if any(_SHELL.fullmatch(os.path.basename(word)) for word in words) and any(
-        re.match(r"-\w*c", word) for word in words
-    ):
+    has_a_shell = any(_SHELL.fullmatch(os.path.basename(word)) for word in words)
+    if has_a_shell and any(re.match(r"-\w*c", word) for word in words):
         return "\n".join(word for word in words if word[:1] != "-")
     return " ".join(re.sub(r"[^\w./=-]", " ", word) for word in words)
 
@@ -51,15 +52,17 @@ class ShellReader:
         for line in re.split(r"[\n;|()]|&(?![\d>])|(?=<)", text):
             known = _VARIABLE.sub(lambda found: self._values.get(found[1] or found[3]) or found[2] or "*", line)
             self._values.update(re.findall(r"(\w+)=(\S*)", known))
-            self.outputs.update(" ".join(map("".join, _OUTPUT.findall(known) + _CHANGED.findall(known))).split())
-            line = _VARIABLE.sub("*", _BEFORE_A_PROGRAM.sub("", _OUTPUT.sub(" ", line.strip()), 1))
-            self._read_words(line.split(), is_a_program=not line.startswith("<"))
+            self.outputs.update(_REDIRECTED.findall(known))
+            for words in _WRITTEN.findall(_BEFORE_A_PROGRAM.sub("", _REDIRECTED.sub("", known), 1)):
+                self.outputs.update("".join(words).split())
+            line = _VARIABLE.sub("*", _BEFORE_A_PROGRAM.sub("", _REDIRECTED.sub(" ", line), 1))
+            self._read_words(line.replace("<", "< ").split())
 
     def _read_inner(self, found: re.Match[str]) -> str:
         self.read(found[1] or found[2] or "", is_served=True)
         return "*"
 
-    def _read_words(self, words: list[str], is_a_program: bool) -> None:
+    def _read_words(self, words: list[str]) -> None:
         names = [os.path.basename(word) for word in words if word == "." or not (word[0] == "-" or os.path.isdir(word))]
         if not names or _READS_NO_FILE.fullmatch(words[0]) or _PYTHON.fullmatch(names[0]):
             return
@@ -68,13 +71,13 @@ class ShellReader:
             return
         runs_them = words[0] in (".", "source") or any(map(_SHELL.fullmatch, names))
         for index, word in enumerate(words):
-            name = re.split(r"[<=]", word)[-1]
+            name = word.rpartition("=")[2]
             for place, path in self._meant_by(name).items() if name.strip("/") and (index or name != ".") else ():
                 self.compared.add(place)
-                if place not in self.scripts and os.access(path, os.R_OK):
+                is_run = (runs_them or not index) and bool(os.path.basename(name).strip("*"))
+                if place not in self.scripts and is_text(path):
                     with open(path, errors="replace") as file:
-                        first = file.readline(512)
-                        if "\0" not in first and (runs_them or re.match(r"#!.*sh\b", first) or is_a_program > index):
+                        if re.match(r"#!.*sh\b", first := file.readline(512)) or (is_run and first[:2] != "#!"):
                             self.scripts.add(place)
                             self.read(first + file.read())
 

@@ -174,6 +174,12 @@ def test_all_that_a_shell_may_hand_to_another_program_is_compared(text, compared
     assert reader.compared == set(compared.split(",")) - {""}
 
 
+def test_only_what_a_shell_writes_is_an_output():
+    text = "D=${1:-out}; mkdir -p $D a; python x.py --task touch b 2>&1 | tee $D/log; cp -r c d > e; if true; then rm f"
+    (reader := ShellReader({}, {})).read(text)
+    assert reader.outputs - {"-p"} == {"out", "a", "out/log", "d", "e", "f"}
+
+
 STARTS_PYTHON = """
 import os, subprocess, sys
 subprocess.run([sys.executable, "child.py", sys.argv[1]], env={"PYTHONPATH": "."})
