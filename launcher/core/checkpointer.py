@@ -1,19 +1,23 @@
 """Makes a checkpoint of the registry, writes it in the background, and prunes the old ones once it is durable."""
 
+from __future__ import annotations
+
 import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from launcher.config.schema import Checkpoint
 from launcher.config.section import Key
 from launcher.core.attempt import RankAttempt
+from launcher.core.best import Best
 from launcher.core.checkpoints import final_weights, other_parts, parts_of
 from launcher.core.cuda import Fence, StateCopier, gpus_of
 from launcher.core.nested import as_plain, map_tensors, tensors_in
@@ -21,10 +25,10 @@ from launcher.core.progress import ProgressReporter
 from launcher.core.registry import Registry, Scope, assembled
 from launcher.core.upgrade import FORMAT
 from launcher.core.world import World
-from launcher.runs.directory import Run
 from launcher.runs.files import is_disk_full, publishing
-from launcher.runs.metrics import finite
-from launcher.runs.results import Goal, best_and_last
+
+if TYPE_CHECKING:
+    from launcher.core.sharded import Shards, ShardWriter
 
 SHARE_OF_TIME = 0.01  # for recovery checkpoints
 SHARE_OF_DISK = 0.1  # of the time, for which the write of one may be in flight
@@ -68,41 +72,11 @@ class RecoveryClock:
         self._validation = seconds
 
 
-class Best:
-    """Which checkpoint is the best, by checkpoint.best."""
-
-    def __init__(self, settings: Checkpoint, run: Run, world: World) -> None:
-        self.goal, self._run, self._world = Goal(settings.best or "", settings.best_mode), run, world
-        self.step: int | None = None
-        self._value: float | None = None
-
-    def judge(self, step: int, value: float | None) -> bool:
-        """Returns whether the value is the best so far."""
-        if is_best := self.goal.badness(finite(value)) < self.goal.badness(self._value):
-            self.step, self._value = step, value
-        return is_best
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"goal": [*self.goal], "step": self.step, "value": self._value}
-
-    def restore(self, saved: Mapping[str, Any], step: int) -> None:
-        """If checkpoint.best has changed or that file is gone, it chooses among the checkpoints up to `step`."""
-
-        def choose() -> tuple[float | None, int | None]:
-            steps = [each for each in self._run.checkpoint_steps() if each <= step]
-            if saved["goal"] == [*self.goal] and saved["step"] in (None, *steps):
-                return saved["value"], saved["step"]
-            return best_and_last(self._run, self.goal, steps)[0] or (None, None)
-
-        if self.goal.name:
-            self._value, self.step = self._world.from_first(choose)
-
-
 class Checkpointer:
-    """All ranks save together, and rank 0 writes. Training pauses only for a copy, and one write is in flight.
+    """All ranks save together. Each writes its shards, and rank 0 the rest. Training pauses only for a copy.
 
     An optimizer's state is most of a checkpoint. Where only an update changes it, it is copied during the next forward
-    and backward pass, and `before_update` waits for that.
+    and backward pass, and `before_update` waits for that. One write is in flight at a time.
     """
 
     def __init__(
@@ -120,15 +94,19 @@ class Checkpointer:
         self.clock: RecoveryClock | None = None  # on rank 0, if it keeps recovery checkpoints
         self.is_regular = False  # whether the next save is one that the user has asked for, and not for recovery
         self.without_base: Callable[[dict[str, Any]], dict[str, Any]] = lambda state: state
-        self._is_sharded, self._sharded_saves = False, 0
+        self._shard_writer: ShardWriter | None = None
+        self._sharded_saves, self._has_failed = 0, threading.Event()
         self._last_save = time.monotonic()
         self._copier, self._all_is_copied = StateCopier(), threading.Event()
         self._all_is_copied.set()
-        self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._write: futures.Future[None] | None = None
 
     def begin(self, keeps_recovery: bool) -> None:
-        self._is_sharded, self._last_save = bool(self._registry.sharded_parameters()), time.monotonic()
+        self._last_save = time.monotonic()
+        if self._registry.sharded_parameters():
+            from launcher.core.sharded import ShardWriter  # slow to import
+
+            self._shard_writer = ShardWriter(self._world, self._has_failed)
         if not self._world.is_first:
             return
         for leftover in (*self._run.checkpoints.glob(".*.partial"), final_weights(self._run)):
@@ -151,18 +129,19 @@ class Checkpointer:
         """With `is_last`, nothing changes the state before `wait`, so it needs no copy. A final one is whole."""
         start, is_recovery, self.is_regular = time.monotonic(), not self.is_regular, False
         self.wait()
-        state = self._gather(step)
-        if not self._world.is_first:
+        state, shards = self._gather(step)
+        if not (self._world.is_first or shards):
             return
-        state = state if is_final else self.without_base(state)
-        entries, tensors = self._registry.entries.values(), tensors_in(state)
+        state = state if is_final or shards else self.without_base(state)
+        entries, tensors = self._registry.entries.values(), tensors_in(state) | (shards.own_parts() if shards else {})
         copied = _under([entry.key for entry in entries if entry.state.is_copy], tensors)
         later = _under([entry.key for entry in entries if entry.changes_only_in_updates and not is_last], tensors)
         now = {key: tensor for key, tensor in tensors.items() if key not in copied and key not in later}
         fence = Fence(gpus_of(tensors.values()))
         copied |= {key: each.detach().cpu() for key, each in now.items()} if is_last else self._copier.copy(now, fence)
         self._all_is_copied.clear()
-        self._write = self._thread.submit(self._store, state, copied, later, fence, self.best.step, is_recovery)
+        store = partial(self._store, state, shards, copied, later, fence, self.best.step, is_recovery)
+        self._write = _in_background(store)
         if not is_recovery:
             self._last_save = time.monotonic()
         if self.clock:
@@ -170,20 +149,21 @@ class Checkpointer:
 
     def try_out(self, step: int) -> None:
         """Raises what a save would. The first real one removes any shards that this writes."""
-        state = self._gather(step)
-        if self._world.is_first:
+        self.wait()
+        if state := self._with_parts(*self._gather(step)):
             with tempfile.TemporaryFile(dir=self._run.checkpoints) as file:
                 torch.save(as_plain(state), file)
 
     def save_final_weights(self, step: int, result: float | None) -> None:
         """Rank 0's state as a script exits. No other rank waits, and unless it has shards it need not call this."""
         is_best = self.best.judge(step, result)
-        if self._world.is_first or self._is_sharded:
-            state = self._collect(self._read(), "final")
-        if self._world.is_first:
+        if not (self._world.is_first or self._shard_writer):
+            return
+        shards = self._split(states := self._read(), "final")
+        if state := self._with_parts(self._header(step) | assembled(states), shards):
             self._attempt.check_identity()
             with publishing(final_weights(self._run)) as file:
-                torch.save(self._header(step) | as_plain(state), file)
+                torch.save(as_plain(state), file)
             if is_best:
                 self._link_best(final_weights(self._run))
 
@@ -191,7 +171,7 @@ class Checkpointer:
         """From any rank and thread. A checkpoint that the loop has saved meanwhile stays."""
         futures.wait(filter(None, [self._write]))
         try:
-            self._publish(self._header(step) | state, is_recovery, may_replace=False)
+            self._publish(self._header(step) | self.without_base(state), is_recovery, may_replace=False)
         except FileExistsError:
             return
 
@@ -199,8 +179,10 @@ class Checkpointer:
         if not self._all_is_copied.is_set():
             self._all_is_copied.wait()
 
-    def wait(self) -> None:
-        """Waits for the write in flight, and raises its error if it has failed."""
+    def wait(self, has_failed: bool = False) -> None:
+        """Waits for the write in flight, and raises its error. A rank that `has_failed` waits little for others."""
+        if has_failed:
+            self._has_failed.set()
         write, self._write = self._write, None
         if write:
             write.result()
@@ -214,32 +196,40 @@ class Checkpointer:
 
     def _read(self) -> dict[Key, Any]:
         return self._registry.read(
-            *(scope for scope in Scope if self._world.is_first or self._is_sharded or scope is not Scope.RUN)
+            *(scope for scope in Scope if self._world.is_first or self._shard_writer or scope is not Scope.RUN)
         )
 
-    def _gather(self, step: int) -> dict[str, Any]:
-        if self._is_sharded:
-            self._world.barrier()  # the last save has ended by removing the parts that no checkpoint refers to
-        states = self._read()
-        state = self._collect(states, f"step-{step:09}")
-        return self._header(step) | state | {"rank_differences": self._registry.gather_differences(states)}
+    def _gather(self, step: int) -> tuple[dict[str, Any], Shards | None]:
+        """The state is empty except on rank 0. No rank returns before rank 0's last save has pruned the parts."""
+        shards = self._split(states := self._read(), f"step-{step:09}")
+        differences = {"rank_differences": self._registry.gather_differences(states)}
+        return self._header(step) | assembled(states) | differences if self._world.is_first else {}, shards
 
-    def _collect(self, states: dict[Key, Any], name: str) -> dict[str, Any]:
-        """Writes the shards, and leaves marks in `states` in their place."""
-        if not self._is_sharded:
-            return assembled(states)
-        from launcher.core.sharded import write_shards  # slow to import
+    def _split(self, states: dict[Key, Any], name: str) -> Shards | None:
+        if not self._shard_writer:
+            return None
+        from launcher.core.sharded import split_off_shards
 
         # A name of its own, so that an earlier checkpoint of this step stays whole until this one replaces it.
         self._sharded_saves += 1
         folder = self._run.checkpoint_parts / f"{name}-{self._attempt.number}-{self._sharded_saves}"
-        marked, parts = write_shards(states, folder, self._world)
-        states.update(marked)
-        return assembled(states) | {"shards": str(folder.relative_to(self._run.checkpoints)), "parts": parts}
+        return split_off_shards(states, folder, self._world)
+
+    def _with_parts(
+        self, state: dict[str, Any], shards: Shards | None, copies: Mapping[Key, torch.Tensor] | None = None
+    ) -> dict[str, Any]:
+        """Writes the shards, or their `copies`. Returns what this rank is to publish, which may be nothing."""
+        if not (shards and self._shard_writer):
+            return state
+        parts = self._shard_writer.write(shards, copies or shards.own_parts())
+        return (
+            state | {"shards": str(shards.folder.relative_to(self._run.checkpoints)), "parts": parts} if parts else {}
+        )
 
     def _store(
         self,
         state: dict[str, Any],
+        shards: Shards | None,
         copied: dict[Key, torch.Tensor],
         later: dict[Key, torch.Tensor],
         fence: Fence,
@@ -252,12 +242,15 @@ class Checkpointer:
         finally:
             self._all_is_copied.set()
         try:
-            self._publish(map_tensors(lambda tensor, key: copied[key], state), is_recovery)
+            if not (state := self._with_parts(map_tensors(lambda tensor, key: copied[key], state), shards, copied)):
+                return
+            self._publish(state, is_recovery)
         except Exception as error:
             if not (is_recovery and is_disk_full(error)):
                 raise
             self.clock = None  # a quota may fit the user's own checkpoints and no more
             self._progress.remark("The disk or quota had no room for a recovery checkpoint, so none is kept.")
+            self._prune_parts()
             return
         self._progress.note_durable(state["step"], is_recovery)
         if clock := self.clock:
@@ -323,5 +316,19 @@ class Checkpointer:
         return [step for step in self._run.checkpoint_steps() if not self._run.recovery_mark(step).exists()]
 
 
+def _in_background(work: Callable[[], None]) -> futures.Future[None]:
+    """Python would join any other thread before a script's failure is known, while that waits for a dead rank."""
+    future = futures.Future[None]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="checkpoint", daemon=True).start()
+    return future
+
+
 def _under(keys: list[Key], tensors: dict[Key, torch.Tensor]) -> dict[Key, torch.Tensor]:
-    return {key: tensor for key, tensor in tensors.items() if any(key[: len(each)] == each for each in keys)}
+    return {key: tensor for each in keys for key, tensor in tensors.items() if key[: len(each)] == each}

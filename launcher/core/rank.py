@@ -303,7 +303,7 @@ class Rank:
         if self.rescue:
             self.rescue.save(is_final=True)
         try:
-            self.checkpointer.wait()
+            self.checkpointer.wait(has_failed=True)
             self.progress.report()
             self.close()
         except Exception as other:

@@ -1,28 +1,32 @@
 """A checkpoint's sharded tensors. Each rank writes its own, and all else stays in the checkpoint's one file."""
 
 import pickle
-import shutil
+import threading
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from enum import EnumType
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed import tensor as dtensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
 from launcher.config.section import Key, dotted
 from launcher.core.checkpoints import Empty, Parts, checksum
 from launcher.core.nested import INSIDE, map_tensors, walk
 from launcher.core.registry import States
-from launcher.core.torch_internals import is_sharded
+from launcher.core.torch_internals import is_sharded, own_part, place_in_file, place_of_shard
 from launcher.core.world import World
 from launcher.errors import UserError
-from launcher.runs.files import publishing
+from launcher.runs.files import publishing, with_causes
+
+LOOK_SECONDS = 0.01  # for the other ranks' shards
+SPARE_SECONDS = 2.0  # that they get after a fault, beyond twice the time that rank 0's have taken
 
 _MARK = "__launcher_shards__"
 _METADATA_CLASSES = {
@@ -37,57 +41,109 @@ _METADATA_CLASSES = {
 }
 
 
-def write_shards(states: States, folder: Path, world: World) -> tuple[States, Parts]:
-    """All ranks call it. Returns the states with marks in place of their sharded tensors, and on rank 0 the parts.
+class Shards(NamedTuple):
+    """A rank's share of one save."""
 
-    No rank waits for another but rank 0, and none needs a process group, which a script may have destroyed by now.
-    """
-    names: dict[int, str] = {}
-    own: dict[str, Tensor] = {}
+    folder: Path
+    tensors: dict[Key, Any]  # the sharded ones of which it writes a part, by the first place at which each stands
+    names: dict[Key, str]  # of those, in the files
+
+    def own_parts(self) -> dict[Key, Tensor]:
+        return {key: own_part(tensor) for key, tensor in self.tensors.items()}
+
+
+def split_off_shards(states: States, folder: Path, world: World) -> Shards:
+    """Leaves marks in `states` in place of their sharded tensors."""
+    shards, names = Shards(folder, {}, {}), dict[int, str]()
 
     def mark(tensor: Any, key: Key) -> Any:
         if not is_sharded(tensor):
             return tensor
         if tensor.device_mesh.size() != world.size:
             raise UserError(f"{dotted(key)} is spread over only some of the ranks, which launcher cannot save.")
-        name = names.setdefault(id(tensor), str(len(names)))
-        places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
-        if not any(placement.is_replicate() and index for placement, index in places):  # one copy is enough
-            own[name] = tensor.detach()
-        return {_MARK: name, "shape": list(tensor.shape), "dtype": tensor.dtype, "layout": _layout_of(tensor)}
+        if id(tensor) not in names:
+            names[id(tensor)] = str(len(names))
+            places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+            if not any(placement.is_replicate() and index for placement, index in places):  # one copy is enough
+                shards.tensors[key], shards.names[key] = tensor, names[id(tensor)]
+        layout = _layout_of(tensor)
+        return {_MARK: names[id(tensor)], "shape": list(tensor.shape), "dtype": tensor.dtype, "layout": layout}
 
-    marked = {key: map_tensors(mark, state, key) for key, state in states.items()}
-    written = world.gather_on_first(_write_own(own, folder, world.rank))
-    if not written:
-        return marked, {}
-    _join_metadata(folder, [rank for rank, files in enumerate(written) if files])
-    checksums = {name: value for files in written for name, value in files.items()}
-    checksums[".metadata"] = checksum(folder / ".metadata")
-    return marked, {f"{folder.parent.name}/{folder.name}/{name}": value for name, value in checksums.items()}
+    states.update({key: map_tensors(mark, state, key) for key, state in states.items()})
+    return shards
 
 
-def _write_own(tensors: dict[str, Tensor], folder: Path, rank: int) -> dict[str, int]:
-    if not tensors:
-        return {}
-    with _raising_the_cause():
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder / str(rank)), no_dist=True)
-    path = (folder / str(rank) / _file_of(0)).rename(folder / _file_of(rank))
-    return {path.name: checksum(path)}
+class ShardWriter:
+    """Writes in torch's format, from any thread. It needs no process group, which a script may have destroyed."""
+
+    def __init__(self, world: World, has_failed: threading.Event) -> None:
+        """Once this rank `has_failed`, another may be dead, and its shards may never come."""
+        self._world, self._has_failed = world.for_thread("shards"), has_failed
+
+    def write(self, shards: Shards, values: Mapping[Key, Tensor]) -> Parts | None:
+        """All ranks call it, and only rank 0 waits. It gets the parts if all are there, or raises any rank's error."""
+        world, start = self._world, time.monotonic()
+        try:
+            report = _write_own(shards, values, world.rank)
+        except Exception as error:
+            report = {"error": _described(error, world.rank)}
+        world.announce(report)
+        if not (world.is_first and self._wait_for_the_others(time.monotonic() - start)):
+            return None
+        reports = world.collect()
+        for each in reports:
+            if "error" in each:
+                raise OSError(*each["error"])
+        folder = shards.folder
+        checksums = {_file_of(rank): each["checksum"] for rank, each in enumerate(reports) if each["tensors"]}
+        with publishing(folder / ".metadata") as file:
+            pickle.dump(_metadata_of([each["tensors"] for each in reports]), file)
+        checksums[".metadata"] = checksum(folder / ".metadata")
+        return {f"{folder.parent.name}/{folder.name}/{name}": value for name, value in checksums.items()}
+
+    def _wait_for_the_others(self, own_seconds: float) -> bool:
+        start = time.monotonic()
+        while not self._world.have_all_announced():
+            waited = time.monotonic() - start
+            if self._has_failed.is_set() and waited > own_seconds + SPARE_SECONDS:
+                return False
+            if waited > self._world.timeout.total_seconds():
+                raise TimeoutError(f"Another rank has not written its shards in {waited:.0f} s.")
+            time.sleep(LOOK_SECONDS)
+        return True
 
 
-def _join_metadata(folder: Path, ranks: list[int]) -> None:
-    """Makes one checkpoint of the ranks' own, as torch would have written it."""
-    joined = dcp.Metadata({}, storage_data={})
-    for rank in ranks:
-        metadata = _SafeReader(folder / str(rank)).read_metadata()
-        for name, tensor in metadata.state_dict_metadata.items():
-            whole: Any = joined.state_dict_metadata.setdefault(name, replace(tensor, chunks=[]))
-            whole.chunks += tensor.chunks
-        for index, place in metadata.storage_data.items():
-            joined.storage_data[index] = replace(place, relative_path=_file_of(rank))
-        shutil.rmtree(folder / str(rank))
-    with publishing(folder / ".metadata") as file:
-        pickle.dump(joined, file)
+def _write_own(shards: Shards, values: Mapping[Key, Tensor], rank: int) -> dict[str, Any]:
+    if not shards.tensors:
+        return {"tensors": {}}
+    shards.folder.parent.mkdir(exist_ok=True)
+    shards.folder.mkdir(exist_ok=True)
+    tensors = {}
+    with publishing(path := shards.folder / _file_of(rank)) as file:
+        for key, tensor in shards.tensors.items():
+            value, start = values[key].detach().cpu(), file.tell()
+            torch.save(value if value.untyped_storage().nbytes() == value.nbytes else value.clone(), file)
+            in_file = start, file.tell() - start
+            tensors[shards.names[key]] = tensor.shape, tensor.dtype, place_of_shard(tensor), in_file
+    return {"tensors": tensors, "checksum": checksum(path)}
+
+
+def _described(error: Exception, rank: int) -> tuple[Any, ...]:
+    """The arguments of an OSError. torch hides a full disk behind an error of its own."""
+    cause = next((each for each in with_causes(error) if isinstance(each, OSError) and each.errno), None)
+    text = f"Rank {rank} could not write its shards: {cause.strerror if cause else repr(error)}"
+    return (cause.errno, text, cause.filename and str(cause.filename)) if cause else (text,)
+
+
+def _metadata_of(ranks: list[dict[str, Any]]) -> dcp.Metadata:
+    tensors: dict[str, Any] = {}
+    places = {}
+    for rank, written in enumerate(ranks):
+        for name, (shape, dtype, (offsets, sizes), in_file) in written.items():
+            whole = tensors.setdefault(name, dcp.TensorStorageMetadata(TensorProperties(dtype), shape, []))
+            whole.chunks.append(dcp.ChunkStorageMetadata(offsets, sizes))
+            places[MetadataIndex(name, offsets)] = place_in_file(_file_of(rank), *in_file)
+    return dcp.Metadata(tensors, storage_data=places)
 
 
 def _file_of(rank: int) -> str:

@@ -19,7 +19,20 @@ def is_sharded(value: Any) -> bool:
 
 def own_part(tensor: Any) -> Tensor:
     """This rank's values of a tensor, which share its memory."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def place_of_shard(tensor: Any) -> tuple[torch.Size, torch.Size]:
+    """Where this rank's values start in the whole tensor, and their shape."""
+    [chunk] = tensor.__create_chunk_list__()
+    return chunk.offsets, chunk.sizes
+
+
+def place_in_file(name: str, start: int, length: int) -> Any:
+    """As torch's reader of sharded checkpoints expects it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # slow to import
+
+    return _StorageInfo(name, start, length)
 
 
 def scale_and_check(tensors: list[Tensor], factor: Tensor, is_bad: Tensor) -> None:

@@ -128,6 +128,17 @@ class World:
             values.append(self._announced if rank == self.rank else from_bytes(data))
         return values
 
+    def have_all_announced(self) -> bool:
+        """Whether `collect` would return at once."""
+        return self.store is None or self.store.check([f"round-{self._round}/ready"])
+
+    def for_thread(self, name: str) -> "World":
+        """The same ranks, with a connection and an order of calls of their own."""
+        store = self.store and dist.PrefixStore(name, self.store.clone())
+        world = World(self.rank, self.size, store, self.signature(name, b""))
+        world.timeout = self.timeout
+        return world
+
     def abandon(self) -> None:
         """Spares the others a wait for this rank, which has failed."""
         if self.store:

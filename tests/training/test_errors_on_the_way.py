@@ -1,15 +1,23 @@
 """No error is swallowed on the way to or from a checkpoint."""
 
+import errno
+import os
+import signal
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import launcher
+from launcher.core import checkpoints
 from launcher.core.checkpointer import Checkpointer
 from launcher.runs.directory import Run
 from tests.support.extras import Line
-from tests.support.runs import make_run
+from tests.support.ranks import started_ranks
+from tests.support.runs import LINE, make_run
 from tests.support.training import named, notes, train
+from tests.support.waiting import wait_until
 
 
 class FailsOnce(launcher.Callback):
@@ -56,6 +64,52 @@ def test_a_write_that_fails_beside_a_crash_is_reported_with_it(run, orders, monk
         launcher.Trainer(make_run(run, settings))()
     events = Run(run).rank_file(1, 0).read_text()
     assert "Saving has failed too: OSError: the file server has gone" in events
+
+
+class WritesLateAndThenNot(Line):
+    """Rank 1 writes its shards of step 3 only once step 5 has ended, and fails at those of step 6."""
+
+    class Params(Line.Params):
+        how: str = ""
+
+    def __init__(self, params):
+        super().__init__(params)
+        del self.weight
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, batch):
+        return launcher.Output(
+            {"fit": self.layers[1](self.layers[0](batch[0][:, None].expand(-1, 4) / 9)).sin().mean()}
+        )
+
+    def after_step(self):
+        def late(value, file, save=torch.save):
+            wait_until(lambda: self.progress.step >= 5, "the loop to go on")
+            if self.progress.step < 6 or "-000000006-" not in str(file.name):
+                return save(value, file)
+            if self.params.how == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+        if self.progress.step == 2 and self.params.how and dist.get_rank() == 1:
+            torch.save = late
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["die", "raise"])
+def test_shards_are_written_beside_the_loop_and_count_only_once_all_are_there(run, tmp_path, how):
+    settings = {"job": named(WritesLateAndThenNot), "checkpoint.every_steps": 3, "optimizers.default.name": "adamw"}
+    settings |= {"recovery.checkpoints": False}
+    make_run(run, settings | {"train.parallel": "fsdp", "params.how": how}, LINE)
+    with started_ranks(run, 2) as processes:
+        wait_until(lambda: not any(process.is_alive() for process in processes), "both ranks to end")
+    assert Run(run).checkpoint_steps() == [3]
+    assert ("quota" in Run(run).rank_file(1, 0).read_text()) == (how == "raise")
+    whole = train(tmp_path / "whole", WritesLateAndThenNot, settings)
+    ours, theirs = (checkpoints.load(Run(each).checkpoint(3)) for each in (run, whole))
+    checkpoints.join_parts(ours, Run(run).checkpoints, ["model", "optimizers"])
+    torch.testing.assert_close(dict(ours["model"]), dict(theirs["model"]))
+    torch.testing.assert_close(*(each["optimizers"]["default"]["optimizer"]["state"] for each in (ours, theirs)))
 
 
 class MostlyFrozen(Line):

@@ -215,6 +215,23 @@ def test_saves_after_faults_do_not_push_out_the_regular_checkpoints(run, orders)
     assert sorted(os.listdir(run / "checkpoints")) == ["step-000000009.pt", "step-000000012.pt"]
 
 
+class Adapted(Toy):
+    def __init__(self, params):
+        super().__init__(params)
+        self.base = nn.Parameter(torch.rand(2**20), requires_grad=False)
+
+
+def test_a_survivor_leaves_out_the_frozen_base(run, orders):
+    settings = {"job": named(Adapted), "recovery.checkpoints": False, "validation.every_steps": 100}
+    orders.give("step-2", "raise")
+    with pytest.raises(ValueError, match="the toy broke"):
+        train_here(run, settings)
+    [base] = Run(run).checkpoint_parts.iterdir()
+    assert Run(run).checkpoint(2).stat().st_size < 0.1 * base.stat().st_size
+    launcher.Trainer(run)()
+    assert_same_bits(run, train_here(run.with_name("undisturbed"), settings))
+
+
 class Slow(launcher.Callback):
     def state_dict(self):
         return {"history": [nn.Linear(1, 1).state_dict() for _ in range(200)]}

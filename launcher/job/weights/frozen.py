@@ -1,4 +1,4 @@
-"""A large frozen base is written once, as a part that periodic checkpoints refer to."""
+"""A large frozen base is written once, as a part that all checkpoints but the final one refer to."""
 
 import copy
 from pathlib import Path
@@ -42,9 +42,13 @@ class BaseWriter:
     def __init__(self, run: Run, job: nn.Module) -> None:
         self._run, self._job = run, job
         self._checksums: dict[Path, int] = {}
+        self._keys = list(frozen_base(job))
 
     def without_base(self, state: dict[str, Any]) -> dict[str, Any]:
-        if not (base := frozen_base(self._job)):
+        """The values come from `state`: a survivor's job may be within a later step, and its GPU stuck."""
+        if any(isinstance(each, nn.Parameter) for each in state["model"].values()):  # and not a survivor's copies
+            self._keys = list(frozen_base(self._job))
+        if not (base := {key: state["model"][key] for key in self._keys if key in state["model"]}):
             return state
         path = self._run.checkpoint_parts / f"base-{outline_of(base)}.pt"
         if path not in self._checksums or not path.exists():
