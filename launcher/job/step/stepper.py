@@ -79,9 +79,8 @@ class Stepper:
         self.remark_on_parameters()
 
     def remark_on_parameters(self) -> None:
-        for remark in (self._optimizers.remark(), self._model.modes.remark()):
-            if remark:
-                self._rank.progress.remark(remark)
+        if remark := self._optimizers.remark():
+            self._rank.progress.remark(remark)
 
     def close(self) -> None:
         self._work.close()

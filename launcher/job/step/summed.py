@@ -30,7 +30,7 @@ from launcher.job.world import runs_ahead
 class SummedStep:
     def __init__(self, rank: Rank, model: Model, optimizers: Optimizers, values: Tally) -> None:
         job, train, world = model.job, rank.config.train, rank.world
-        self._rank = rank
+        self._rank, self._mesh = rank, model.mesh
         self.scalers = Scalers([WHOLE], train, world.device)
         forward: Any = torch.compile(job) if train.compile else job
         self._parallel: Parallel = OneRank(forward)
@@ -53,6 +53,8 @@ class SummedStep:
     ) -> tuple[Tensor | bool, StepReport | None]:
         """Returns whether it was skipped, and a report: on a GPU, that of the step before."""
         gradients = self._accumulator.run(step, micro_batches, self._rank.vote, guard)
+        if self._mesh:
+            self._mesh.usage.end_step()
         after_forward(gradients.outputs)
         self._rank.before_update()
         return self._updater.update(step, gradients)
