@@ -3,9 +3,11 @@
 import io
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from launcher import __version__
 from launcher.cli import inspect, results, start, verify
 from launcher.errors import UserError
 from launcher.runs.protocol import EXIT_BAD_USAGE, EXIT_CTRL_C
@@ -36,6 +38,19 @@ app.command()(inspect.doctor)
 app.command()(start.sync)
 app.command()(start.create)
 app.command()(start.worker)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"launcher {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
