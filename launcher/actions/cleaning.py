@@ -40,7 +40,8 @@ def _possible_readers(runs: Sequence[Run]) -> set[Run]:
 
 def _paths_still_needed(run: Run) -> set[Path]:
     with suppress(UserError):  # a neighbour that cannot be read is not ours to judge
-        if recorded_state(read_history(run)) != "completed":
+        state, _ = recorded_state(read_history(run)) or (None, None)
+        if state != "completed":
             config = run.config_values()
             if run.checkpoint_steps():
                 config.pop("train", None)  # it has no more use for train.init_from

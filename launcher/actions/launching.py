@@ -2,12 +2,16 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import TypeVar
 
+from launcher.actions.local_runs import Display, check_visible_gpus, run_in_turns
 from launcher.actions.planning import Plan, PlannedRun
-from launcher.config.interpreter import can_be_imported_from, children_importing, copy_launcher
+from launcher.config.interpreter import can_be_imported_from, copy_launcher
 from launcher.config.schema import Config
 from launcher.errors import UserError
 from launcher.job.trainer import Trainer
@@ -18,21 +22,18 @@ from launcher.runs.directory import LAUNCHER_COPY, SWEEP_FILE, Run, close_if_sec
 from launcher.runs.events import record_event
 from launcher.runs.files import write_json
 from launcher.runs.metrics import drop_steps_from
-from launcher.runs.protocol import Queued, Withdrawn
+from launcher.runs.protocol import Queued
 from launcher.runs.snapshot import share_snapshot, take_snapshot
 from launcher.runs.sources import Sources
 from launcher.runs.waits import write_wait
 from launcher.slurm import commands
-from launcher.slurm.batch import executor_for
+from launcher.slurm.batch import PackedRuns, executor_for
 from launcher.slurm.executor import Executor, max_array_tasks, require_slurm
 from launcher.slurm.status import status_of
-from launcher.slurm.waiting import wait_here
 from launcher.supervisor.claims import claim
-from launcher.supervisor.local import LocalRanks
-from launcher.supervisor.program import program_of
-from launcher.supervisor.supervisor import Supervisor
 
-Display = Callable[[Run], AbstractContextManager[object]]  # a context in which a run is shown
+Job = list[Run]  # the runs of one SLURM job
+Item = TypeVar("Item")
 
 
 def create(plan: Plan) -> None:
@@ -52,49 +53,36 @@ def submit_to_slurm(plan: Plan) -> list[str]:
     with _undone_on_error() as undo:
         numbers = _claim_all(plan, "slurm", undo)
         _carry_launcher(plan, copy, undo)
-        for executor, members in arrays:
-            comment = f"launcher-{members[0].run.identity() or uuid.uuid4().hex}"
+        for executor, array in arrays:
+            comment = f"launcher-{array[0][0].identity() or uuid.uuid4().hex}"
             executor.update_parameters(comment=comment)
-            jobs = executor.submit_all([Trainer(planned.run.path) for planned in members])
+            jobs = executor.submit_all([_task(runs) for runs in array])
             job_ids.append(jobs[0].job_id.partition("_")[0])
             undo.callback(_cancel_quietly, job_ids[-1])
-            for planned, job in zip(members, jobs, strict=True):
-                queued = Queued(job_id=job.job_id, log=str(job.paths.stdout), comment=comment)
-                record_event(planned.run.submission_file(numbers[planned.run]), queued)
+            for runs, job in zip(array, jobs, strict=True):
+                pack = [run.name for run in runs] if len(runs) > 1 else []
+                queued = Queued(job_id=job.job_id, log=str(job.paths.stdout), comment=comment, pack=pack)
+                for run in runs:
+                    record_event(run.submission_file(numbers[run]), queued)
     return job_ids
 
 
 def run_here(plan: Plan, display: Display = lambda run: nullcontext()) -> int | None:
-    """Runs them one after another. Returns the signal that ended it early, if one did."""
+    """Runs them in turn, or a pack's worth at a time. Returns the signal that ended it early, if one did."""
     copy = _place_for_launcher(plan)
+    check_visible_gpus(plan)
     with _undone_on_error() as undo:
         numbers = _claim_all(plan, "local", undo)
         _carry_launcher(plan, copy, undo)
-    identities = {run: run.identity() for run in numbers}
     try:
-        for planned in plan.runs:
-            run = planned.run
-            if run.identity() != identities[run] or run.cancel_mark(numbers[run]).exists():
-                continue
-            if not wait_here(run, numbers[run]):
-                continue
-            if command := planned.config.command:
-                workspace.prepare(run, command.folder)
-            with display(run), children_importing(copy):
-                ranks = LocalRanks(run, planned.config)
-                supervisor = Supervisor(run, numbers.pop(run), program_of(planned.config, run), ranks)
-                supervisor()
-            if not plan.is_sweep and not supervisor.has_its_run():
-                raise UserError(f"{run.path} was deleted or replaced while it ran, so its ranks were ended.")
-            if supervisor.signals:
-                return supervisor.signals[0]
-        return None
+        return run_in_turns(plan, numbers, copy, display)
     finally:
         if copy:
             shutil.rmtree(copy, ignore_errors=True)
-        for run, number in numbers.items():
-            if run.identity() == identities[run] and run.events.is_dir():
-                record_event(run.submission_file(number), Withdrawn())
+
+
+def _task(runs: Job) -> Callable[[], object]:
+    return Trainer(runs[0].path) if len(runs) == 1 else PackedRuns([run.path for run in runs])
 
 
 def _place_for_launcher(plan: Plan) -> Path | None:
@@ -111,28 +99,24 @@ def _carry_launcher(plan: Plan, copy: Path | None, undo: ExitStack) -> None:
         copy_launcher(copy)
 
 
-def _arrays(plan: Plan, launcher_copy: Path | None) -> list[tuple[Executor, list[PlannedRun]]]:
-    """Runs that ask for the same resources share an array."""
+def _arrays(plan: Plan, launcher_copy: Path | None) -> list[tuple[Executor, list[Job]]]:
+    """Runs that ask for the same resources share an array. A last pack that is not full asks for less."""
     groups: dict[str, list[PlannedRun]] = {}
     for planned in plan.runs:
         config = planned.config
-        groups.setdefault(repr((config.slurm, config.resources, config.cpus_per_rank, config.tasks)), []).append(
-            planned
-        )
-    longest = max_array_tasks() if len(plan.runs) > 1 else 1
-    return [
-        (
-            executor_for(
-                _with_dependency(members[0].config, plan.dependency),
-                plan.home / "slurm",
-                plan.folder.name,
-                launcher_copy,
-            ),
-            members[start : start + longest],
-        )
-        for members in groups.values()
-        for start in range(0, len(members), longest)
-    ]
+        key = repr((config.slurm, config.resources, config.cpus_per_rank, config.tasks))
+        groups.setdefault(key, []).append(planned)
+    longest, arrays = max_array_tasks() if len(plan.runs) > 1 else 1, []
+    for members in groups.values():
+        config = _with_dependency(members[0].config, plan.dependency)
+        for size, jobs in groupby(_in_pieces([each.run for each in members], config.resources.pack), len):
+            executor = partial(executor_for, config, plan.home / "slurm", plan.folder.name, launcher_copy, size)
+            arrays += [(executor(), array) for array in _in_pieces(list(jobs), longest)]
+    return arrays
+
+
+def _in_pieces(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _with_dependency(config: Config, dependency: str | None) -> Config:
@@ -177,7 +161,12 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
         (plan.runs[0].run.logs).mkdir(parents=True)  # of two commands with the same folder, one gets past this
     except FileExistsError:
         raise UserError(f"Another command has just made {plan.folder}. Choose another --run-dir.") from None
-    undo.callback(_empty, plan.folder)
+    if plan.earlier:
+        undo.callback(_list_runs, plan.folder, plan.earlier)
+        for planned in plan.runs:
+            undo.callback(shutil.rmtree, planned.run.path, ignore_errors=True)
+    else:
+        undo.callback(_empty, plan.folder)
     snapshot = None
     for planned in plan.runs:
         run = Run.create(planned.run.path, planned.config)
@@ -199,7 +188,11 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
         if planned.parent and planned.checkpoint and planned.trains:
             inherit_settings(run, planned.parent, planned.checkpoint_step)
     if plan.is_sweep:
-        write_json(plan.folder / SWEEP_FILE, {"format": 1, "runs": [planned.run.name for planned in plan.runs]})
+        _list_runs(plan.folder, [*plan.earlier, *(planned.run for planned in plan.runs)])
+
+
+def _list_runs(sweep: Path, runs: Sequence[Run]) -> None:
+    write_json(sweep / SWEEP_FILE, {"format": 1, "runs": [run.name for run in runs]})
 
 
 def _copy_code(sources: Sources, first_copy: Path | None, target: Path) -> Path:

@@ -13,17 +13,24 @@ from launcher.config.secrets import secrets_in, without_secrets
 from launcher.errors import UserError
 from launcher.runs.deliveries import logger_folders, read_delivery
 from launcher.runs.finding import find_runs
+from launcher.runs.snapshot import SameSnapshots
 from launcher.slurm.status import statuses
 from launcher.supervisor.claims import refuse_if_live
 from launcher.supervisor.loggers import Loggers, logger_command
 
 
-def check_loggers(drafts: list[Draft], code: Path | None = None, is_new: bool = True) -> None:
-    """And that a new run with loggers or a notice would store no key or token."""
-    objection = functools.cache(_objection)  # the runs of a sweep mostly share their loggers
-    for tree, config in drafts:
+class LoggerCheck:
+    """Checks a config's loggers, and that a new run with loggers or a notice would store no key or token."""
+
+    def __init__(self, is_new: bool) -> None:
+        self._is_new = is_new
+        self._objection = functools.cache(_objection)  # the runs of a sweep mostly share their loggers and their code
+        self._snapshots = SameSnapshots()
+
+    def __call__(self, draft: Draft, code: Path | None) -> None:
+        tree, config = draft
         for key in secrets_in(config.model_dump(mode="json")) if config.loggers or config.notify.command else ():
-            if not is_new and key[0] not in ("loggers", "notify"):
+            if not self._is_new and key[0] not in ("loggers", "notify"):
                 continue  # the run has it already, and perhaps cannot change it
             raise tree.error(
                 key,
@@ -31,10 +38,15 @@ def check_loggers(drafts: list[Draft], code: Path | None = None, is_new: bool = 
                 "Export it in your shell instead: the job inherits the variables.",
             )
         for index, entry in enumerate(config.loggers):
-            if problem := objection(
-                logger_command(entry, code), **({} if config.resources.local else config.slurm.env)
-            ):
+            command = logger_command(entry, code and self._snapshots.first_like(code))
+            if problem := self._objection(command, **({} if config.resources.local else config.slurm.env)):
                 raise tree.error(("loggers", index), problem)
+
+
+def check_loggers(drafts: list[Draft], code: Path | None = None, is_new: bool = True) -> None:
+    check = LoggerCheck(is_new)
+    for draft in drafts:
+        check(draft, code)
 
 
 def sync(name: str | Path, overrides: Overrides) -> list[tuple[str, str | None]]:

@@ -5,27 +5,30 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from launcher.actions.after import After
 from launcher.actions.drafts import Draft, draft
 from launcher.actions.loggers import check_loggers
 from launcher.actions.preflight import run_preflight
+from launcher.actions.sweeping import earlier_samples, plain, refuse_other_sweep, run_paths
 from launcher.config.files import load_config
 from launcher.config.interpreter import can_be_imported_from
 from launcher.config.layers import Flags
-from launcher.config.overrides import Override, Overrides, Sweep, parse_overrides, parse_sweep
+from launcher.config.overrides import Overrides, Sweep, parse_overrides, parse_sweep
+from launcher.config.packing import share
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.scaling import scaled
 from launcher.config.schema import Config
-from launcher.config.secrets import secrets_in, without_secrets
+from launcher.config.secrets import secrets_in
 from launcher.config.section import dotted
 from launcher.config.validation import absolute
 from launcher.errors import UserError
 from launcher.runs.directory import HOME, Run, is_run
-from launcher.runs.finding import RUNS, find_runs, locate
+from launcher.runs.finding import RUNS
 from launcher.runs.sources import Sources, job_sources
 from launcher.runs.waits import Wait
 from launcher.slurm.batch import warnings_about_request
@@ -66,6 +69,19 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # what could not be checked
     dependency: str | None = None  # for sbatch, from `wait_for`
+    earlier: Sequence[Run] = ()  # of the sweep that its runs are added to
+
+    def add_to(self, earlier: Sequence[Run]) -> None:
+        """Leaves out the runs that a sweep has already. The others get that sweep's code, to be comparable."""
+        if not earlier:
+            return
+        for run, planned in zip(earlier, self.runs, strict=False):
+            refuse_other_sweep(run, planned.run.path, planned.config)
+        self.earlier, self.runs = earlier, self.runs[len(earlier) :]
+        for planned in self.runs:
+            planned.parent = earlier[0]
+        then = f"{len(self.runs):,} are added, with its code" if self.runs else "Raise --samples to add more"
+        self.notes.append(f"{self.folder.name} has {len(earlier):,} samples already. {then}.")
 
     def wait_for(self, wait: Wait | None) -> None:
         """Raises if what its runs are to wait for has failed."""
@@ -98,6 +114,8 @@ class Plan:
             found.append(f"{dotted(key)} seems to hold a key or token, so only you can open the run directory.")
         if self.is_local and self.runs[0].config.notify.mail:
             found.append("notify.mail is sent by SLURM, so a run on this machine sends none. Use notify.command.")
+        if self.is_local and (pack := self.runs[0].config.resources.pack) > (cpus := len(os.sched_getaffinity(0))):
+            found.append(f"--pack {pack} is more than this machine's {cpus} CPU(s), so the runs slow each other down.")
         if not can_be_imported_from(self.folder):
             found.append("Python cannot import from a path with a colon, so an upgrade of launcher reaches this run.")
         if not self.is_local and f"{self.folder}/".startswith(_NODE_LOCAL):
@@ -115,32 +133,28 @@ def plan_submit(
     run_dir: str | Path | None,
     sweep: Sweep = (),
     after: str | Path | None = None,
+    samples: int | None = None,
 ) -> Plan:
-    wait = wait_of(after)
-    base, shared, variants = load_config(config), parse_overrides(overrides), parse_sweep(sweep)
-    folder = new_folder(run_dir, RUNS, _name_of(config))
-    drafts = [draft(base, [*shared, *variant], flags) for variant in variants]
+    awaited = After(after)
+    base, shared, variants = load_config(config), parse_overrides(overrides), parse_sweep(sweep, samples)
+    awaited.fill_in_best([base, *(each.layer for overrides in (shared, *variants) for each in overrides)])
+    wait, earlier = awaited.wait, earlier_samples(run_dir, samples)
+    folder = earlier[0].path.parent if earlier else new_folder(run_dir, RUNS, _name_of(config))
+    drafts = [draft(base, [*shared, *variant], flags, in_sweep=bool(sweep)) for variant in variants]
     refuse_mixed_places(drafts)
     if drafts[0].config.command:
         raise drafts[0].tree.error(("command",), "`submit` takes a job. Start a command with `launcher run`.")
-    check_loggers(drafts)
-    requests = [PreflightRequest(*each, awaited=Path(wait.folder) if wait else None) for each in drafts]
+    check_loggers(drafts, code := earlier[0].code() if earlier else None)
+    requests = [PreflightRequest(*each, code, awaited=Path(wait.folder) if wait else None) for each in drafts]
     replies = run_preflight(requests)
-    plan = Plan(folder, [], code_of(requests, replies))
-    for path, request, reply in zip(run_paths(folder, variants), requests, replies, strict=True):
+    plan = Plan(folder, [], None if earlier else code_of(requests, replies))
+    for path, request, reply in zip(run_paths(folder, variants, bool(samples)), requests, replies, strict=True):
         resolved, scaling = scaled(with_reply(request.config, reply))
         resolved.check_sizes(reply.samples)
         plan.runs.append(PlannedRun(Run(path), resolved, reply.samples, scaling=scaling))
+    plan.add_to(earlier)
     plan.wait_for(wait)
     return plan
-
-
-def wait_of(after: str | Path | None) -> Wait | None:
-    """None if there is nothing to wait for any more."""
-    if after is None:
-        return None
-    wait = Wait(str(locate(after)), {str(run.path): run.identity() for run in find_runs(after)})
-    return wait if look(wait, since=time.time()).unfinished else None
 
 
 def refuse_mixed_places(drafts: Sequence[Draft]) -> None:
@@ -148,27 +162,13 @@ def refuse_mixed_places(drafts: Sequence[Draft]) -> None:
         raise UserError("--sweep resources.local: a sweep runs either here or on SLURM. Submit two.")
 
 
-def run_paths(folder: Path, variants: Sequence[Sequence[Override]]) -> list[Path]:
-    """The folder itself, or for a sweep one inside it for each run."""
-    if not variants[0]:
-        return [folder]
-    digits = len(str(len(variants) - 1))
-    labels = ("_".join(map(_label, variant)) for variant in variants)
-    return [folder / f"{index:0{digits}}-{_plain(label)}" for index, label in enumerate(labels)]
-
-
-def _label(override: Override) -> str:
-    name = override.key.rpartition(".")[2]
-    return f"{name}_{without_secrets(override.text, secrets_in({name: override.text}).get((name,), ()))}"
-
-
 def with_reply(config: Config, reply: PreflightReply) -> Config:
     """With what only the preflight can know: the job's params, and this machine's GPUs."""
     resources = config.resources
     if resources.local and resources.gpus is None and resources.procs is None and config.train.device != "cpu":
-        resources = resources.model_copy(update={"gpus": reply.local_gpus or None})
+        resources = share(resources.model_copy(update={"gpus": reply.local_gpus or None}))
     if resources.local and config.train.device != "cpu":
-        wanted = resources.gpus or (resources.ranks if config.train.device == "cuda" else 0)
+        wanted = resources.gpus_for(resources.pack) or (resources.ranks if config.train.device == "cuda" else 0)
         if wanted > reply.local_gpus:
             raise UserError(
                 f"The run needs {wanted} GPU(s), but torch can use {reply.local_gpus} on this machine. "
@@ -177,13 +177,15 @@ def with_reply(config: Config, reply: PreflightReply) -> Config:
     return config.model_copy(update={"params": reply.params, "resources": resources})
 
 
-def code_of(requests: Sequence[PreflightRequest], replies: Sequence[PreflightReply]) -> Sources:
-    files = {file for request in requests for file in request.config.named_files()}
+def code_of(requests: Iterable[PreflightRequest], replies: Sequence[PreflightReply]) -> Sources:
+    files, texts = set[Path](), set[str]()
+    for request in requests:
+        files.update(request.config.named_files())
+        texts.add(json.dumps(request.tree.values, default=str))
     for file in files:
         if twin := next((other for other in files if other.name == file.name and other != file), None):
             raise UserError(f"{file} and {twin} have the same name, so a run could not import both. Rename one.")
     sources = dict.fromkeys(source for reply in replies for source in reply.sources)
-    texts = {json.dumps(request.tree.values, default=str) for request in requests}
     return job_sources(sources, replies[-1].editable_modules, " ".join(texts))
 
 
@@ -194,15 +196,10 @@ def _name_of(config: str | Path | Mapping[str, Any]) -> str:
     return Path(name).name if Path(config).is_file() else name
 
 
-def _plain(text: str) -> str:
-    """What is safe in a word of the shell, argparse and Hydra."""
-    return re.sub(r"[^\w.+-]+", "-", text, flags=re.ASCII).strip("-.")[:80]
-
-
 def new_folder(given: str | Path | None, home: Path, name: str) -> Path:
     if given is None:
         # The random end keeps apart runs that are submitted in the same second.
-        folder = home.resolve() / f"{_plain(name) or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        folder = home.resolve() / f"{plain(name) or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     else:
         folder = absolute(given, Path.cwd()).resolve()
     if match := re.search(r"[\x00-\x1f\x7f]", str(folder)):

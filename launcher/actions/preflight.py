@@ -5,8 +5,9 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 from launcher.config.interpreter import search_path
 from launcher.config.preflight import PreflightReply, PreflightRequest
@@ -18,19 +19,18 @@ from launcher.supervisor.processes import kill_group
 _PROGRAM = "import gc; gc.disable(); from launcher.job.preflight import main; main()"
 
 
-def run_preflight(requests: Sequence[PreflightRequest]) -> list[PreflightReply]:
-    code, reply = _run(requests)
+def run_preflight(requests: Iterable[PreflightRequest]) -> list[PreflightReply]:
+    first = next(others := iter(requests))
+    code, reply = _run(chain([first], others))
     if code or not reply:
-        raise UserError(
-            f"Python ended with code {code} while importing {requests[0].config.job}. Try importing it yourself."
-        )
+        raise UserError(f"Python ended with code {code} while importing {first.config.job}. Try importing it yourself.")
     result = pickle.loads(reply)
     if isinstance(result, UserError):
         raise result
     return result
 
 
-def _run(requests: Sequence[PreflightRequest]) -> tuple[int, bytes]:
+def _run(requests: Iterable[PreflightRequest]) -> tuple[int, bytes]:
     """Importing a job may start processes, such as a Manager. They would hold a pipe open, and must end with it."""
     command = [sys.executable, "-B", "-P", "-c", _PROGRAM]
     snapshots = SameSnapshots()  # or a sweep's code would be imported once for each run

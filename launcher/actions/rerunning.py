@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from launcher.actions.after import After
 from launcher.actions.command_code import check_command
 from launcher.actions.drafts import draft_from_stored
 from launcher.actions.loggers import check_loggers
@@ -11,6 +12,7 @@ from launcher.actions.preflight import run_preflight
 from launcher.actions.running import refuse_job_keys, text_of, with_watch_implied
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, Overrides, parse_overrides
+from launcher.config.placeholders import BEST
 from launcher.config.preflight import PreflightRequest
 from launcher.config.schema import Config
 from launcher.errors import UserError
@@ -22,17 +24,26 @@ from launcher.slurm.status import status_of
 CLOCK_SECONDS = 0.05  # a file's time is taken from a coarser clock than an event's
 
 
-def plan_rerun(name: str | Path, overrides: Overrides, flags: Flags, run_dir: str | Path | None) -> Plan:
+def plan_rerun(
+    name: str | Path, overrides: Overrides, flags: Flags, run_dir: str | Path | None, after: str | Path | None = None
+) -> Plan:
     """It takes the code and the config that the old run had last."""
-    parent = find_run(name)
+    awaited = After(after)
+    parent = find_run(awaited.find(name))
     old, changes = parent.config(), parse_overrides(overrides)
     if not parent.code().is_dir():
         raise UserError(f"{parent.path} has no copy of its code, so it cannot be run again. Start it as you did then.")
     if old.validation.only:
         raise UserError(f"{parent.path} is an evaluation, which has no step 0. Use `launcher eval` again.")
-    planned = PlannedRun(Run(new_folder(run_dir, RUNS, f"{parent.name}-rerun")), old, parent=parent)
+    label = f"{awaited.wait.name}-best" if awaited.wait and name == BEST else parent.name
+    planned = PlannedRun(Run(new_folder(run_dir, RUNS, f"{label}-rerun")), old, parent=parent)
     plan = Plan(planned.run.path, [planned])
+    swept = old.command.values if old.command else {}
+    own = [each._replace(key=f"command.values.{each.key}") if each.key in swept else each for each in changes]
+    plan.wait_for(awaited.wait_as_heir(name, parent, own))
     if old.command:
+        if planned.wait and planned.wait.heir and not parent.folder_link.is_symlink():
+            raise UserError(f"--after: {parent.name} may yet write to the project. Rerun it once it has completed.")
         planned.config = _command_config(parent, old, changes, flags)
         planned.has_own_folder, planned.left_out = True, _outputs_of(parent)
         if count := len(planned.left_out):

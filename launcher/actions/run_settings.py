@@ -43,7 +43,19 @@ def is_seed(key: str) -> bool:
 
 def shapes_results(key: str) -> bool:
     """False for what says only where a run is queued, and how it is watched."""
-    return not key.startswith(("slurm.", "recovery.", "loggers.", "notify.", "resources.local", "train.workers"))
+    return not key.startswith(
+        (
+            "slurm.",
+            "recovery.",
+            "loggers.",
+            "notify.",
+            "resources.local",
+            "resources.pack",
+            "resources.runs_per_gpu",
+            "prune.",
+            "train.workers",
+        )
+    )
 
 
 @functools.cache

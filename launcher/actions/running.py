@@ -4,10 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from launcher.actions.after import After
 from launcher.actions.command_code import check_command, command_sources
 from launcher.actions.drafts import Draft, draft
 from launcher.actions.loggers import check_loggers
-from launcher.actions.planning import Plan, PlannedRun, new_folder, refuse_mixed_places, run_paths, wait_of
+from launcher.actions.planning import Plan, PlannedRun, new_folder, refuse_mixed_places
+from launcher.actions.sweeping import earlier_samples, run_paths
 from launcher.config.layers import Flags
 from launcher.config.overrides import Override, parse_overrides, parse_sweep
 from launcher.config.placeholders import BUILT_IN, names_in
@@ -30,21 +32,26 @@ def plan_run(
     sweep: Sequence[str] = (),
     per_node: bool = False,
     after: str | Path | None = None,
+    samples: int | None = None,
 ) -> Plan:
     if not words:
         raise UserError("There is no command. Put it after --, as in: launcher run --local -- python train.py")
-    shared, variants = parse_overrides(overrides), parse_sweep(sweep)
-    folder = new_folder(run_dir, RUNS, _name_of(words))
-    drafts = [_draft(words, per_node, shared, variant, flags) for variant in variants]
+    shared, variants = parse_overrides(overrides), parse_sweep(sweep, samples)
+    awaited, is_swept = After(after), any(each.key == "best" for each in variants[0])
+    awaited.fill_in_best([each.layer for each in shared])
+    known = {"best": awaited.best()} if not is_swept and awaited.is_asked_for_best(words) else {}
+    earlier = earlier_samples(run_dir, samples)
+    folder = earlier[0].path.parent if earlier else new_folder(run_dir, RUNS, _name_of(words))
+    drafts = [_draft(words, known, per_node, shared, variant, flags) for variant in variants]
     refuse_mixed_places(drafts)
     check_loggers(drafts)
     configs = [each.config for each in drafts]
-    runs = [PlannedRun(Run(path), config) for path, config in zip(run_paths(folder, variants), configs, strict=True)]
-    for planned in runs:
-        planned.has_own_folder = bool(sweep)
-    doubts = dict.fromkeys(doubt for config in configs for doubt in check_command(config))
-    plan = Plan(folder, runs, command_sources(configs), doubts=list(doubts))
-    plan.wait_for(wait_of(after))
+    paths = run_paths(folder, variants, bool(samples))
+    runs = [PlannedRun(Run(path), each, has_own_folder=bool(sweep)) for path, each in zip(paths, configs, strict=True)]
+    doubts = dict.fromkeys(doubt for config in configs for doubt in check_command(config, has_copy=bool(earlier)))
+    plan = Plan(folder, runs, None if earlier else command_sources(configs), doubts=list(doubts))
+    plan.add_to(earlier)
+    plan.wait_for(awaited.wait)
     return plan
 
 
@@ -68,10 +75,15 @@ def text_of(override: Override) -> str:
 
 
 def _draft(
-    words: Sequence[str], per_node: bool, shared: list[Override], variant: Sequence[Override], flags: Flags
+    words: Sequence[str],
+    known: dict[str, str],
+    per_node: bool,
+    shared: list[Override],
+    variant: Sequence[Override],
+    flags: Flags,
 ) -> Draft:
     named = {name for word in words for name in names_in(word)}
-    values, settings = {}, list(shared)
+    values, settings = dict(known), list(shared)
     for each in variant:
         section = each.key.partition(".")[0]
         if each.key in (*BUILT_IN, "checkpoint"):
@@ -85,7 +97,7 @@ def _draft(
     refuse_job_keys(settings)
     command = {"words": list(words), "folder": os.getcwd(), "values": values, "per_node": per_node}
     base = Tree({"command": command}, {(): Origin("the command line", Path.cwd())})
-    return draft(base, with_watch_implied(settings), flags)
+    return draft(base, with_watch_implied(settings), flags, in_sweep=bool(variant))
 
 
 def _name_of(words: Sequence[str]) -> str:

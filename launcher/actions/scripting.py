@@ -22,14 +22,16 @@ def submit(
     *,
     run_dir: str | Path | None = None,
     sweep: Mapping[str, Sequence[Any]] | None = None,
+    samples: int | None = None,
     after: str | Path | None = None,
     **flags: Any,
 ) -> Path:
     """Queues a run or a sweep and returns its folder. With `local=True` it returns once the run has ended.
 
-    `flags` are `nodes`, `gpus`, `procs`, `local`, `cluster`, `partition` and `time`.
+    `flags` are `nodes`, `gpus`, `procs`, `local`, `cluster`, `partition` and `time`. To prune or pack, give the
+    overrides `prune.key` and `resources.pack`.
     """
-    return _start(plan_submit(config, overrides, Flags(**flags), run_dir, sweep or (), after))
+    return _start(plan_submit(config, overrides, Flags(**flags), run_dir, sweep or (), after, samples))
 
 
 def create(

@@ -85,6 +85,7 @@ def _run_record(row: Row, common: Record) -> Record:
         "last": row.last and row.last.value,
         "state": row.status.state,
         "diverged_step": row.diverged_step,
+        "pruned_step": row.status.pruned_step,
         **_shared_fields([row]),
     }
 
@@ -119,7 +120,9 @@ def _states(rows: list[Row]) -> str:
 
 def _state(row: Row) -> str:
     state = row.status.state_for_people
-    return f"diverged at step {row.diverged_step} ({state})" if row.has_diverged else state
+    if row.has_diverged:
+        return f"diverged at step {row.diverged_step} ({state})"
+    return state if row.status.pruned_step is None else f"pruned at step {row.status.pruned_step}"
 
 
 def _changes(row: Row) -> str | None:

@@ -90,21 +90,22 @@ def stacks(
     raise Exit(0 if answers else 1)
 
 
-def cancel(run: RunName) -> None:
-    """Save and stop a run or a sweep. `resume` continues it."""
-    from launcher.actions.control import cancel_live, is_left_to_save
+def cancel(runs: Annotated[list[str], Argument(metavar="RUN ...", help="Runs or sweeps.")]) -> None:
+    """Save and stop runs or sweeps. `resume` continues them."""
+    from launcher.actions.control import cancel_live, is_left_to_save, statuses_of
     from launcher.cli import text
-    from launcher.runs.finding import find_runs, locate
-    from launcher.slurm.status import statuses
+    from launcher.runs.finding import locate
 
-    found = statuses(find_runs(run))
+    found = statuses_of(runs)
     if live := cancel_live(found):
         what = live[0].run.name if len(found) == 1 else f"{len(live)} of {len(found)} runs"
-        print(f"Cancelling {what}; whatever is running saves first. To go on: {text.command('resume', locate(run))}")
+        resume = text.command("resume", locate(runs[0])) if len(runs) == 1 else "launcher resume RUN"
+        print(f"Cancelling {what}; whatever is running saves first. To go on: {resume}")
         if suspended := " ".join(str(each.job_id) for each in live if is_left_to_save(each)):
             print(f"A suspended job saves and stops once SLURM lets it go on. To end it unsaved: scancel {suspended}")
     else:
-        print(f"Nothing to cancel: {run} is {' or '.join(sorted({each.state for each in found}))}.")
+        what = f"{runs[0]} is" if len(runs) == 1 else "they are"
+        print(f"Nothing to cancel: {what} {' or '.join(sorted({each.state for each in found}))}.")
 
 
 def doctor(nodes: Nodes = None, gpus: Gpus = None, cluster: Cluster = None, partition: Partition = None) -> None:

@@ -178,7 +178,7 @@ def print_outcome(folder: Path, runs: list[Run]) -> int:
         (warn if states == {"failed"} else print)(f"\n{views.outcome(found[0])}")
     for line in (line for status in found for line in views.loggers_behind(status)):
         warn(f"Warning: the logger {line}")
-    if states == {"completed"}:
+    if states <= {"completed", "pruned"}:
         return 0
     if resumable := [status for status in found if status.can_resume]:
         failures = [status.failure for status in resumable if status.state == "failed" and status.failure]

@@ -3,18 +3,18 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option, confirm
 
-from launcher.cli.start import Best
+from launcher.cli.start import Best, Highest, Lowest, mode_of
 from launcher.cli.text import command, plural, short_path, table, warn
 from launcher.errors import UserError
 
 Runs = Annotated[list[str], Argument(metavar="RUN|SWEEP ...", help="Runs, sweeps, or folders of them.")]
-By = Annotated[str | None, Option(metavar="KEY", help="The result to order by. Default: checkpoint.best, or a loss.")]
-Highest = Annotated[bool, Option("--max", help="The highest value is the best.")]
-Lowest = Annotated[bool, Option("--min", help="The lowest value is the best.")]
+By = Annotated[
+    str | None, Option(metavar="KEY", help="The result to order by. Default: checkpoint.best, --prune, or a loss.")
+]
 
 
 def compare(
@@ -35,7 +35,7 @@ def compare(
 
     if as_json and as_csv:
         raise UserError("--json and --csv each replace the table. Give one of them.")
-    found = comparing.compare(gather_runs(runs), by, _mode(highest, lowest))
+    found = comparing.compare(gather_runs(runs), by, mode_of(highest, lowest))
     if as_json:
         print(json.dumps(comparison.as_records(found, seeds), indent=2))
     elif as_csv:
@@ -60,7 +60,7 @@ def report(
     from launcher.report.page import default_file, write_report
     from launcher.runs.finding import gather_runs
 
-    found = comparing.compare(gather_runs(runs), by, _mode(highest, lowest))
+    found = comparing.compare(gather_runs(runs), by, mode_of(highest, lowest))
     write_report(found, out := out or default_file(runs))
     print(out)
 
@@ -121,9 +121,3 @@ def clean(
         if not cleaning.clean(plan):
             warn(f"{short_path(plan.status.run.path)} is left alone: it has been resumed meanwhile.")
     print("Done.")
-
-
-def _mode(highest: bool, lowest: bool) -> Literal["min", "max"] | None:
-    if highest and lowest:
-        raise UserError("--max and --min say the opposite. Give one of them.")
-    return "max" if highest else "min" if lowest else None

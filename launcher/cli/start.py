@@ -6,7 +6,7 @@ import json
 import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Exit, Option
 from typer.core import TyperCommand
@@ -35,8 +35,18 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and the sbatch
 Follow = Annotated[bool, Option("--follow", help="Show the log until the run ends.")]
 NewCode = Annotated[bool, Option("--new-code", help="Use the code as it is today, not the run's copy.")]
 Best = Annotated[bool, Option("--best", help="Use the best checkpoint of the run, or of a sweep's best run.")]
-Sweep = Annotated[list[str] | None, Option(metavar="KEY=A,B", help="Make a run per combination. Repeatable.")]
-After = Annotated[str | None, Option(metavar="RUN", help="Start once this run or sweep has completed.")]
+Sweep = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=A,B", help="Make a run per combination, or draw from KEY=loguniform(A,B). Repeatable."),
+]
+Samples = Annotated[int | None, Option(metavar="N", help="Draw this many runs from the distributions of --sweep.")]
+Prune = Annotated[str | None, Option(metavar="KEY", help="Stop a sweep's runs early that are behind in this result.")]
+Highest = Annotated[bool, Option("--max", help="The highest value is the best.")]
+Lowest = Annotated[bool, Option("--min", help="The lowest value is the best.")]
+Pack = Annotated[int | None, Option(metavar="N", help="Put this many runs in one job, which shares out its --gpus.")]
+After = Annotated[
+    str | None, Option(metavar="RUN", help="Start once this run or sweep has completed. {best} is its best run.")
+]
 ResumeWith = Annotated[
     str | None,
     Option(metavar="WORDS", help="Added to the command once there is a checkpoint, such as '--load {checkpoint}'."),
@@ -75,6 +85,11 @@ def run(
     time: Time = None,
     run_dir: RunDir = None,
     sweep: Sweep = None,
+    samples: Samples = None,
+    prune: Prune = None,
+    highest: Highest = False,
+    lowest: Lowest = False,
+    pack: Pack = None,
     after: After = None,
     dry_run: DryRun = False,
     follow: Follow = False,
@@ -88,8 +103,8 @@ def run(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    overrides = with_resume_words(overrides, resume_with)
-    plan = plan_run(context.meta["command"], overrides, flags, run_dir, sweep or (), per_node, after)
+    overrides = with_resume_words(overrides, resume_with) + _sweep_settings(sweep, prune, highest, lowest, pack)
+    plan = plan_run(context.meta["command"], overrides, flags, run_dir, sweep or (), per_node, after, samples)
     _start(plan, dry_run, follow)
 
 
@@ -104,6 +119,11 @@ def submit(
     time: Time = None,
     run_dir: RunDir = None,
     sweep: Sweep = None,
+    samples: Samples = None,
+    prune: Prune = None,
+    highest: Highest = False,
+    lowest: Lowest = False,
+    pack: Pack = None,
     after: After = None,
     dry_run: DryRun = False,
     follow: Follow = False,
@@ -113,7 +133,9 @@ def submit(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    _start(plan_submit(*_config_and_overrides(words), flags, run_dir, sweep or (), after), dry_run, follow)
+    config, overrides = _config_and_overrides(words)
+    overrides += _sweep_settings(sweep, prune, highest, lowest, pack)
+    _start(plan_submit(config, overrides, flags, run_dir, sweep or (), after, samples), dry_run, follow)
 
 
 def resume(
@@ -159,6 +181,7 @@ def rerun(
     partition: Partition = None,
     time: Time = None,
     run_dir: RunDir = None,
+    after: After = None,
     dry_run: DryRun = False,
     follow: Follow = False,
 ) -> None:
@@ -167,7 +190,7 @@ def rerun(
     from launcher.config.layers import Flags
 
     flags = Flags(nodes, gpus, procs, local, cluster, partition, time)
-    _start(plan_rerun(run, overrides or (), flags, run_dir), dry_run, follow)
+    _start(plan_rerun(run, overrides or (), flags, run_dir, after), dry_run, follow)
 
 
 def evaluate(
@@ -231,6 +254,26 @@ def worker(run: RunName) -> None:
 def with_resume_words(overrides: list[str] | None, words: str | None) -> list[str]:
     as_text = [] if words is None else [f"command.resume_with={json.dumps(words, ensure_ascii=False)}"]
     return [*(overrides or ()), *as_text]
+
+
+def mode_of(highest: bool, lowest: bool) -> Literal["min", "max"] | None:
+    if highest and lowest:
+        raise UserError("--max and --min say the opposite. Give one of them.")
+    return "max" if highest else "min" if lowest else None
+
+
+def _sweep_settings(
+    sweep: list[str] | None, prune: str | None, highest: bool, lowest: bool, pack: int | None
+) -> list[str]:
+    """The overrides that these options stand for."""
+    if prune is not None and not sweep:
+        raise UserError("--prune compares the runs of a sweep. Add --sweep, or drop --prune.")
+    if (mode := mode_of(highest, lowest)) and prune is None:
+        raise UserError(f"--{mode} gives the direction of --prune. Add --prune KEY, or drop --{mode}.")
+    if prune == "" or (pack is not None and pack < 1):
+        raise UserError("--prune needs the name of a result." if prune == "" else f"--pack {pack}: give 1 or more.")
+    settings = {"prune.key": prune, "prune.mode": mode, "resources.pack": pack}
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items() if value is not None]
 
 
 def _config_and_overrides(words: list[str] | None) -> tuple[str, list[str]]:

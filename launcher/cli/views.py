@@ -51,8 +51,7 @@ def plan(plan: Plan) -> str:
     )
     rows: list[tuple[str, object]] = [("sweep" if plan.is_sweep else "run", short_path(plan.folder))]
     if plan.is_sweep:
-        pace = "one after another" if plan.is_local else f"at most {config.slurm.max_parallel} at once"
-        rows.append(("runs", f"{len(plan.runs):,}, {pace}; the first one is shown"))
+        rows += _sweep(plan)
     if own := config.command:
         where += "; the command runs once per node" if own.per_node else ""
         notice = "none" if own.signal == "none" else f"SIG{own.signal}"
@@ -86,6 +85,22 @@ def plan(plan: Plan) -> str:
             ("partition", site.partition or "the site's default"),
         ]
     return table(rows)
+
+
+def _sweep(plan: Plan) -> list[tuple[str, object]]:
+    config = plan.runs[0].config
+    pack, prune = min(config.resources.pack, len(plan.runs)), config.prune
+    at_once = pack * (1 if plan.is_local else config.slurm.max_parallel)
+    pace = "one after another" if plan.is_local and pack == 1 else f"at most {at_once} at once"
+    rows: list[tuple[str, object]] = [("runs", f"{len(plan.runs):,}, {pace}; the first one is shown")]
+    if pack > 1:
+        gpus = plural(config.resources.gpus_for(pack), "GPU")
+        rows.append(("pack", f"{pack} runs share {'this machine' if plan.is_local else 'a job'}, with {gpus}"))
+    if prune.key:
+        start = f"step {prune.first_step:,}" if prune.first_step else "an early result (prune.first_step)"
+        best = "highest" if prune.mode == "max" else "lowest"
+        rows.append(("prune", f"keeps the third with the {best} {prune.key}, at {start} and each threefold of it"))
+    return rows
 
 
 def _span(fewest: int, most: int, noun: str | None = None) -> str:
@@ -284,6 +299,8 @@ def outcome(status: Status) -> str:
     if status.state == "failed":
         advice = status.advice and f"Advice: {status.advice}"
         return "\n".join(filter(None, [failure(status), status.detail and f"Gave up: {status.detail}.", advice]))
+    if status.state == "pruned":
+        return f"Pruned{f': {status.detail}' if status.detail else ''}."
     if not status.has_steps:
         return f"{status.state.capitalize()}."
     if status.state != "completed":

@@ -18,6 +18,7 @@ _MEASURES: dict[Mode, str] = {
 _QUALIFIER = "(train|training|val|valid|validation|eval|test|dev|epoch|step|ema|mean|avg|total|macro|micro|rate|score)"
 # Anywhere in a name, these turn the measure round or derive something from it, as in neg_loss and steps_to_accuracy.
 _DERIVED = re.compile(r"\b(neg|negative|minus|inv|inverse|delta|diff|gap|drop|std|var|in|of|to)\b|(^|/)\W*1? ?-")
+_PRUNE_KEY = ("prune", "key")
 _PLATEAU = re.compile(r"torch\.optim\.lr_scheduler[.:]ReduceLROnPlateau")
 
 
@@ -35,13 +36,18 @@ def settle_directions(config: Tree, is_new: bool) -> None:
         name = config.get(name_key)
         if name and config.get(mode_key) is None and (is_new or name_key in config.origins):
             if (mode := direction(str(name), config)) is None:
+                fix = "Give --min or --max." if name_key == _PRUNE_KEY else f"Set {dotted(mode_key)} to min or max."
                 raise config.error(
                     name_key,
-                    f"the name {name!r} does not say whether its lowest or its highest value is the best. "
-                    f"Set {dotted(mode_key)} to min or max.",
+                    f"the name {name!r} does not say whether its lowest or its highest value is the best. {fix}",
                 )
-            if mode == "max":  # min is the default of each
+            if mode == "max" or name_key == _PRUNE_KEY:  # min is the default of the others
                 config.put(mode_key, mode)
+    name, own = config.get(_PRUNE_KEY), config.get(("prune", "mode"))
+    if name and own in ("min", "max") and (other := direction(name, config)) != own:
+        raise config.error(
+            _PRUNE_KEY, f"it would keep the {own} of {name}, and another setting its {other}. Change one."
+        )
 
 
 def _watchers(config: Tree) -> Iterator[tuple[Key, Key]]:
@@ -55,6 +61,7 @@ def _watchers(config: Tree) -> Iterator[tuple[Key, Key]]:
         schedule = ("optimizers", group, "schedule")
         if _PLATEAU.fullmatch(str(config.get((*schedule, "name")))):
             yield (*schedule, "monitor"), (*schedule, "mode")
+    yield _PRUNE_KEY, ("prune", "mode")
 
 
 def _by_name(name: str) -> Mode | None:

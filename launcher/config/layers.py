@@ -13,7 +13,7 @@ from launcher.config.tree import Origin, Tree
 from launcher.config.validation import absolute, validate, yes_or_no
 
 _SCHEDULE_NAME = re.compile(r"optimizers\.[^.]+\.schedule\.name")
-_DIRECTION = re.compile(r"checkpoint\.best_mode|optimizers\.[^.]+\.schedule\.mode")
+_DIRECTION = re.compile(r"checkpoint\.best_mode|prune\.mode|optimizers\.[^.]+\.schedule\.mode")
 _RELATIVE_STORE = re.compile(r"(?!databricks$)(sqlite:///|file:)?([^/:][^:]*)")
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.config.reading import read_override
+from launcher.config.sampling import Distribution, draw, read_distribution
 from launcher.config.section import leaves
 from launcher.config.tree import Origin, Tree
 from launcher.errors import UserError
@@ -26,27 +27,65 @@ class Override(NamedTuple):
     layer: Tree
 
 
+Axis = list[Override] | Distribution
+
+
 def parse_overrides(overrides: Overrides) -> list[Override]:
     if isinstance(overrides, Mapping):
         return [_from_value(key, value) for key, value in overrides.items()]
     return [_from_word(word) for word in ([overrides] if isinstance(overrides, str) else overrides)]
 
 
-def parse_sweep(sweep: Sweep) -> list[tuple[Override, ...]]:
+def parse_sweep(sweep: Sweep, samples: int | None = None) -> list[tuple[Override, ...]]:
     """The overrides of each run. With nothing to sweep, there is one run that has none."""
-    if isinstance(sweep, Mapping):
-        axes = [(key, [_from_value(key, value) for value in values]) for key, values in sweep.items()]
-    else:
-        axes = [_axis_from_word(word) for word in sweep]
-    keys = [key for key, _ in axes]
-    for key, axis in axes:
-        if not axis:
-            raise UserError(f"--sweep {key}: there is no value to sweep. Give at least one.")
-        if keys.count(key) > 1 or len({override.text for override in axis}) < len(axis):
-            raise UserError(f"--sweep {key}: a key or a value is given twice. Keep one.")
-    if (size := math.prod(len(axis) for _, axis in axes)) > MAX_SWEEP_RUNS:
+    items = sweep.items() if isinstance(sweep, Mapping) else [word.partition("=")[::2] for word in sweep]
+    axes = {key.strip(): _axis(key, values, samples is not None) for key, values in items}
+    if len(axes) < len(items):
+        keys = [key.strip() for key, _ in items]
+        raise UserError(f"--sweep {max(keys, key=keys.count)}: a key or a value is given twice. Keep one.")
+    lists = {key: axis for key, axis in axes.items() if isinstance(axis, list)}
+    if samples is not None:
+        if len(lists) == len(axes):
+            raise UserError(
+                "--samples draws from distributions, and no --sweep has one. "
+                "Add one such as --sweep 'lr=loguniform(1e-5,1e-2)', or drop --samples to run every combination."
+            )
+        return _sampled(axes, samples)
+    if drawn := [key for key in axes if key not in lists]:
+        raise UserError(f"--sweep {drawn[0]}: a distribution needs a number of runs. Add --samples N.")
+    if (size := math.prod(map(len, lists.values()))) > MAX_SWEEP_RUNS:
         raise UserError(f"--sweep: that makes {size:,} runs, and the limit is {MAX_SWEEP_RUNS:,}. Sweep fewer values.")
-    return list(itertools.product(*(axis for _, axis in axes)))
+    return list(itertools.product(*lists.values()))
+
+
+def _axis(key: str, values: str | Sequence[Any], is_sampled: bool) -> Axis:
+    if not isinstance(values, str):
+        axis = [_from_value(key, value) for value in values]
+    elif key and (distribution := read_distribution(key, values, is_sampled)):
+        return distribution
+    elif key and all(texts := _split(values)):
+        axis = [_from_word(f"{key}={text}") for text in texts]
+    else:
+        raise UserError(f"--sweep {key}={values}: write KEY=A,B with no empty value, such as --sweep train.seed=1,2,3.")
+    if not axis:
+        raise UserError(f"--sweep {key}: there is no value to sweep. Give at least one.")
+    if len({override.text for override in axis}) < len(axis):
+        raise UserError(f"--sweep {key}: a key or a value is given twice. Keep one.")
+    return axis
+
+
+def _sampled(axes: dict[str, Axis], samples: int) -> list[tuple[Override, ...]]:
+    """A list is drawn from too, by the index of its value."""
+    if not 1 <= samples <= MAX_SWEEP_RUNS:
+        raise UserError(f"--samples {samples}: give a number from 1 to {MAX_SWEEP_RUNS:,}.")
+    drawn = [Distribution("randint", 0, len(axis) - 1) if isinstance(axis, list) else axis for axis in axes.values()]
+    return [
+        tuple(
+            axis[int(value)] if isinstance(axis, list) else _from_value(key, value)
+            for (key, axis), value in zip(axes.items(), point, strict=True)
+        )
+        for point in draw(drawn, samples)
+    ]
 
 
 def _from_word(word: str) -> Override:
@@ -72,14 +111,6 @@ def _from_value(name: str, value: Any) -> Override:
 
 def _as_json(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else os.fspath(value)
-
-
-def _axis_from_word(word: str) -> tuple[str, list[Override]]:
-    key, _, text = word.partition("=")
-    values = _split(text)
-    if not key or not all(values):
-        raise UserError(f"--sweep {word}: write KEY=A,B with no empty value, such as --sweep train.seed=1,2,3.")
-    return key, [_from_word(f"{key}={value}") for value in values]
 
 
 def _split(text: str) -> list[str]:

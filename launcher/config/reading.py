@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 
+from launcher.config.placeholders import BEST
 from launcher.config.section import Key, dotted
 from launcher.config.tree import Origin, Tree
 from launcher.errors import UserError
@@ -60,7 +61,7 @@ def read_override(word: str) -> Tree:
         raise UserError(f"the command line: {name} has no value. To unset it, write {name}=null.")
     yaml = YAML(typ="safe", pure=True)
     node = ScalarNode(yaml.resolver.resolve(ScalarNode, text, (True, False)), text)
-    if text.startswith(("[", "{", "'", '"')):
+    if text.startswith(("[", "{", "'", '"')) and text != BEST:
         try:
             node = yaml.compose(text)
         except (YAMLError, RecursionError):

@@ -188,7 +188,7 @@ class Recovery(Section):
 
 class Prune(Section):
     key: Line | None = added(None)
-    mode: Literal["min", "max"] = added("min")
+    mode: Literal["min", "max"] | None = added(None)
     first_step: PositiveInt | None = added(None)
 
 
@@ -215,6 +215,10 @@ class Resources(Section):
     @property
     def ranks_per_node(self) -> int:
         return self.gpus or self.procs or 1
+
+    def gpus_for(self, runs: int) -> int:
+        """What that many runs of a pack need together."""
+        return (self.gpus or 0) * math.ceil(runs / self.runs_per_gpu)
 
     @property
     def node_counts(self) -> range:

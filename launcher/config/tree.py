@@ -78,7 +78,7 @@ def _is_other_schedule(key: Key, old: dict[str, Any], new: dict[str, Any]) -> bo
 
 def _drop_outdated_direction(key: Key, old: dict[str, Any], new: dict[str, Any]) -> None:
     """A layer that names another result does not inherit whether the old one was best when lowest or highest."""
-    if key == ("checkpoint",) or (key[:1], key[2:]) == (("optimizers",), ("schedule",)):
-        for name, mode in (("best", "best_mode"), ("monitor", "mode")):
+    if key in (("checkpoint",), ("prune",)) or (key[:1], key[2:]) == (("optimizers",), ("schedule",)):
+        for name, mode in (("best", "best_mode"), ("monitor", "mode"), ("key", "mode")):
             if name in old and new.get(name, old[name]) != old[name]:
                 old.pop(mode, None)

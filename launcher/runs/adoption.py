@@ -6,9 +6,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.config.placeholders import fill
+from launcher.config.placeholders import BEST, fill
 from launcher.config.secrets import texts_in
-from launcher.runs.directory import Run
+from launcher.runs.directory import Run, is_run, runs_under
 from launcher.runs.files import Record
 from launcher.runs.snapshot import link_or_copy
 
@@ -33,7 +33,16 @@ def checkpoints_named_in(config: Record) -> set[Path]:
     texts = [fill(text, command.get("values", {})) for _, text in texts_in(config) if "{" in text or "step-" in text]
     words = {word for text in texts for word in (text, text.partition("=")[2], *re.split(r"""[\s=,"']""", text))}
     folder = Path(command.get("folder", "/"))
-    return {(folder / word).resolve() for word in words if re.search(r"checkpoints/step-\d+\.pt$", word)}
+    paths = {(folder / word).resolve() for word in words if re.search(r"checkpoints/step-\d+\.pt$", word)}
+    return {each for path in paths for each in _in_any_run_that_may_be_best(path)}
+
+
+def _in_any_run_that_may_be_best(checkpoint: Path) -> list[Path]:
+    named = checkpoint.parents[1]
+    if named.name != BEST:
+        return [checkpoint]
+    runs = [Run(named.parent)] if is_run(named.parent) else runs_under(named.parent)
+    return [run.checkpoints / checkpoint.name for run in runs]
 
 
 def register_as_reader(run: Run) -> None:

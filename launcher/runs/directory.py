@@ -231,11 +231,12 @@ class Run:
         """Those in the config."""
         return _secrets(read_versioned(self.config_file()))
 
-    def config(self) -> Config:
-        """The config to run with."""
+    def config(self, file: Path | None = None) -> Config:
+        """The config to run with, or that of an earlier submission."""
         from launcher.config.stored import read_stored  # too slow to import for `status`
 
-        return read_stored(_settings(read_versioned(self.config_file())), self.config_file())
+        file = file or self.config_file()
+        return read_stored(_settings(read_versioned(file)), file)
 
     def last_results(self) -> dict[str, float]:
         """The results of the validation that ended the run."""

@@ -42,8 +42,10 @@ class Submission:
     job_id: str | None = None
     log: str | None = None
     comment: str | None = None
+    pack: list[str] = field(default_factory=list)  # the names of its job's runs, if that has several
     path: str | None = None
     uid: int | None = None
+    version: str | None = None
     total_steps: int | None = None
     cancelled: bool = False
     withdrawn: bool = False  # a local sweep was stopped before this run's turn
@@ -97,6 +99,11 @@ class History:
         return [attempt for attempt in self.attempts if attempt.submission == submission]
 
     @property
+    def last_with_steps(self) -> Attempt | None:
+        """The last attempt that got as far as training."""
+        return next((attempt for attempt in reversed(self.attempts) if attempt.end_step is not None), None)
+
+    @property
     def saved_step(self) -> int:
         return next((attempt.saved_step for attempt in reversed(self.attempts) if attempt.saved_step is not None), 0)
 
@@ -129,10 +136,12 @@ def _submission(number: int, events: list[Event], cancelled: bool) -> Submission
         if isinstance(event, Submitted):
             submission.time, submission.backend, submission.path = event.time, event.backend, event.path
             submission.job_id, submission.total_steps, submission.uid = event.job_id, event.total_steps, event.uid
+            submission.version = event.version
         if isinstance(event, Submitted | Returned):
             submission.host, submission.pid, submission.process_start = event.host, event.pid, event.process_start
         elif isinstance(event, Queued):
             submission.job_id, submission.log, submission.comment = event.job_id, event.log, event.comment
+            submission.pack = event.pack
         elif isinstance(event, Withdrawn):
             submission.withdrawn = True
     return submission

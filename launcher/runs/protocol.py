@@ -99,6 +99,7 @@ class Submitted(Event, kw_only=True):
     total_steps: int | None = None
     path: str | None = None  # of the run, which tells it from a copy
     uid: int | None = None
+    version: str | None = None  # of launcher
 
 
 class Queued(Event, kw_only=True):

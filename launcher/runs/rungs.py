@@ -22,7 +22,7 @@ class Rungs:
         # A resume may change the settings, and the earlier results then mean something else.
         self.name = f"{quote(settings.key or '', safe='')[-200:]}-from-{settings.first_step or 'auto'}"
         self.folder, self.member = sweep / "rungs" / self.name, member
-        self.sign = 1 if settings.mode == "min" else -1
+        self.sign = -1 if settings.mode == "max" else 1
 
     def place(self, rung: int, value: float | None) -> tuple[int, int]:
         """Adds the run's result, which is None if it has diverged. Returns its place, and among how many."""

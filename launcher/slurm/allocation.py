@@ -48,11 +48,15 @@ def read_notice(fields: dict[str, str], restarts: int, log_text: str) -> Notice:
     return Notice("preempted" if preempted else "cancelled")
 
 
+def own_job_id() -> str:
+    """The plain id of an array's last element would name the whole array."""
+    array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{index}" if array and index else os.environ["SLURM_JOB_ID"]
+
+
 class SlurmAllocation:
     def __init__(self) -> None:
-        array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-        # The plain id of an array's last element would name the whole array.
-        self.job_id = f"{array}_{index}" if array and index else os.environ["SLURM_JOB_ID"]
+        self.job_id = own_job_id()
         self.nodes = os.environ.get("SLURM_JOB_NODELIST")
         self.node_count = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
         self.wanted_time: str | None = None  # to ask for again, if backfill may have granted less

@@ -7,30 +7,39 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from launcher.config.schema import Config
 from launcher.errors import UserError
 from launcher.runs import workspace
 from launcher.runs.directory import Run
-from launcher.runs.history import read_history
+from launcher.runs.history import History, read_history
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE, Failure
-from launcher.slurm.allocation import SlurmAllocation
+from launcher.slurm.allocation import SlurmAllocation, own_job_id
 from launcher.slurm.executor import Executor
+from launcher.slurm.packs import PackAllocation
 from launcher.slurm.setup_lines import after_setup
 from launcher.slurm.srun import SrunRanks
 from launcher.slurm.submitit_internals import read_task, task_file
 from launcher.slurm.waiting import wait_in_the_queue
 from launcher.supervisor.attempts import OpenAttempt
-from launcher.supervisor.decision import fruitless_attempts
+from launcher.supervisor.decision import Decision, fruitless_attempts
+from launcher.supervisor.packing import Pack
 from launcher.supervisor.program import program_of
+from launcher.supervisor.shares import Share
+from launcher.supervisor.states import last_attempt
 from launcher.supervisor.supervisor import Supervisor
+
+QUEUEING_LOOKS = 600
 
 log = logging.getLogger(__name__)
 
 
-def executor_for(config: Config, folder: Path, name: str, launcher_copy: Path | None = None) -> Executor:
+def executor_for(config: Config, folder: Path, name: str, launcher_copy: Path | None = None, runs: int = 1) -> Executor:
     supervisor = f"exec {shlex.quote(sys.executable)} -P -m launcher.slurm"
     return Executor(
         folder,
@@ -41,6 +50,7 @@ def executor_for(config: Config, folder: Path, name: str, launcher_copy: Path | 
         supervisor,
         config.ranks_per_task,
         launcher_copy,
+        runs,
     )
 
 
@@ -56,28 +66,65 @@ def warnings_about_request(config: Config) -> Iterator[str]:
         )
 
 
-def _run_of(pickle: Path) -> Run:
-    """A job can start before `submit` has named its pickle and recorded its id, so this waits for both."""
-    run = None
-    for _ in range(600):
-        if run is None and pickle.name in os.listdir(pickle.parent):  # listing refreshes NFS's cache
-            run = Run(read_task(pickle).run_dir)
-        if run and not read_history(run).submissions[-1].is_being_queued:
-            break
-        time.sleep(0.2)
-    if run is None:
-        sys.exit(f"{pickle} is not visible on this node. Put the run directory on a file system that the nodes share.")
-    return run
+@dataclass(frozen=True)
+class PackedRuns:
+    """What is submitted for a job of several runs."""
+
+    run_dirs: list[Path]
+
+    def __call__(self) -> int:
+        runs, pack = [_once_queued(Run(path)) for path in self.run_dirs], Pack()
+        allocation = PackAllocation(pack, len(runs))
+
+        def work(slot: int, run: Run) -> int:
+            try:
+                share = Share.all_of(run.config().resources, len(runs))[slot] if run.exists() else None
+                return _supervise_run(run, allocation, pack.supervise, share) if share else 0
+            finally:
+                allocation.leave()
+
+        return max(pack([partial(work, slot, run) for slot, run in enumerate(runs)]))
 
 
 def supervise(submitit_folder: str) -> int:
-    allocation = SlurmAllocation()
-    run = _run_of(task_file(submitit_folder, allocation.job_id))
+    task = _task_in(task_file(submitit_folder, own_job_id()))
+    if isinstance(task, PackedRuns):
+        return task()
+    return _supervise_run(_once_queued(Run(task.run_dir)), SlurmAllocation(), Supervisor.__call__)
+
+
+def _task_in(pickle: Path) -> Any:
+    """A job can start before `submit` has named its pickle."""
+    for _ in range(QUEUEING_LOOKS):
+        if pickle.name in os.listdir(pickle.parent):  # listing refreshes NFS's cache
+            return read_task(pickle)
+        time.sleep(0.2)
+    sys.exit(f"{pickle} is not visible on this node. Put the run directory on a file system that the nodes share.")
+
+
+def _once_queued(run: Run) -> Run:
+    """Or before it has recorded the job's id."""
+    for _ in range(QUEUEING_LOOKS):
+        if not any(each.is_being_queued for each in read_history(run).submissions[-1:]):
+            break
+        time.sleep(0.2)
+    return run
+
+
+def _is_over(history: History, job_id: str) -> bool:
+    submission, attempt = history.submissions[-1], last_attempt(history)
+    ends = ("finish", "fail", "prune", *(["cancel"] if submission.cancelled else []))
+    return submission.job_id != job_id or (attempt is not None and attempt.action in ends)
+
+
+def _supervise_run(
+    run: Run, allocation: SlurmAllocation, call: Callable[[Supervisor], Decision], share: Share | None = None
+) -> int:
     history, config = read_history(run), run.config()
     allocation.wanted_time = config.slurm.min_time and config.slurm.time
     submission = history.submissions[-1].number
     attempts = tuple(history.attempts_of(submission))
-    if history.submissions[-1].job_id != allocation.job_id or (attempts and attempts[-1].action in ("finish", "fail")):
+    if _is_over(history, allocation.job_id):
         log.info("%s has ended, or has been resumed elsewhere. There is nothing to do.", run.path)
         return 0
     was_lost = bool(attempts) and attempts[-1].action is None  # a supervisor that recorded its end has judged already
@@ -89,7 +136,7 @@ def supervise(submitit_folder: str) -> int:
     if not wait_in_the_queue(run, submission, allocation):
         return EXIT_FAILED
     try:
-        config, remarks = after_setup(config)
+        config, remarks = after_setup(run.config())  # the end of a wait may have filled it in
         if config.command:
             workspace.prepare(run, config.command.folder)
     except UserError as error:
@@ -98,10 +145,12 @@ def supervise(submitit_folder: str) -> int:
     for remark in remarks:
         log.warning("Note: %s.", remark)
     granted = config.on_nodes(allocation.node_count)
+    if share:  # the keepers share the job out, since SLURM cannot give several steps one GPU
+        site = granted.slurm.model_copy(update={"srun": {"overlap": True, **granted.slurm.srun}})
+        granted = granted.model_copy(update={"slurm": site})
     ranks = SrunRanks(run, granted, config.resources.is_a_range)
-    decision = Supervisor(
-        run, submission, program_of(granted, run, config.resources.is_a_range), ranks, allocation, remarks
-    )()
-    if decision.action == "finish":
+    program, variables = program_of(granted, run, config.resources.is_a_range), share.as_variables() if share else {}
+    decision = call(Supervisor(run, submission, program, ranks, allocation, remarks, variables))
+    if decision.action in ("finish", "prune"):
         shutil.rmtree(run.compile_cache, ignore_errors=True)
-    return {"finish": 0, "fail": EXIT_FAILED}.get(decision.action, EXIT_RESUMABLE)
+    return {"finish": 0, "prune": 0, "fail": EXIT_FAILED}.get(decision.action, EXIT_RESUMABLE)

@@ -43,11 +43,16 @@ class Executor(EditingExecutor):
         python: str,
         ranks_per_task: int = 1,
         launcher_copy: Path | None = None,
+        runs: int = 1,
     ) -> None:
-        """`cpus` is for each rank."""
+        """`cpus` is for each rank. A job of several `runs` has one run's tasks, each with the CPUs of all."""
         if match := re.search(r"[%\\\x00-\x1f\x7f]", str(folder)):
             raise UserError(f"SLURM would misread the {match[0]!r} in {str(folder)!r}. Choose a path without it.")
         super().__init__(folder, python=python)
+        self._advice = ""
+        if runs > 1:
+            needs = f"{cpus * resources.ranks_per_node * runs} CPUs and {resources.gpus_for(runs)} GPU(s)"
+            self._advice = f"\nA pack of {runs} needs {needs} on one node. If none has that many, lower --pack."
         seconds = to_seconds(site.time)
         fewest_seconds = min(seconds, to_seconds(site.min_time or site.time))
         directives = {
@@ -60,7 +65,7 @@ class Executor(EditingExecutor):
             "requeue": True,
             "wckey": None,
             **_range_directives(resources, cpus),
-            **_gpu_directives(site, resources, ranks_per_task),
+            **_gpu_directives(site, resources, ranks_per_task, runs),
             **site.sbatch,
         }
         self._directives = {key: value for key, value in directives.items() if value is not None and value is not False}
@@ -72,7 +77,7 @@ class Executor(EditingExecutor):
             job_name=name,
             nodes=resources.node_counts[0],
             ntasks_per_node=resources.ranks_per_node // ranks_per_task,
-            cpus_per_task=cpus * ranks_per_task,
+            cpus_per_task=cpus * ranks_per_task * runs,
             time=math.ceil(seconds / 60),
             signal_delay_s=max(1, min(site.warning_seconds, int(fewest_seconds / 4))),
             array_parallelism=site.max_parallel,
@@ -97,7 +102,7 @@ class Executor(EditingExecutor):
             with self._environment(), redirect_stderr(io.StringIO()):  # submitit would print the refusal as well
                 return [self.submit(tasks[0])] if len(tasks) == 1 else self.submit_array_as_is(tasks)
         except REFUSALS as error:
-            raise SlurmError(f"SLURM refused the job, so nothing was queued:\n{error}") from None
+            raise SlurmError(f"SLURM refused the job, so nothing was queued:\n{error}{self._advice}") from None
 
     def edit_script(self, text: str) -> str:
         return "\n".join(line for line in text.split("\n") if line.partition("=")[0] not in self._removed)
@@ -148,15 +153,15 @@ def _range_directives(resources: Resources, cpus: int) -> dict[str, Any]:
     return {"nodes": resources.nodes, "ntasks-per-node": None, "cpus-per-task": cpus * resources.ranks_per_node}
 
 
-def _gpu_directives(site: Slurm, resources: Resources, ranks_per_task: int) -> dict[str, str]:
-    if not resources.gpus:
+def _gpu_directives(site: Slurm, resources: Resources, ranks_per_task: int, runs: int) -> dict[str, str]:
+    if not (gpus := resources.gpus_for(runs)):
         return {}
     kind = f"{site.gpu_type}:" if site.gpu_type else ""
     value = {
-        "gpus-per-node": f"{kind}{resources.gpus}",
-        "gres": f"gpu:{kind}{resources.gpus}",
+        "gpus-per-node": f"{kind}{gpus}",
+        "gres": f"gpu:{kind}{gpus}",
         "gpus-per-task": f"{kind}{ranks_per_task}",
     }
     is_per_task = site.gpu_request == "gpus-per-task"  # which SLURM refuses unless it knows the number of tasks
-    form = "gpus-per-node" if is_per_task and resources.is_a_range else site.gpu_request
+    form = "gpus-per-node" if is_per_task and (resources.is_a_range or runs > 1) else site.gpu_request
     return {form: value[form]}

@@ -48,8 +48,11 @@ def look(wait: Wait, since: float, ask: Callable[[Sequence[History]], Queue] = a
     for run in wait.runs:
         if not run.exists() or run.identity() != wait.identities[str(run.path)]:
             raise UserError(f"--after: {run.path} has been moved, deleted or replaced. Submit this run anew.")
-    unfinished = [status for status in statuses(wait.runs, ask) if status.state != "completed"]
+    done = ("completed", "pruned") if wait.is_for_sweep else ("completed",)
+    unfinished = [status for status in statuses(wait.runs, ask) if status.state not in done]
     for status in unfinished:
+        if status.state == "pruned":
+            raise UserError(f"--after: {status.run.path} was pruned. Resume it first, and then this run.")
         if status.state == "failed":
             why = status.failure.first_line if status.failure else status.detail
             raise UserError(f"--after: {status.run.path} has failed ({why}). Resume it first, and then this run.")

@@ -2,6 +2,7 @@
 
 import os
 
+from launcher import __version__
 from launcher.errors import UserError
 from launcher.runs.events import record_event
 from launcher.runs.files import is_disk_full
@@ -31,7 +32,7 @@ def claim(status: Status, backend: str, job_id: str | None = None, total_steps: 
         run.make_folders()
         run.fill_reserve()
         event = Submitted(backend=backend, job_id=job_id, total_steps=total_steps, **identity()._asdict())
-        event.path, event.uid = str(run.path), os.getuid()
+        event.path, event.uid, event.version = str(run.path), os.getuid(), __version__
         record_event(run.submission_file(number), event, first=True)
     except FileExistsError:
         raise UserError(f"Another command has just started {run.path}. See `launcher status`.") from None

@@ -1,10 +1,15 @@
 """A packed run's share of the CPUs and GPUs."""
 
+from __future__ import annotations
+
 import json
 import os
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.runs import protocol
+
+if TYPE_CHECKING:
+    from launcher.config.schema import Resources
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -14,6 +19,10 @@ class Share(NamedTuple):
     slots: int
     gpus: int  # of each run
     runs_per_gpu: int
+
+    @classmethod
+    def all_of(cls, resources: Resources, runs: int) -> list[Share]:
+        return [cls(slot, runs, resources.gpus or 0, resources.runs_per_gpu) for slot in range(runs)]
 
     def as_variables(self) -> dict[str, str]:
         return {protocol.SHARE: json.dumps(self)}

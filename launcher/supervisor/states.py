@@ -45,6 +45,8 @@ def recorded_state(history: History) -> Finding | None:
     submission = history.submissions[-1]
     if attempt is None and submission.backend == "local" and (submission.cancelled or submission.withdrawn):
         return "cancelled" if submission.cancelled else "stopped", "before it started"
+    if submission.pack and submission.cancelled and awaits_start(history):  # its job stays, for the other runs
+        return "cancelled", None
     return None
 
 

@@ -15,10 +15,11 @@ from launcher.errors import UserError
 from launcher.runs.changes import Change, read_changes
 from launcher.runs.deliveries import logger_errors
 from launcher.runs.directory import Run
+from launcher.runs.events import read_events
 from launcher.runs.goodput import TimeSpent, seconds_per_step, time_spent
 from launcher.runs.history import Attempt, History
 from launcher.runs.kept import read_kept
-from launcher.runs.protocol import Failure
+from launcher.runs.protocol import Compared, Failure
 from launcher.runs.usage import Sample, latest_attempt, merged, read_usage, read_waiting
 from launcher.supervisor import advice
 from launcher.supervisor.states import State
@@ -50,9 +51,15 @@ class Status:
     @property
     def can_resume(self) -> bool:
         """Whether `resume` may help. After bad input it is the error's own message that says what to do."""
-        return self.state != "completed" and not (
+        return self.state not in ("completed", "pruned") and not (
             self.state == "failed" and self.failure and self.failure.kind == "error"
         )
+
+    @cached_property
+    def pruned_step(self) -> float | None:
+        """The step of the result for which it was pruned. It may have saved a later one."""
+        events = read_events(self.run.comparisons) if self.state == "pruned" else []
+        return next((each.step for each in reversed(events) if isinstance(each, Compared)), None)
 
     @property
     def has_steps(self) -> bool:
@@ -69,8 +76,7 @@ class Status:
 
     @cached_property
     def latest(self) -> Attempt | None:
-        """The last attempt that got as far as training."""
-        return next((attempt for attempt in reversed(self.history.attempts) if attempt.end_step is not None), None)
+        return self.history.last_with_steps
 
     @property
     def step(self) -> int:
@@ -220,6 +226,8 @@ class Status:
             "seconds_since_step": self.seconds_since_step,
             "usage": [_usage_as_dict(node) for node in self.usage],
             "suspended": self.is_suspended,
+            "pruned_step": self.pruned_step,
+            "version": self.history.submissions[-1].version if self.history.submissions else None,
             "goodput": self.time.goodput,
             "advice": self.advice,
             "seconds": {**self.time.seconds, "queued": self.time.queued},
