@@ -11,7 +11,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+
+import psutil
 
 import launcher
 from benchmarks.measure import print_table
@@ -102,6 +105,18 @@ def cost(*words):
     return seconds, megabytes
 
 
+def cost_together(*words):
+    """As `cost`, but with the peak of the sum of all its processes' resident memory."""
+    command = psutil.Popen([sys.executable, "-m", "launcher", *map(str, words)], stdout=subprocess.DEVNULL)
+    peak = 0
+    while not (ended := os.wait4(command.pid, os.WNOHANG))[0]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(each.memory_info().rss for each in (command, *command.children(recursive=True))))
+        time.sleep(0.1)
+    assert ended[1] == 0
+    return ended[2].ru_utime + ended[2].ru_stime, peak / 1e6
+
+
 def config(folder, **more):
     (folder / "line.py").write_text(JOB)
     optimizers = {"default": {"schedule": {"name": "constant"}}}
@@ -130,7 +145,8 @@ def sweep(folder):
             leave_out = shutil.ignore_patterns("tensorboard", "__pycache__")
             shutil.copytree(first, home / str(index), copy_function=os.link, ignore=leave_out)
         (home / "sweep.json").write_text(json.dumps({"format": 1, "runs": list(map(str, range(size)))}))
-        yield "`resume --dry-run`", f"{size:,} runs", *cost("resume", home, "train.steps=40", "--nodes=1", "--dry-run")
+        words = ("resume", home, "train.steps=40", "--nodes=1", "--dry-run")
+        yield "`resume --dry-run`, all its processes", f"{size:,} runs", *cost_together(*words)
         yield "`compare`", f"{size:,} runs", *cost("compare", home)
 
 
