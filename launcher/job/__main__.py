@@ -2,9 +2,13 @@
 
 import os
 
-from launcher.job.trainer import Trainer
-from launcher.runs import protocol
+from launcher.job.trainer import Trainer, import_torch
+from launcher.runs import protocol, standby
 from launcher.supervisor import probes
 
 probes.install()
+if standby.ORDERS in os.environ:
+    early = standby.Standby()
+    import_torch()
+    early.hold()
 Trainer(os.environ[protocol.RUN])()

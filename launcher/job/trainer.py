@@ -54,7 +54,7 @@ def _train(attempt: RankAttempt) -> bool:
     with _reporting(attempt, lambda error: attempt.fail(error, None)):
         if attempt.is_supervised:
             HangReporter(attempt, to_seconds(attempt.run.config().recovery.hang_timeout)).start()
-        _import_torch()
+        import_torch()
         from launcher.job.world import join, leave
 
         world = join(attempt)
@@ -103,7 +103,7 @@ def _reporting(attempt: RankAttempt, fail: Callable[[BaseException], None]) -> I
         raise
 
 
-def _import_torch() -> None:
+def import_torch() -> None:
     """A third of the import's time would go to collecting garbage among objects that all stay."""
     if "torch" not in sys.modules and gc.isenabled():
         gc.disable()
