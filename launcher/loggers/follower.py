@@ -16,7 +16,7 @@ from PIL import Image
 from launcher.actions.run_settings import settings_of
 from launcher.config.secrets import without_secrets
 from launcher.runs.changes import training_settings
-from launcher.runs.deliveries import read_delivery, write_delivery
+from launcher.runs.deliveries import Delivery, read_delivery, write_delivery
 from launcher.runs.directory import Run
 from launcher.runs.files import Record
 from launcher.runs.history import read_history
@@ -38,7 +38,7 @@ class Follower:
         self._run, self._folder, self._build = run, folder, build
         self._logger: Logger | None = None  # while it is started and has not failed
         self._has_begun = not run.inherited_settings.exists()
-        self._delivery = replace(read_delivery(folder), owner=uuid.uuid4().hex)
+        self._delivery = replace(_without_discarded_steps(run, read_delivery(folder)), owner=uuid.uuid4().hex)
         write_delivery(folder, self._delivery)
 
     def follow(self, ending: SimpleQueue[str]) -> bool:
@@ -74,6 +74,7 @@ class Follower:
     def _start(self) -> Logger:
         run, logger = self._run, self._build()
         identity = run.identity() or hashlib.sha256(bytes(run.path)).hexdigest()[:32]
+        identity += f"-{self._delivery.replaced + 1}" if self._delivery.replaced else ""
         settings = _settings_to_show(run.config_values())
         held = logger.start(LoggedRun(identity, run.name, run.path, self._folder, settings, self._delivery.step + 1))
         if isinstance(held, int) and held != self._delivery.step:
@@ -146,6 +147,16 @@ class Follower:
         delivery = replace(self._delivery, **changes)
         write_delivery(self._folder, delivery)
         self._delivery = delivery
+
+
+def _without_discarded_steps(run: Run, delivery: Delivery) -> Delivery:
+    """No tracker can take steps back. So if some will be done again in another way, it gets a new run."""
+    config = run.config_values()
+    settings = hashlib.sha256(repr([training_settings(config), run.code().name]).encode()).hexdigest()
+    saved_step = max(run.checkpoint_steps(), default=math.inf if config.get("command") else 0)
+    if delivery.settings not in ("", settings) and delivery.step > saved_step:
+        return Delivery(settings=settings, replaced=delivery.replaced + 1)
+    return replace(delivery, settings=settings)
 
 
 def _settings_to_show(config: Record) -> Record:

@@ -21,6 +21,8 @@ class Delivery(msgspec.Struct, frozen=True):
     names: list[str] | None = None  # those of that step, which may get more; None for all
     pictures: dict[str, int] = {}  # the step of the last of each
     error: str | None = None  # why it is behind
+    settings: str = ""  # a digest of those, and of the code, under which the last values were made
+    replaced: int = 0  # how many runs of the tracker's have been left for a new one
 
 
 def logger_folders(run: Run, names: Sequence[str]) -> list[Path]:

@@ -67,6 +67,23 @@ def test_each_value_comes_once_and_in_order(run, tmp_path, monkeypatch):
     assert calls(diary, "close") == [["stopped"], ["completed"]]
 
 
+@pytest.mark.parametrize(("saved_step", "runs"), [(1, 2), (2, 1)])
+def test_steps_that_are_done_again_under_other_settings_get_a_new_run(run, tmp_path, saved_step, runs):
+    diary = tmp_path / "diary"
+    MetricsWriter(Run(new_run(run)), 1, 0).write({1: {"loss": 1.0}, 2: {"loss": 2.0}})
+    assert catch_up(follower(run, lambda: Diary(diary)))
+    Run(run).checkpoints.mkdir(exist_ok=True)
+    Run(run).checkpoint(saved_step).touch()
+    config = Run(run).first_config
+    config.write_text(config.read_text().replace('"script"', '"other"'))
+    for attempt in (2, 3):
+        following = follower(run, lambda: Diary(diary))
+        MetricsWriter(Run(run), attempt, saved_step + 1).write({saved_step + 1: {"loss": 5.0}})
+        assert catch_up(following)
+    assert len({identity for identity, _ in calls(diary, "start")}) == runs
+    assert [values["loss"] for _, values in calls(diary, "scalars")] == ([1, 2, 1, 5] if runs == 2 else [1, 2, 5])
+
+
 def test_values_that_raise_are_given_again(run, tmp_path):
     class Flaky(Diary):
         def scalars(self, step, values):
