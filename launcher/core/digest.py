@@ -78,6 +78,8 @@ def _parts(value: Any, kind: _Kind) -> Iterator[bytes]:
         yield repr(value).encode()
     elif isinstance(value, Mapping):
         yield from _parts(list(value.values() if only_numbers else value.items()), kind)
+    elif isinstance(value, list | tuple) and {int, float}.issuperset(map(type, value)):  # as below, only faster
+        yield ("" if only_numbers else ",").join([*map(repr, value), ""]).encode()
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _parts(item, kind)

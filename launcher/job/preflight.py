@@ -24,7 +24,7 @@ from launcher.config.validation import validate
 from launcher.core import checkpoints
 from launcher.errors import UserError, suggestion
 from launcher.job.callbacks import build_callback
-from launcher.job.data.fingerprint import compare_data, describe_data
+from launcher.job.data.fingerprint import compare_data, describe_files, describe_samples
 from launcher.job.importing import SHIPPED_JOBS, import_class
 from launcher.job.job import Job
 from launcher.job.settings import SettingError
@@ -70,7 +70,7 @@ def answer(request: PreflightRequest) -> PreflightReply:
     paths = paths_in(params)
     old_params = Tree((request.old and request.old.params) or {})
     if request.resumes and any(str(path) != old_params.get(key) for key, path in paths.items()):
-        _check_same_data(kind(params), Run(request.resumes))
+        _check_same_data(kind(params), Run(request.resumes), config.train.accept_changed_data)
     gpus = torch.cuda.device_count() if config.resources.local else 0
     modules = _once(["modules", sys.path], editable_modules)
     sources = _once(["sources", list(map(str, config.named_files())), len(sys.modules)], lambda: _sources(config))
@@ -159,10 +159,11 @@ def _without_weights(kind: type[Job], params: Any) -> Job | None:
     return None
 
 
-def _check_same_data(job: Job, run: Run) -> None:
+def _check_same_data(job: Job, run: Run, is_accepted: bool) -> None:
     path, dataset = checkpoints.newest_whole(run)[0], job.train_data()
     if path and not isinstance(dataset, IterableDataset):  # a stream is compared by the ranks that read it
-        compare_data(describe_data(job, dataset, 0), checkpoints.load(path, mapped=True)["data"])
+        before = checkpoints.load(path, mapped=True)["data"]
+        compare_data(describe_samples(dataset, 0) | describe_files(job, before, start_ns=0), before, is_accepted)
 
 
 def _sources(config: Config) -> list[Path]:

@@ -1,5 +1,6 @@
 """Builds all that a rank needs in order to train, and registers it: as at the start, or as in the newest checkpoint."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from torch.utils.data import IterableDataset
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State
 from launcher.job.data.feed import Feed
-from launcher.job.data.fingerprint import compare_data
+from launcher.job.data.fingerprint import compare_data, describe_files
 from launcher.job.data.indexed import IndexedFeed
 from launcher.job.data.stream import StreamFeed
 from launcher.job.job import Progress
@@ -31,6 +32,7 @@ class LoopState:
 class Training:
     def __init__(self, rank: Rank, cleanup: ExitStack) -> None:
         config, world, saved = rank.config, rank.world, rank.load()
+        start_ns = time.time_ns()
         self.model = model = Model(rank)
         self.job = job = model.job
         with world.first_goes_first():
@@ -43,11 +45,11 @@ class Training:
         else:
             self.feed = IndexedFeed(job, dataset, config.train, world, model.settings, model.hooks.has_users_code)
         cleanup.callback(self.feed.close)
-        data = world.from_first(self.feed.describe)
+        data = world.from_first(lambda: self.feed.describe() | describe_files(job, saved.get("data"), start_ns))
         self.state = state = LoopState(**saved.get("loop", {}))
         job.progress = self.feed.progress(0)
-        if saved and world.is_first and (remark := compare_data(data, saved["data"])):
-            rank.progress.remark(remark)
+        if saved:
+            compare_data(data, saved["data"], config.train.accept_changed_data)
         model.register_and_restore(lambda: dataset)
         feed = State(self.feed.state_dict, self.feed.load_state_dict, is_copy=isinstance(self.feed, IndexedFeed))
         rank.register("feed", feed, Scope.PER_RANK if self.feed.differs_by_rank else Scope.REPLICATED)

@@ -1,11 +1,13 @@
 """Trains a job that a test module defines."""
 
 import inspect
+import json
 from unittest.mock import Mock
 
 import torch
 
 import launcher
+from launcher.runs.files import write_json
 from tests.support.ranks import complete_on_ranks
 from tests.support.runs import EXTRAS, LINE, last_checkpoint, make_run, metrics
 
@@ -26,6 +28,14 @@ def train(run, job, settings=(), ranks=1, stops=()):
             launcher.Trainer(run)()
         except SystemExit as leaving:
             assert leaving.code == 75
+    return run
+
+
+def accept_changed_data(run):
+    """And trains one rank to the end."""
+    config = json.loads((run / "config.json").read_text())
+    write_json(run / "config.json", config | {"train": config["train"] | {"accept_changed_data": True}})
+    launcher.Trainer(run)()
     return run
 
 

@@ -13,9 +13,10 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 import launcher
 from launcher import Callback, UserError
+from launcher.job.data import fingerprint
 from tests.support.extras import Line
 from tests.support.runs import EXTRAS, LINE, make_run
-from tests.support.training import column, named, notes, train
+from tests.support.training import accept_changed_data, column, named, notes, train
 
 
 class Twelve(Dataset):
@@ -86,22 +87,36 @@ class Collating(Line):
     def __init__(self, params):
         super().__init__(params)
         self.length, self.collator = 0, argparse.Namespace(limit=0)
-        self.register_buffer("size", torch.zeros(()))
+        self.inner = torch.nn.Module()
+        self.inner.register_buffer("size", torch.zeros(()))
+        self.calls = 0
 
     def before_step(self):
         self.length = 100 * (self.progress.step >= 4)
         self.collator.limit = 1000 * (self.progress.step >= 5)
-        self.size.fill_(10 * (self.progress.step >= 7))
+        self.calls += 1
+        self.inner.size.fill_(10 * (self.progress.step >= 7))
 
     def collate(self, samples):
-        return [torch.tensor([self.length + self.padding() for _ in samples])]
+        return [torch.tensor([self.length + padding(self) for _ in samples]), os.getpid()]
 
-    def padding(self):
-        return self.collator.limit + self.size.item() + self.progress.step
+    def forward(self, batch):
+        output = super().forward(batch)
+        output.metrics["worker"] = batch[1]
+        return output
+
+
+def padding(job):
+    return job.collator.limit + job.inner.size.item() + job.progress.step
 
 
 def test_collate_sees_the_job_as_it_is_at_that_step(run):
-    assert column(train(run, Collating, {"train.workers": 2}), "train/sample") == [0, 1, 2, 3, 104, 1105, 1106, 1117]
+    train(run, Collating, {"train.workers": 1, "params.samples": 32})
+    assert column(run, "train/sample") == [0, 1, 2, 3, 104, 1105, 1106, 1117]
+    assert len(set(column(run, "train/worker"))) == 4  # what it does not read restarts none
+
+
+DICE = np.random.default_rng()
 
 
 class Noise(Twelve):
@@ -111,7 +126,7 @@ class Noise(Twelve):
         self.nested = {"torch": torch.Generator(), "python": random.Random()}
 
     def __getitem__(self, index):
-        draws = [self.modern.random(), self.legacy.rand(), self.nested["python"].random()]
+        draws = [self.modern.random(), self.legacy.rand(), self.nested["python"].random(), DICE.random()]
         return torch.tensor([*draws, torch.rand((), generator=self.nested["torch"])])
 
 
@@ -134,7 +149,7 @@ class Noisy(Line):
 def test_own_generators_draw_anew_for_each_sample_and_alike_in_any_process(tmp_path):
     alone = train(tmp_path / "alone", Noisy)
     shared = train(tmp_path / "workers", Noisy, {"train.workers": 2}, stops=[3])
-    for key in (f"train/draw{index}" for index in range(5)):
+    for key in (f"train/draw{index}" for index in range(6)):
         assert column(alone, key) == column(shared, key) and len(set(column(alone, key))) == 8
 
 
@@ -165,21 +180,43 @@ class FromFile(Line):
 
 
 @pytest.mark.parametrize(
-    ("named_path", "replacement", "note"),
-    [("numbers", "19345678", "file of params.data has changed"), ("", "92345678", "other samples"), ("", "", "")],
+    ("named_path", "file", "contents", "problem"),
+    [
+        ("numbers", "numbers", "19345678", "numbers has other contents"),
+        ("", "numbers", "19345678", "numbers has other contents"),
+        ("", "numbers", "92345678", "other samples"),
+        ("", "spare", None, "spare is missing"),
+        ("", "numbers", "12345678", None),
+        ("", "cache", "new", None),
+    ],
 )
-def test_data_that_was_replaced_in_place_is_noted(tmp_path, run, named_path, replacement, note):
+def test_data_that_has_changed_stops_the_run_until_that_is_accepted(tmp_path, run, named_path, file, contents, problem):
     (folder := tmp_path / "data").mkdir()
-    (folder / "numbers").write_text("12345678")
+    for name in ("numbers", "spare"):
+        (folder / name).write_text("12345678")
     stop = [{"name": f"{EXTRAS}:StopAt", "steps": [2]}]
     settings = {"job": named(FromFile), "params.data": folder / named_path, "callbacks": stop}
     trainer = launcher.Trainer(make_run(run, settings, LINE))
     with pytest.raises(SystemExit):
         trainer()
-    if replacement:
-        (folder / "numbers").write_text(replacement)
-    trainer()
-    assert note in notes(run) and bool(notes(run)) == bool(note)
+    (folder / file).write_text(contents) if contents else (folder / file).unlink()
+    if problem:
+        with pytest.raises(UserError, match=f"{problem}.*train.accept_changed_data=true"):
+            trainer()
+    accept_changed_data(run) if problem else trainer()
+    assert len(column(run, "train/loss")) == 8
+
+
+def test_a_large_file_with_a_new_time_and_a_new_match_of_a_pattern_count_as_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint, "CHECKED_BYTES", 0)
+    (tmp_path / "0.tar").write_text("first")
+    job = FromFile(FromFile.Params(data=tmp_path / "*.tar"))
+    before = {"samples": 0, "repeats": False} | fingerprint.describe_files(job, None, 0)
+    for change, problem in ((tmp_path / "1.tar", "1.tar is new"), (tmp_path / "0.tar", "0.tar has been written again")):
+        change.touch()
+        os.utime(change, (1, 1))
+        with pytest.raises(UserError, match=problem):
+            fingerprint.compare_data(before | fingerprint.describe_files(job, before, 0), before, is_accepted=False)
 
 
 def test_a_path_for_outputs_names_the_way(tmp_path):

@@ -16,7 +16,7 @@ from launcher import Output, UserError
 from tests.support.extras import Line
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import EXTRAS, LINE, assert_same_bits, last_checkpoint, make_run
-from tests.support.training import column, named, notes, train, weights
+from tests.support.training import accept_changed_data, column, named, notes, train, weights
 
 slow = pytest.mark.slow
 
@@ -70,6 +70,27 @@ class Seeking(IterableDataset):
         self.next, self.epoch = state["next"], state["epoch"]
 
 
+class Buffered(Seeking):
+    """From its ninth item on it shuffles in a buffer, which its state leaves out."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.buffer, self.dice = [], random.Random(0)
+
+    def __iter__(self):
+        for item in super().__iter__():
+            self.buffer.append(item)
+            if item % 100 < 8 or len(self.buffer) > 9:
+                yield self.buffer.pop(self.dice.randrange(len(self.buffer)))
+        while self.buffer:
+            yield self.buffer.pop()
+
+
+class PartsLater(IterableDataset):
+    def __iter__(self):
+        return iter([*range(20), *range(20 + place()[0], 60, place()[1])])
+
+
 class Unseeded(IterableDataset):
     def __iter__(self):
         return iter(random.SystemRandom().sample(range(40), 40))
@@ -95,6 +116,9 @@ def web_dataset(folder):
 STREAMS = {
     **{kind.__name__: lambda folder, kind=kind: kind() for kind in (Plain, Sized, Endless, Sharded, Unseeded)},
     "Seeking": Seeking,
+    "Buffered": Buffered,
+    "PartsLater": lambda folder: PartsLater(),
+    "datasets, mapped": lambda folder: hugging_face(folder).map(dict, batched=True, batch_size=10),
     "datasets": hugging_face,
     "datasets, split": lambda folder: hugging_face(folder, split=True),
     "datasets, shuffled": lambda folder: hugging_face(folder, buffer=5),
@@ -177,11 +201,12 @@ def test_a_sharded_stream_gives_each_sample_once_though_ranks_run_out(tmp_path, 
 
 
 @slow
-def test_a_sharded_stream_on_other_ranks_says_that_its_epoch_starts_over(tmp_path, run):
+def test_a_sharded_stream_on_other_ranks_is_refused_until_its_epoch_may_start_over(tmp_path, run):
     settings = {"params": {"stream": "Sharded", "folder": tmp_path}, "job": named(Streaming)}
     train_on_ranks(make_run(run, settings | {"callbacks": [{"name": f"{EXTRAS}:StopAt", "steps": [2]}]}, LINE), 2)
-    launcher.Trainer(run)()
-    assert "This epoch starts over" in notes(run) and seen(run)[2] == [0, 1, 2, 3]
+    with pytest.raises(UserError, match="by 2 ranks with 1 readers each"):
+        launcher.Trainer(run)()
+    assert seen(accept_changed_data(run))[2] == [0, 1, 2, 3]
 
 
 def test_a_stream_with_a_position_is_not_read_again(tmp_path):
@@ -191,8 +216,38 @@ def test_a_stream_with_a_position_is_not_read_again(tmp_path):
     assert reads.count("60") == 1 and not notes(run)
 
 
-def test_a_stream_that_does_not_repeat_says_so(tmp_path):
-    assert "no resume can be exact" in notes(stream(tmp_path, "Unseeded", stops=[2]))
+def test_a_state_that_loses_items_gives_way_to_reading_again(tmp_path):
+    settings = {"train.steps": 28}
+    stopped = stream(tmp_path / "stopped", "Buffered", settings, stops=[2, 5, 20, 26])
+    assert seen(stopped) == seen(stream(tmp_path / "straight", "Buffered", settings))
+
+
+def test_a_stream_that_gives_other_items_stops_the_run_until_that_is_accepted(tmp_path):
+    with pytest.raises(UserError, match=r"gives other items than it did.*train.accept_changed_data=true"):
+        stream(tmp_path, "Unseeded", stops=[2])
+    assert "a resume will stop" in notes(tmp_path / "run") and len(seen(accept_changed_data(tmp_path / "run"))) == 8
+
+
+@slow
+def test_a_stream_that_shards_itself_only_later_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match=r"UserError.*began with the same items on all ranks"):
+        stream(tmp_path, "PartsLater", ranks=2)
+
+
+class Shifting(Streaming):
+    shift = 0
+
+    def before_step(self):
+        self.shift = 100 * (self.progress.step // 2)
+
+    def collate(self, samples):
+        return super().collate(samples) + self.shift
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_collate_sees_the_job_as_it_is_at_that_step(tmp_path, run, workers):
+    train(run, Shifting, {"params": {"stream": "Plain", "folder": tmp_path}, "train.workers": workers})
+    assert [step[0] for step in seen(run)] == [0, 4, 108, 100, 204, 208, 300, 304]
 
 
 @slow
@@ -214,19 +269,19 @@ def write_files(folder):
 
 @slow
 @pytest.mark.parametrize(
-    ("name", "ranks", "workers", "note"),
+    ("name", "ranks", "workers"),
     [
-        ("datasets", 1, 2, ""),
-        ("datasets, split", 2, 0, ""),
-        ("datasets, shuffled", 1, 0, "A resume skips through the epoch instead"),
-        ("webdataset", 2, 2, ""),
+        ("datasets", 1, 2),
+        ("datasets, split", 2, 0),
+        ("datasets, shuffled", 1, 0),
+        ("datasets, mapped", 1, 0),
+        ("webdataset", 2, 2),
     ],
 )
-def test_real_streams_give_each_sample_once_through_a_stop(tmp_path, monkeypatch, name, ranks, workers, note):
+def test_real_streams_give_each_sample_once_an_epoch_through_stops(tmp_path, monkeypatch, name, ranks, workers):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     write_files(tmp_path / "files")
-    settings = {"train": {"workers": workers, "steps": None, "epochs": 1, "drop_last": False}, "params.validates": True}
-    run = stream(tmp_path, name, settings, ranks=ranks, stops=[3])
-    assert sorted(item for step in seen(run) for item in step) == list(range(45))
-    assert column(run, "val/all/sample") == [pytest.approx(22)]
-    assert note in notes(run) and bool(notes(run)) == bool(note)
+    settings = {"train": {"workers": workers, "steps": None, "epochs": 2, "drop_last": False}, "params.validates": True}
+    run = stream(tmp_path, name, settings, ranks=ranks, stops=[3] if ranks > 1 else [3, 7, 17])
+    assert sorted(item for step in seen(run) for item in step) == sorted([*range(45)] * 2)
+    assert column(run, "val/all/sample") == [pytest.approx(22)] * 2 and not notes(run)

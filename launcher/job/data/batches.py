@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import Dataset, TensorDataset
 
 from launcher.job.data.sampler import Request
+from launcher.job.holders import Generator, borrowed, generators_for_samples, reseed
 from launcher.job.job import Job, overrides
-from launcher.job.objects.attributes import Generator, borrowed, generators_in, holders_in, reseed
 from launcher.job.seeding import Use, mix, mix_each, seed_all, seed_numpy
 
 _NOT_INDEXABLE = (torch.uint16, torch.uint32, torch.uint64)  # by a tensor, in older versions of torch
@@ -77,21 +77,17 @@ class _OwnGenerators:
 
     def __init__(self, owner: Any, skip: type) -> None:
         self._owner, self._skip, self._is_first_use = owner, skip, True
-        self._generators = self._find()
+        self._generators = generators_for_samples(self._owner, self._skip)
 
     def lend_to(self, work: Callable[..., Any], *arguments: Any) -> Any:
         with borrowed(self._generators) if self._generators else nullcontext():
             result = work(self._generators, *arguments)
         if self._is_first_use:
             self._is_first_use = False
-            known, self._generators = self._generators, self._find()
+            known, self._generators = self._generators, generators_for_samples(self._owner, self._skip)
             if len(self._generators) > len(known):
                 return self.lend_to(work, *arguments)
         return result
-
-    def _find(self) -> list[Generator]:
-        found = generators_in(holders_in(self._owner, self._skip)).values()
-        return [each for each in found if str(getattr(each, "device", "cpu")) == "cpu"]  # a worker cannot use CUDA
 
 
 class _GlobalGenerator(NamedTuple):

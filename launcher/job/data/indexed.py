@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -10,17 +11,17 @@ from launcher.config.schema import Train
 from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.data.batches import Batches
-from launcher.job.data.collating import CollateInputs
 from launcher.job.data.feed import MicroBatch
-from launcher.job.data.fingerprint import Description, describe_data
+from launcher.job.data.fingerprint import Description, describe_samples
 from launcher.job.data.loading import loading
+from launcher.job.data.reads import JobAtFork
 from launcher.job.data.sampler import Request, StepSampler, order_of, size_of
 from launcher.job.data.settings import DatasetSettings
 from launcher.job.job import Job, Progress
 
 
 class IndexedFeed:
-    """One set of workers loads ahead for as long as their copies of the dataset are up to date."""
+    """One set of workers loads ahead for as long as their copies of the dataset and of the job are up to date."""
 
     differs_by_rank = False
 
@@ -34,7 +35,6 @@ class IndexedFeed:
         self.steps_per_epoch = self._sampler.steps_per_epoch
         self.total_steps = self._sampler.stop_step = train.total_steps(self._sampler.samples)
         self._settings = settings
-        self._collate_inputs = CollateInputs(job)
         self._has_own_hooks = has_own_hooks
         self._loader = ExitStack()
         self._batches: Iterator[Any] | None = None
@@ -48,7 +48,13 @@ class IndexedFeed:
             self._batches = self._start(step)
         pieces = self._sampler.pieces_of(step)
         for number, piece in enumerate(pieces, 1):
-            yield MicroBatch(next(self._batches), *piece, is_last=number == len(pieces))
+            batch = next(self._batches)
+            if self._train.workers:
+                batch, reads = batch
+                if self._job_at_fork.has_changed(reads):
+                    self._batches = self._start(step)
+                    batch, _ = next(islice(self._batches, number - 1, None))
+            yield MicroBatch(batch, *piece, is_last=number == len(pieces))
 
     def progress(self, step: int) -> Progress:
         return Progress(step, step // self.steps_per_epoch, self.total_steps, self.steps_per_epoch)
@@ -57,7 +63,7 @@ class IndexedFeed:
         return step % self.steps_per_epoch == 0
 
     def describe(self) -> Description:
-        return describe_data(self._job, self._dataset, self._train.workers)
+        return describe_samples(self._dataset, self._train.workers)
 
     def state_dict(self) -> dict[str, Any]:
         return {"computes_shuffle": True} if self._sampler.computes_shuffle else {}
@@ -73,7 +79,7 @@ class IndexedFeed:
     def _workers_are_outdated(self, step: int) -> bool:
         # A hook may have changed an array in place, unseen. A plain DataLoader starts new workers each epoch too.
         may_be = self._has_own_hooks and self.is_between_epochs(step)
-        return may_be | self._settings.have_changed() | self._collate_inputs.have_changed()
+        return may_be | self._settings.have_changed()
 
     def _start(self, step: int) -> Iterator[Any]:
         self._loader.close()
@@ -83,8 +89,10 @@ class IndexedFeed:
         def load_in_worker(request: Request) -> Any:
             step = request.position // self._train.batch_size  # a worker is ahead of the rank
             self._job.progress = self._job.progress._replace(step=step, epoch=step // self.steps_per_epoch)
-            return batches(request)
+            return self._job_at_fork.noting_reads(batches, request)
 
+        if self._train.workers:
+            self._job_at_fork = JobAtFork(self._job, passed_over="progress")
         load = load_in_worker if self._train.workers else batches
         return self._loader.enter_context(loading(load, self._sampler, self._train.workers, self._device))
 

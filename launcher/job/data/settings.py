@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from launcher.core.random_state import Generator, set_state, states_of
+from launcher.job.holders import PLAIN, Changes, generators_in, holders_in, path_of
 from launcher.job.job import Job
-from launcher.job.objects.attributes import PLAIN, Watch, generators_in, holders_in, path_of
 
 _MAX_VALUES = 2**22  # of an array or list that each checkpoint is to hold
 
@@ -23,26 +23,28 @@ class DatasetSettings:
 
     def __init__(self, datasets: Mapping[str, Dataset]) -> None:
         self._datasets = datasets
-        self._watch = Watch(self._holders())
+        self._watch = Changes(self._holders())
         self._set: dict[str, dict[Any, Any]] = {}  # by holder and name
         self._has_changed = False
 
     @contextmanager
     def around_hooks(self) -> Iterator[None]:
-        self._has_changed |= bool(self._watch.changes())
+        self._has_changed |= bool(self._watch.take())
         yield
-        if changes := self._watch.changes():
+        if changes := self._watch.take():
             for (path, name), value in changes.items():
                 self._set.setdefault(path, {})[name] = value
-            self._watch, self._has_changed = Watch(self._holders()), True
+            self._watch, self._has_changed = Changes(self._holders()), True
 
     def have_changed(self) -> bool:
         """Since the last call."""
-        has_changed, self._has_changed = self._has_changed | bool(self._watch.changes()), False
+        has_changed, self._has_changed = self._has_changed | bool(self._watch.take()), False
         return has_changed
 
     def generators(self) -> dict[str, Generator]:
-        return generators_in(self._holders())
+        """Not a stream's, which must be as new when it is read again."""
+        indexed = {name: each for name, each in self._datasets.items() if not isinstance(each, IterableDataset)}
+        return generators_in(holders_in(indexed, skip=Job))
 
     def state_dict(self, generators: Mapping[str, Generator]) -> dict[str, Any]:
         return {
@@ -62,7 +64,7 @@ class DatasetSettings:
             for path in state["set"].keys() & holders.keys():
                 for name, value in state["set"][path].items():
                     _put(holders[path], name, value)
-        for path, generator in generators_in(holders).items():
+        for path, generator in self.generators().items():
             if path in state["generators"]:
                 set_state(generator, state["generators"][path])
 

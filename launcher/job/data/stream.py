@@ -4,18 +4,17 @@ import copy
 import logging
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from launcher.core.rank import Rank
 from launcher.errors import UserError
 from launcher.job.data.batches import Batches
 from launcher.job.data.feed import MicroBatch
-from launcher.job.data.fingerprint import Description, describe_paths
-from launcher.job.data.loading import moved
+from launcher.job.data.fingerprint import ACCEPT, Description
+from launcher.job.data.loading import load_one, moved
+from launcher.job.data.reads import JobAtFork, Reads
 from launcher.job.data.sampler import Piece, pieces, pieces_of_step, share
-from launcher.job.data.stream_probing import probe
-from launcher.job.data.stream_reading import Chunk, Mark, Pass, Position
+from launcher.job.data.stream_reading import Chunk, Mark, Pass, Position, find_reading
 from launcher.job.job import Job, Progress
 from launcher.job.seeding import mix
 from launcher.job.world import object_from
@@ -23,8 +22,16 @@ from launcher.job.world import object_from
 log = logging.getLogger(__name__)
 
 
+class _Uncollated:
+    def __init__(self, samples: list[Any], position: int) -> None:
+        self.samples, self.position = samples, position
+
+
 class StreamFeed:
-    """It reads one chunk ahead, to know whether a step has ended its epoch."""
+    """It reads one chunk ahead, to know whether a step has ended its epoch.
+
+    Workers collate, until they have done so from something of the job's that has changed. Then the rank takes over.
+    """
 
     def __init__(self, job: Job, stream: Any, rank: Rank) -> None:
         self._job, self._stream, self._train, self._world = job, stream, rank.config.train, rank.world
@@ -33,8 +40,8 @@ class StreamFeed:
         train.check_sizes(None, self._world.size)
         if train.order not in ("shuffled", "fixed"):
             raise UserError(f"train.order={train.order} needs random access, but train_data() is a stream. Unset it.")
-        self._found = probe(stream, "train_data()", train.workers, train.seed, self._world)
-        self._reading = self._found.reading
+        self._reading = find_reading(stream, "train_data()", train.workers, train.seed, self._world)
+        self._workers_collate, self._resumed_step = self._reading.workers > 0, rank.step
         self.differs_by_rank = self._reading.is_sharded
         self._length = None if self._reading.is_sharded else _length_of(stream)
         train.check_sizes(self._length, self._world.size)
@@ -43,14 +50,18 @@ class StreamFeed:
         self._position, self._first_step = Position(), 0  # of the present epoch
         self._loader = ExitStack()
         self._chunks: Iterator[Chunk] | None = None
+        self._next: Chunk | None = None
+        self._passes: tuple[int, ...] = ()  # of each rank, in the next step
         self._say_how_it_is_read()
 
     def micro_batches(self, step: int) -> Iterator[MicroBatch]:
         if self._chunks is None:
-            self._open()
+            self._begin_epoch()
+        if self._next and self._workers_collate and self._job_at_fork.has_changed(self._next.made[1]):
+            self._workers_collate = False
+            self._next = next(self._open(), None)
         chunk = self._next
-        own = [] if chunk is None else chunk.made
-        yield from self._with_fillers(own)
+        yield from self._with_fillers([*map(self._collated, chunk.made[0])] if chunk else [])
         if chunk:
             self._move_past(chunk)
         self._look_ahead()
@@ -68,8 +79,8 @@ class StreamFeed:
         return step == self._first_step
 
     def describe(self) -> Description:
-        """Its items are compared where a resume skips over them."""
-        return {"samples": 0, "digest": "", "repeats": False, **describe_paths(self._job)}
+        """Its items are compared where a resume reads them again."""
+        return {"samples": 0, "digest": "", "repeats": False}
 
     def state_dict(self) -> dict[str, Any]:
         position = self._position
@@ -85,12 +96,15 @@ class StreamFeed:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._first_step, self._steps_per_epoch = state["first_step"], state["steps_per_epoch"]
         self._position = Position(state["epoch"], [Mark(**mark) for mark in state["marks"]], state["next_reader"])
-        if tuple(state["layout"]) != self._layout() and self._position.marks:
-            self._position = Position(state["epoch"])
-            self._remark(
-                "train_data() shards itself, and its position does not carry over to other numbers of ranks or "
-                "workers. This epoch starts over, so its first samples are seen twice."
+        if (layout := tuple(state["layout"])) == self._layout():
+            return
+        if self._resumed_step != self._first_step and not self._train.accept_changed_data:
+            raise UserError(
+                f"train_data() shards itself, so inside an epoch it can go on only as it was read: by {layout[0]} "
+                f"ranks with {layout[1]} readers each. Resume with the earlier ranks and train.workers. Or start the "
+                "epoch over, and see its first samples twice, with train.accept_changed_data=true."
             )
+        self._position = Position(state["epoch"])
 
     def close(self) -> None:
         self._loader.close()
@@ -99,12 +113,27 @@ class StreamFeed:
         """The numbers of ranks and readers that a position belongs to."""
         return (self._world.size, max(1, self._reading.workers)) if self._reading.is_sharded else (1, 1)
 
-    def _open(self) -> None:
-        train, world, epoch = self._train, self._world, self._position.epoch
+    def _open(self) -> Iterator[Chunk]:
+        train, world = self._train, self._world
+        self._loader.close()
         size = len(share(train.batch_size, world.rank, world.size)) if self._reading.is_sharded else train.batch_size
-        make = partial(self._collate, Batches(self._stream, self._job, mix(train.seed, epoch)))
-        one_pass = Pass(self._stream, self._reading, train.seed, world.rank, size, make)
+        self._batches = Batches(self._stream, self._job, mix(train.seed, self._position.epoch))
+        if self._workers_collate:
+            self._job_at_fork = JobAtFork(self._job)
+        one_pass = Pass(self._stream, self._reading, train.seed, world.rank, size, self._make, self._refuse_drift)
         self._chunks = self._loader.enter_context(one_pass.chunks(self._position, world.device))
+        return self._chunks
+
+    def _refuse_drift(self) -> None:
+        if not self._train.accept_changed_data:
+            raise UserError(
+                "train_data() gives other items than it did up to this step, so the run cannot go on where it was. "
+                f"Undo the change to the data, and seed all that the stream draws from. {ACCEPT}"
+            )
+
+    def _begin_epoch(self) -> None:
+        epoch = self._position.epoch
+        self._open()
         self._look_ahead()
         if not any(self._passes):
             raise UserError(
@@ -112,7 +141,7 @@ class StreamFeed:
                 "is iterated, and have at least train.batch_size items."
             )
 
-    def _collate(self, batches: Batches, number: int, items: list[Any]) -> list[MicroBatch] | None:
+    def _make(self, number: int, items: list[Any]) -> tuple[list[MicroBatch], Reads] | None:
         """A chunk is a step's global batch, or for a sharded stream this rank's share of that."""
         train, world, first = self._train, self._world, 0
         if self._reading.is_sharded:
@@ -123,20 +152,34 @@ class StreamFeed:
             own = pieces_of_step(len(items), train, world.rank, world.size)
         else:
             return None
-        made = []
+        made, reads = [], Reads()
         for piece in own:
             start, stop = piece.samples.start, piece.samples.stop
-            batch = batches.collate(items[start - first : stop - first], number * train.batch_size + start)
+            batch = _Uncollated(items[start - first : stop - first], number * train.batch_size + start)
+            if self._workers_collate:
+                batch, reads = self._job_at_fork.noting_reads(self._collate, batch)
             made.append(MicroBatch(batch, *piece, is_last=piece is own[-1]))
-        return made
+        return made, reads
+
+    def _collate(self, batch: _Uncollated) -> Any:
+        return self._batches.collate(batch.samples, batch.position)
+
+    def _collated(self, micro_batch: MicroBatch) -> MicroBatch:
+        if self._workers_collate:
+            return micro_batch
+        return micro_batch._replace(batch=load_one(self._collate, micro_batch.batch, 0, self._world.device))
 
     def _look_ahead(self) -> None:
         assert self._chunks is not None
-        self._next = next(self._chunks, None)
-        passes = len(self._next.made) if self._next else 0
-        self._passes = self._world.gather(passes) if self._found.shards_by_rank else [passes]  # of each rank
-        if self._next and self._next.has_drifted:
-            self._remark("train_data() gives other items than before the stop, so this resume is not exact.")
+        chunk = self._next = next(self._chunks, None)
+        self._passes, digests = zip(
+            *self._world.gather((len(chunk.made[0]), chunk.mark.last) if chunk else (0, "")), strict=True
+        )
+        if not self._reading.shards_by_rank and len(set(digests)) > 1:
+            raise UserError(
+                "train_data() began with the same items on all ranks, and now gives them different ones. Have all "
+                "read the whole in one seeded order, or have each read a part of its own from the start."
+            )
 
     def _with_fillers(self, own: list[MicroBatch]) -> list[MicroBatch]:
         """A rank that has run out goes through the step with another's batch, which has no weight there."""
@@ -160,23 +203,16 @@ class StreamFeed:
         self._position = Position(self._position.epoch + 1)
         if self._reading.uses_state and not self._reading.workers and not hasattr(self._stream, "set_epoch"):
             # This very object goes on into the next epoch, and may count its epochs itself.
-            self._position.marks = [Mark(state=copy.deepcopy(self._stream.state_dict()))]
+            self._position.marks = [Mark(start=copy.deepcopy(self._stream.state_dict()))]
 
     def _say_how_it_is_read(self) -> None:
-        found, readers = self._found, max(1, self._reading.workers)
+        readers = max(1, self._reading.workers)
         if self._reading.is_sharded:
             log.info("train_data() shards itself: each of this rank's %d readers gets other items.", readers)
         else:
             log.info("train_data() is taken in order: each rank reads all of it, with one reader, and keeps its share.")
-        if not found.repeats:
-            self._remark(
-                "train_data() gives other items each time that it is read, so no resume can be exact. Seed it."
-            )
-        elif found.state_is_inexact:
-            self._remark(
-                "load_state_dict() does not bring train_data() back to the same items, as after a shuffle buffer. "
-                "A resume skips through the epoch instead."
-            )
+        if not self._reading.repeats:
+            self._remark("train_data() gives other items each time that it is read, so a resume will stop. Seed it.")
 
 
 def _length_of(stream: Any) -> int | None:

@@ -1,6 +1,8 @@
 """Reads one pass over a stream in chunks, in this process or in workers, from any position on."""
 
 import copy
+import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,27 +11,43 @@ from typing import Any, NamedTuple
 
 import torch
 
-from launcher.core.digest import digest
+from launcher.core.digest import digest, quick_digest
+from launcher.core.random_state import set_state, state_of, states_of
+from launcher.core.registry import is_stateful
+from launcher.core.world import World
+from launcher.errors import UserError
 from launcher.job.data.loading import loading
+from launcher.job.holders import generators_in, holders_in, reseed
 from launcher.job.job import Job
-from launcher.job.objects.attributes import generators_in, holders_in, reseed
 from launcher.job.seeding import Use, mix, seed_all
+
+_FIRST_ITEMS = 8  # in each of the two chunks that `find_reading` compares
+
+log = logging.getLogger(__name__)
 
 
 class Reading(NamedTuple):
     """How a rank reads a stream. Each of its readers has a copy of the stream, and gives a chunk in turn."""
 
     workers: int  # with 0, the one reader is the rank's own process
+    reseeds: bool  # the stream's own generators start differently on each rank
     is_sharded: bool = False  # each reader gets other items
-    uses_state: bool = False  # a reader finds its position by load_state_dict, and not by skipping
-    reseeds: bool = False  # the stream's own generators start differently on each rank
+    shards_by_rank: bool = False
+    uses_state: bool = False  # a reader first tries to find its position by load_state_dict
+    repeats: bool = True  # its first items are the same each time that it is read
 
 
 class Mark:
     """Where a reader is. No dataclass, so that the state's tensors stay where they are when a chunk is moved."""
 
-    def __init__(self, chunks: int = 0, state: Any = None, last_item: str = "") -> None:
-        self.chunks, self.state, self.last_item = chunks, state, last_item
+    def __init__(
+        self, chunks: int = 0, state: Any = None, generators: Any = None, last: str = "", start: Any = None, **_: Any
+    ) -> None:
+        self.chunks = chunks
+        self.last = last  # the digest of the last chunk, which a resume reads again
+        self.state = state  # the stream's, from before that chunk. With no digest, from after all chunks
+        self.generators = generators or {}  # the states of those that the stream holds, at that same moment
+        self.start = start  # the stream's at the start of the pass, if a new one would have another
 
 
 @dataclass
@@ -43,19 +61,28 @@ class Chunk(NamedTuple):
     reader: int
     mark: Mark  # after this chunk
     made: Any
-    has_drifted: bool  # skipping has led to another item than the one that was read last
 
 
 class Pass:
     """`make` turns a chunk's number and items into what the rank gets. Where it gives None, the reader has ended."""
 
     def __init__(
-        self, stream: Any, reading: Reading, seed: int, rank: int, size: int, make: Callable[[int, list[Any]], Any]
+        self,
+        stream: Any,
+        reading: Reading,
+        seed: int,
+        rank: int,
+        size: int,
+        make: Callable[[int, list[Any]], Any],
+        on_drift: Callable[[], object] = tuple,
     ) -> None:
+        """`on_drift` is called in a reader whose mark has led to other items than it had read last."""
         self._stream, self._reading, self._seed, self._size, self._make = stream, reading, seed, size, make
+        self._on_drift = on_drift
         self._readers = max(1, reading.workers)
         self._first_reader = rank * self._readers
         self._items: Iterator[Any] | None = None
+        self._state: tuple[Any, Any] = None, None  # the stream's and its generators', after the latest chunk
 
     @contextmanager
     def chunks(self, position: Position, device: torch.device) -> Iterator[Iterator[Chunk]]:
@@ -81,34 +108,51 @@ class Pass:
         if turn < self._first_turn:
             return None
         reader = turn % self._readers
-        has_drifted = self._items is None and not self._open(reader)
-        number = self._marks[reader].chunks
-        items = self._take(reader, number)
-        made = self._make(number, items) if items else None
+        if self._items is None:
+            self._open(reader)
+        mark, state = self._marks[reader], self._state
+        items = self._take(reader, mark.chunks)
+        last = quick_digest(items)  # first, since collating may change them
+        made = self._make(mark.chunks, items) if items else None
         if made is None:
             self._items = iter(())
             return None
-        if self._reading.uses_state:
-            self._marks[reader] = Mark(number + 1, state=copy.deepcopy(self._stream.state_dict()))
-        else:
-            self._marks[reader] = Mark(number + 1, last_item=digest(items[-1]))
-        return Chunk(reader, self._marks[reader], made, has_drifted)
+        self._note_state()
+        self._marks[reader] = Mark(mark.chunks + 1, *state, last, mark.start)
+        return Chunk(reader, self._marks[reader], made)
 
-    def _open(self, reader: int) -> bool:
-        """Goes to the reader's mark. Returns whether the stream has given what it gave before."""
+    def _open(self, reader: int) -> None:
+        """A state that loses items, as a shuffle buffer's does, cannot be unloaded. So it is tried in a fork."""
         mark = self._marks[reader]
-        seed = mix(self._seed, Use.ORDER, self._epoch)
+        first = mark.chunks - bool(mark.last)
+        if mark.state is not None and (not mark.last or _holds_in_a_fork(lambda: self._go(reader, mark.state, first))):
+            has_arrived = self._go(reader, mark.state, first)
+        else:
+            if mark.chunks > 1:
+                log.info("Reading the stream's first %d batches of this epoch again.", mark.chunks)
+            has_arrived = self._go(reader, mark.start, 0)
+        if not has_arrived:
+            self._on_drift()
+        if mark.chunks:
+            self._note_state()
+        else:
+            self._state = mark.state, None
+
+    def _go(self, reader: int, state: Any, first: int) -> bool:
+        """From the `state` before chunk `first` to the mark. Returns whether the last chunk is what it was."""
+        mark, seed = self._marks[reader], mix(self._seed, Use.ORDER, self._epoch)
+        self._generators = generators_in(holders_in(self._stream, skip=Job))
         if self._epoch or self._reading.reseeds:
-            reseed(generators_in(holders_in(self._stream, skip=Job)).values(), seed)
-        if mark.state is not None:
-            self._stream.load_state_dict(copy.deepcopy(mark.state))
+            reseed(self._generators.values(), seed)
+        if state is not None:
+            self._stream.load_state_dict(copy.deepcopy(state))
+        for path in self._generators.keys() & mark.generators if first else ():
+            set_state(self._generators[path], mark.generators[path])
         seed_all(seed)
-        self._items = iter(self._stream)
-        if mark.state is not None or not mark.chunks:
-            return True
-        for number in range(mark.chunks):
+        self._items, items = iter(self._stream), []
+        for number in range(first, mark.chunks):
             items = self._take(reader, number)
-        return bool(items) and digest(items[-1]) == mark.last_item
+        return not mark.last or quick_digest(items) == mark.last
 
     def _take(self, reader: int, number: int) -> list[Any]:
         # The first seed is the same for all readers, since a stream may shuffle its files and then take its share.
@@ -116,3 +160,64 @@ class Pass:
         seed_all(mix(self._seed, Use.SAMPLE, self._epoch, number, own))
         assert self._items is not None
         return list(islice(self._items, self._size))
+
+    def _note_state(self) -> None:
+        if self._reading.uses_state:
+            self._state = copy.deepcopy(self._stream.state_dict()), states_of(self._generators)
+
+
+def _holds_in_a_fork(check: Callable[[], bool]) -> bool:
+    if child := os.fork():  # multiprocessing allows a loader's worker no child
+        return os.waitpid(child, 0)[1] == 0
+    holds = False
+    try:
+        torch.set_num_threads(1)  # the parent's threads are not here
+        holds = check()
+    except Exception as error:
+        log.warning("The stream cannot go on from its state: %r.", error)
+    finally:
+        os._exit(0 if holds else 1)
+
+
+def find_reading(stream: Any, source: str, workers: int, seed: int, world: World) -> Reading:
+    """All ranks call it. A stream is sharded where its readers begin with different items.
+
+    It is read in forked processes only, so the rank's own copy stays untouched.
+    """
+    holders = holders_in(stream, skip=Job)
+    reseeds = len(set(world.gather(digest([state_of(each) for each in generators_in(holders).values()])))) > 1
+
+    def first_chunks(readers: int) -> list[str]:
+        one_pass = Pass(stream, Reading(readers, reseeds), seed, 0, _FIRST_ITEMS, lambda number, items: digest(items))
+        with one_pass.chunks(Position(), torch.device("cpu")) as chunks:
+            return [chunk.made for chunk in islice(chunks, 2)]
+
+    starts = world.gather(first := first_chunks(1))
+    if not any(starts):
+        raise UserError(f"{source} gives no items. Check its files.")
+    repeats = all(world.gather(first == first_chunks(1)))
+    by_rank = world.size > 1 and _shards_by_rank(stream, source, starts, repeats)
+    by_worker = False
+    if workers > 1 and (by_rank or world.size == 1):
+        pair = first_chunks(2)
+        by_worker = all(world.gather(len(set(pair)) == len(pair) if repeats else getattr(stream, "is_sharded", False)))
+    # Hugging Face documents that a state leaves this buffer out, though the next items need not show it.
+    has_a_buffer = any(type(each).__name__ == "BufferShuffledExamplesIterable" for each in holders.values())
+    readers = workers if by_worker else min(workers, 1)
+    return Reading(readers, reseeds, by_rank or by_worker, by_rank, is_stateful(stream) and not has_a_buffer, repeats)
+
+
+def _shards_by_rank(stream: Any, source: str, starts: list[list[str]], repeats: bool) -> bool:
+    differs = any(start != starts[0] for start in starts)
+    declared = getattr(stream, "is_sharded", None)
+    if declared is None and not repeats:
+        raise UserError(
+            f"{source} gives other items each time that it is read, so it cannot be told whether the ranks share them "
+            "out. Seed its shuffling. Or, if each rank and worker reads a part of its own, set is_sharded = True on it."
+        )
+    if declared is not None and declared != differs:
+        raise UserError(
+            f"{source} has is_sharded={declared}, but begins with {'other' if differs else 'the same'} items on each "
+            "rank. Have each rank read a part of its own, or have all read the whole in one seeded order."
+        )
+    return differs

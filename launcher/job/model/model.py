@@ -20,6 +20,7 @@ from launcher.core.torch_internals import saved_buffers
 from launcher.errors import listed
 from launcher.job.callbacks import Ema
 from launcher.job.data.settings import DatasetSettings
+from launcher.job.holders import generators_in, holders_in
 from launcher.job.model.building import (
     build_job,
     checkpoint_activations,
@@ -30,7 +31,6 @@ from launcher.job.model.building import (
 from launcher.job.model.hooks import Hooks
 from launcher.job.model.modes import Modes
 from launcher.job.model.parameters import JobParameters, regrow
-from launcher.job.objects.attributes import generators_in, holders_in
 from launcher.job.objects.changes import LooseNumbers
 from launcher.job.seeding import Use, mix, seed_all
 from launcher.job.step.precision import set_up_arithmetic

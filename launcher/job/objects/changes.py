@@ -16,7 +16,7 @@ from launcher.core.digest import digest
 from launcher.core.nested import as_plain, from_plain, map_tensors
 from launcher.core.torch_internals import saved_buffers, version_of
 from launcher.errors import UserError
-from launcher.job.objects.attributes import (
+from launcher.job.holders import (
     PLAIN,
     contents,
     generators_in,

@@ -14,8 +14,8 @@ from torch.utils.data import Dataset
 from launcher.core.lines import as_number
 from launcher.errors import UserError
 from launcher.job.data.loading import moved
+from launcher.job.holders import holders_in, path_of
 from launcher.job.job import Job
-from launcher.job.objects.attributes import holders_in, path_of
 from launcher.job.objects.changes import Changes
 from launcher.job.validation.torchmetrics_internals import is_metric, merge_states, never_sync
 

@@ -11,8 +11,7 @@ from launcher.errors import UserError
 from launcher.job.data.batches import Batches
 from launcher.job.data.loading import loading, moved
 from launcher.job.data.sampler import Request, pieces, share, size_of
-from launcher.job.data.stream_probing import probe
-from launcher.job.data.stream_reading import Pass, Position, Reading
+from launcher.job.data.stream_reading import Pass, Position, Reading, find_reading
 from launcher.job.job import Job
 from launcher.job.step.parallel import UnevenShardsGuard
 from launcher.job.world import object_from
@@ -119,7 +118,7 @@ class StreamSource:
     @contextmanager
     def batches(self, limit: int | None, skip: int) -> Iterator[Iterator[ValidationBatch]]:
         job, train, world, batch_size, seed, tick = self._setting
-        reading = self._reading = self._reading or self._probe()
+        reading = self._reading = self._reading or self._find_reading()
         rank, ranks = (0, 1) if reading.is_sharded else (world.rank, world.size)
         batches = Batches(self._stream, job, seed)
 
@@ -142,11 +141,11 @@ class StreamSource:
         world = self._setting.world
         return None if self._setting.train.even_shards or world.size == 1 else UnevenShardsGuard(world, True)
 
-    def _probe(self) -> Reading:
+    def _find_reading(self) -> Reading:
         _, train, world, _, seed, _ = self._setting
-        found = probe(self._stream, self._name, train.workers, seed, world)
+        found = find_reading(self._stream, self._name, train.workers, seed, world)
         self.repeats = found.repeats
         if found.shards_by_rank and train.even_shards:
             raise UserError(f"train.even_shards: {self._name} shards itself. Have every rank read the whole of it.")
         # Always in a worker: a stream that keeps its position must not keep that of the last validation.
-        return found.reading._replace(uses_state=False, workers=max(1, found.reading.workers))
+        return found._replace(uses_state=False, workers=max(1, found.workers))

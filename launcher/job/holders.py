@@ -1,5 +1,6 @@
-"""Finds the objects and random generators that a job or a dataset holds, and notices when their attributes change."""
+"""The objects and random generators in a job or a dataset, a library's too, and which of their attributes change."""
 
+import ctypes
 import functools
 import operator
 import random
@@ -18,6 +19,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from launcher.core.random_state import Generator, set_state, state_of
+from launcher.core.torch_internals import version_of
+from launcher.data.held import Held
 from launcher.job.seeding import mix
 
 PLAIN = (bool, int, float, str, type(None))
@@ -26,7 +29,8 @@ GONE = object()
 # Beyond these sizes, it is data and not settings. Modules and datasets are followed however many there are.
 _MAX_ITEMS = 64
 _MAX_HOLDERS = 256
-_MODULE_MACHINERY = vars(nn.Module()).keys() - {"training"}
+_MAX_ARRAY_BYTES = 2**14
+MODULE_MACHINERY = vars(nn.Module()).keys() - {"training"}
 
 
 def contents(holder: Any) -> Mapping[Any, Any]:
@@ -60,7 +64,7 @@ def holders_in(root: Any, skip: type | tuple[type, ...] = ()) -> dict[str, Any]:
 def members(holder: Any) -> Iterator[tuple[Any, Any]]:
     """As `contents`, but a module gives its children in place of torch's own bookkeeping."""
     if isinstance(holder, nn.Module):
-        yield from ((name, value) for name, value in vars(holder).items() if name not in _MODULE_MACHINERY)
+        yield from ((name, value) for name, value in vars(holder).items() if name not in MODULE_MACHINERY)
         yield from holder.named_children()
     else:
         yield from contents(holder).items()
@@ -91,16 +95,17 @@ def _is_holder(value: Any) -> bool:
     return not is_standard or isinstance(value, SimpleNamespace | Namespace | functools.partial)
 
 
-class Watch:
+class Changes:
     """Compares the attributes of some holders with what they were at the last look."""
 
     def __init__(self, holders: Mapping[str, Any]) -> None:
         self._holders = holders
         self._before = {path: dict(contents(holder)) for path, holder in holders.items()}
+        self._list_arrays()
 
-    def changes(self) -> dict[tuple[str, Any], Any]:
+    def take(self) -> dict[tuple[str, Any], Any]:
         """The new values, by holder and name. One that has gone is GONE."""
-        changed = {}
+        changed = {place: array for place, array, stamp in self._arrays if stamp_of(array) != stamp}
         for path, holder in self._holders.items():
             now, before = contents(holder), self._before[path]
             if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
@@ -109,7 +114,22 @@ class Watch:
             for name in now.keys() | before.keys():
                 if not is_same(now.get(name, GONE), before.get(name, GONE)):
                     changed[path, name] = now.get(name, GONE)
+        if changed:
+            self._list_arrays()
         return changed
+
+    def _list_arrays(self) -> None:
+        values = (((path, name), value) for path, before in self._before.items() for name, value in before.items())
+        self._arrays = [(place, value, stamp) for place, value in values if (stamp := stamp_of(value)) is not None]
+
+
+def stamp_of(value: Any) -> object:
+    """Differs once a tensor or a small array has been changed in place."""
+    if isinstance(value, Tensor):
+        is_plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested
+        is_small = is_plain and value.is_contiguous() and value.nbytes <= _MAX_ARRAY_BYTES
+        return ctypes.string_at(value.data_ptr(), value.nbytes) if is_small else version_of(value)
+    return value.tobytes() if type(value) is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES else None
 
 
 def is_same(one: Any, other: Any) -> bool:
@@ -124,6 +144,13 @@ def generators_in(holders: Mapping[str, Any]) -> dict[str, Generator]:
         for name, value in members(holder)
         if isinstance(value, Generator) and not isinstance(value, random.SystemRandom) and value not in global_ones
     }
+
+
+def generators_for_samples(owner: Any, skip: type) -> list[Generator]:
+    """With those in its closures and in its code's globals. These come last, since the order decides the seeds."""
+    found = list(generators_in(holders_in(owner, skip)).values())
+    found += [each for each in Held({"": owner}).generators() if each not in found]
+    return [each for each in found if str(getattr(each, "device", "cpu")) == "cpu"]  # a worker cannot use CUDA
 
 
 def reseed(generators: Iterable[Generator], seed: int) -> None:
