@@ -195,9 +195,7 @@ class OpenAttempt:
         return progress.has_validated or (progress.end_step if saving else progress.saved_step) > progress.start_step
 
     def _may_leave_node_of(self, failure: Failure | None) -> bool:
-        if self.allocation is None or failure is None or failure.node is None or failure.kind == "peer":
-            return False
-        return not self.config.command or failure.hardware  # a broken script should not wait in the queue to fail
+        return bool(self.allocation and failure and failure.node and failure.kind != "peer")
 
     def _requeue(self, decision: Decision, notice: Notice) -> Decision:
         """Requeues the job, and returns what came of that. It retries a busy scheduler, unless the job is cancelled."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from launcher.runs.history import Attempt
 from launcher.runs.protocol import Action, Completed, Exited, Failed, Failure, ProgressRecord, RankEvent
 from launcher.supervisor.allocation import Notice
+from launcher.supervisor.faults import OUT_OF_MEMORY
 
 FAILURES_BEFORE_LEAVING_A_NODE = 3
 BRIEF_SECONDS = 600  # of training. A run that lasts longer between its faults is making real progress
@@ -161,12 +162,29 @@ def _after_failure(evidence: Evidence, failure: Failure) -> Decision:
     if same and not node_may_be_at_fault:
         where = "" if failure.step is None else " at the same step"
         return Decision("fail", reason, f"the same error came{where} again")
-    on_this_node = 1 + sum(other.node == failure.node for other in earlier)
-    if evidence.node_can_be_spared and (same or on_this_node >= FAILURES_BEFORE_LEAVING_A_NODE):
+    if evidence.node_can_be_spared and (same or _points_at_its_node(evidence, failure)):
         return Decision("requeue", reason, f"{failure.node} keeps failing, so the job leaves it", failure.node)
     if evidence.notice and evidence.warned:
         return Decision("requeue", reason, "the time limit is near")
     return Decision("restart", reason)
+
+
+def _points_at_its_node(evidence: Evidence, failure: Failure) -> bool:
+    """A kill or a hang may come on any node. It counts only while the run gets nowhere on this one."""
+    in_a_row = (
+        [] if evidence.made_progress else [failure, *(each.failure for each in _since_progress(evidence.earlier))]
+    )
+
+    def is_unexplained_here(each: Failure | None) -> bool:
+        return (
+            each is not None and each.node == failure.node and each.kind != "crashed" and each.message != OUT_OF_MEMORY
+        )
+
+    if len([*takewhile(is_unexplained_here, in_a_row)]) >= FAILURES_BEFORE_LEAVING_A_NODE:
+        return True
+    failures = [failure, *(attempt.failure for attempt in evidence.earlier if attempt.failure)]
+    of_the_node = [each for each in failures if each.hardware and each.node == failure.node]
+    return failure.hardware and len(of_the_node) >= FAILURES_BEFORE_LEAVING_A_NODE
 
 
 def _same_crashes(evidence: Evidence, failure: Failure) -> list[Failure]:

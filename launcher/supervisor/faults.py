@@ -1,6 +1,7 @@
 """Works out a fault's cause: from an error's message, and for a hang from where each rank says that it is."""
 
 import re
+import signal
 
 from launcher.runs.protocol import Failure, RankEvent, Stalled
 
@@ -16,6 +17,8 @@ _OF_THE_NODE = (
     r"(CUDA|HIP) (driver |unknown )?error|CUDA driver initialization failed|No (CUDA|HIP) GPUs are available"
     r"|NCCL|cuDNN|ECC|Input/output error"
 )
+# Of a processor without an instruction, and of memory or a mapped file that fails. Other signals come on any node.
+HARDWARE_SIGNALS = (signal.SIGILL, signal.SIGBUS)
 HARDWARE = re.compile(rf"\A(?!.*({_OF_THE_JOB})).*({_OF_THE_NODE})", re.DOTALL)
 LOST_PEER = re.compile(
     r"(closed|reset) by (remote )?peer|Broken pipe|remote process exit|Failed to recv|Connection refused"
@@ -40,7 +43,9 @@ def describe_hang(summary: str, events: list[RankEvent], ranks: int) -> Failure:
     more = f", and {len(stragglers) - MAX_NAMED} more" if len(stragglers) > MAX_NAMED else ""
     is_one_node = len({nodes.get(rank) for rank in stragglers}) == 1
     node = nodes.get(stragglers[0]) if is_one_node else None
-    return Failure("hung", f"{summary} The run waited for {', and for '.join(named)}{more}.", stragglers[0], node)
+    is_the_nodes = node is not None and len(set(nodes.values())) > 1  # since other nodes got through the same step
+    message = f"{summary} The run waited for {', and for '.join(named)}{more}."
+    return Failure("hung", message, stragglers[0], node, hardware=is_the_nodes)
 
 
 def _describe(rank: int, node: str | None, answer: Stalled | None) -> str:

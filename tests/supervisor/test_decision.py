@@ -5,13 +5,17 @@ from launcher.runs.history import Attempt
 from launcher.runs.protocol import Failure
 from launcher.supervisor.allocation import Notice
 from launcher.supervisor.decision import Evidence, decide
+from launcher.supervisor.faults import OUT_OF_MEMORY
 
 RUNNING = Notice()
 BUG = Failure("crashed", "ValueError: bad shape at 0x7f01", rank=1, node="n2", step=7)
 ECC = Failure("crashed", "RuntimeError: CUDA error: ECC", rank=1, node="n2", step=7, hardware=True)
 AT_START = Failure("crashed", "RuntimeError: CUDA error: busy", rank=0, node="n1", hardware=True)
 EXIT = Failure("crashed", "The command exited with code 1: boom", rank=0, node="n1", traceback="epoch 2")
-KILL = Failure("killed", "SIGKILL", rank=1, node="n2", hardware=True)
+KILL = Failure("killed", "SIGKILL", rank=1, node="n2")
+NO_MEMORY = replace(KILL, message=OUT_OF_MEMORY)
+LATE = Failure("hung", "the others waited for it", rank=1, node="n2", hardware=True)
+SPARE = {"notice": RUNNING, "node_can_be_spared": True}
 
 
 def after(*failures, saved=0, **changes):
@@ -75,6 +79,15 @@ TABLE = [
     ("fail crashed", Evidence(notice=RUNNING, failure=ECC, earlier=after(ECC, node="n1"), node_can_be_spared=True)),
     ("restart killed", Evidence(notice=RUNNING, failure=KILL, earlier=after(KILL), node_can_be_spared=True)),
     ("requeue killed n2", Evidence(notice=RUNNING, failure=KILL, earlier=after(KILL, KILL), node_can_be_spared=True)),
+    ("restart killed", Evidence(failure=KILL, earlier=after(*[KILL] * 9, saved=3), **SPARE)),
+    ("restart killed", Evidence(failure=KILL, earlier=after(KILL, KILL), made_progress=True, **SPARE)),
+    ("restart killed", Evidence(failure=KILL, earlier=after(KILL, KILL) + after(KILL, node="n1"), **SPARE)),
+    ("restart killed", Evidence(failure=NO_MEMORY, earlier=after(NO_MEMORY, NO_MEMORY), **SPARE)),
+    ("restart crashed", Evidence(failure=BUG, earlier=after(BUG, step=1) + after(BUG, step=2), **SPARE)),
+    ("requeue hung n2", Evidence(failure=LATE, earlier=after(LATE, ECC, saved=3), made_progress=True, **SPARE)),
+    ("restart hung", Evidence(failure=LATE, earlier=after(LATE, KILL, saved=3), **SPARE)),
+    ("restart hung", Evidence(failure=LATE, earlier=after(LATE, LATE, saved=3, node="n1"), **SPARE)),
+    ("restart killed", Evidence(failure=KILL, earlier=after(LATE, LATE, LATE, saved=3), **SPARE)),
     ("restart killed", Evidence(failure=KILL, earlier=after(*[KILL] * 20, saved=3))),
     ("fail killed", Evidence(failure=KILL, earlier=after(*[KILL] * 4))),
     ("restart crashed", Evidence(failure=AT_START, earlier=after(AT_START) + timed_out(1, saved=50_000))),

@@ -42,6 +42,7 @@ def busy(rank):
 def test_the_ranks_that_wait_are_not_blamed(answers, blamed, words):
     failure = describe_hang("No progress.", answers, 4)
     assert (failure.rank, failure.node) == blamed and words in failure.message
+    assert failure.hardware == (failure.node is not None)
 
 
 class Retries(Toy):
