@@ -39,7 +39,7 @@ _READ_VARIABLE, _LIST_VARIABLES = os._Environ.__getitem__.__code__, os._Environ.
 
 class Standby:
     def __init__(self, on_release: Callable[[], None] = lambda: None) -> None:
-        orders, self._on_release = json.loads(os.environ.pop(ORDERS)), on_release
+        orders, self._on_release = json.loads(os.environ[ORDERS]), on_release
         self._channel: int = orders["channel"]  # a socket to the keeper
         # The slow modules that the live rank has imported, with the variables that it had changed by then.
         self._late_imports: dict[str, list[str]] = orders["late_imports"]
@@ -48,7 +48,7 @@ class Standby:
         self._made: list[str] = []  # its own temporary files
         self._libraries: set[str] = set()  # files whose functions need no second look
         self._early: _EarlyImport | None = None  # the one that is under way
-        self._audit_hook = functools.partial(self._on_event)
+        self._audit_hook = functools.partial(_or_exit, self._on_event)
         self._is_closed = False
         self._output, self._streams = os.memfd_create("output"), {number: os.dup(number) for number in (1, 2)}
         for number in self._streams:
@@ -56,6 +56,7 @@ class Standby:
         self._thresholds = gc.get_threshold()
         gc.set_threshold(*_NO_COLLECTIONS)  # which take a third of an import's time
         sys.addaudithook(self._audit_hook)
+        del os.environ[ORDERS]
 
     def run_ahead(self) -> None:
         """Lets Python go on with the command, as far as nobody can tell."""
@@ -81,6 +82,8 @@ class Standby:
         self._audit_hook.__setstate__((slice, (), None, None))  # type: ignore[attr-defined]  # no hook can be removed
         if _has_opened_a_gpu():
             os._exit(EXIT_UNFIT)
+        for folder in sys.path:
+            self._on_listing(folder)
         for module in list(sys.modules.values()):
             if isinstance(module, ModuleType):
                 self._note(object.__getattribute__(module, "__dict__").get("__file__"))  # which wakes no lazy module
@@ -107,9 +110,13 @@ class Standby:
         code = frame.f_code
         if code.co_filename in self._libraries and code.co_name != "<module>":
             return None
+        return _or_exit(self._look_at, frame)
+
+    def _look_at(self, frame: FrameType) -> Any:
+        code = frame.f_code
         if not _is_library(code.co_filename) or _is_script_in_library(frame):
             if code.co_name == "<module>" and not self._early:
-                return functools.partial(self._on_own_line, _first_active_line(code.co_filename))
+                return functools.partial(_or_exit, self._on_own_line, _first_active_line(code.co_filename))
             self._stop()
         elif "/torch/cuda/" in code.co_filename:
             if code.co_name in _GPU_CALLS:
@@ -130,10 +137,15 @@ class Standby:
         if event == "open":
             self._on_open(arguments[0], arguments[2])
         elif event in ("os.listdir", "os.scandir"):
-            if _is_library(f"{arguments[0]}/"):  # a package that is installed later shows there
-                self._note(arguments[0])
+            self._on_listing(arguments[0])
+        elif event == "sys.settrace" and sys._getframe(2).f_globals is not globals():  # which would end the watch
+            os._exit(EXIT_UNFIT)
         elif event.startswith(_OUTWARD_EVENTS) and not self._is_harmless(event, arguments):
             self._stop()
+
+    def _on_listing(self, folder: object) -> None:
+        if _is_library(f"{folder}/"):  # a package that is installed later shows there
+            self._note(folder)
 
     def _on_open(self, file: Any, flags: int) -> None:
         if isinstance(file, int) or (path := os.fsdecode(file)) == os.devnull or path in self._made:
@@ -226,6 +238,14 @@ class _EarlyImport:
         self._package.update(
             {name: new for name, new in self._names.items() if self._package[name] is self._names_before[name]}
         )
+
+
+def _or_exit(function: Callable[..., Any], *arguments: object) -> Any:
+    """An exception would end the watch, and the script might catch it and go on."""
+    try:
+        return function(*arguments)
+    except BaseException:
+        os._exit(EXIT_UNFIT)
 
 
 def _is_library(file: str) -> bool:

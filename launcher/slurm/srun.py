@@ -8,11 +8,12 @@ import subprocess
 
 from launcher.config.schema import Config
 from launcher.runs.directory import Run
-from launcher.slurm.environment import first_node_address
+from launcher.slurm.environment import first_node_address, node_allocation
 from launcher.slurm.executor import option_words
 from launcher.supervisor.program import RESCUE_SECONDS, Program, python_module
+from launcher.supervisor.ranks import GATE, Gate, Process
+from launcher.supervisor.sampling import Allocated
 from launcher.supervisor.supervisor import with_threads
-from launcher.supervisor.watch import Process
 
 SRUN_EXIT_SECONDS = 15
 
@@ -20,6 +21,8 @@ _FOR_A_JOB = {"kill-on-bad-exit": 0, "wait": RESCUE_SECONDS}  # the supervisor e
 # A command's ranks may end hours apart. Its keeper exits with 0 once it has recorded a failure, so a bad exit is that
 # of a keeper which was killed, and which no watchdog would miss.
 _FOR_A_COMMAND = {"kill-on-bad-exit": 1, "wait": 0}
+# Standbys are a step beside the live one. An older SLURM cannot overlap memory and GPUs, and would keep it waiting.
+_FOR_STANDBYS = {"overlap": True, "immediate": 10}
 _GPU_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 
 log = logging.getLogger(__name__)
@@ -52,19 +55,22 @@ class SrunRanks:
         # A container that srun itself starts has only the Python that slurm.python names.
         self.is_in_container = any(option.startswith("container") for option in config.slurm.srun)
         self.python = config.slurm.python
+        self.allocated = Allocated(*node_allocation(), marks=("SLURM_CONF", "SLURM_JOB_ID", "SLURMD_NODENAME"))
+        # A second container could take much of the node's memory. The gate is srun's input, which all tasks get.
+        self.takes_standbys = not self.is_in_container and "input" not in config.slurm.srun
 
     def address(self) -> str:
         return first_node_address()
 
-    def start(self, program: Program, environment: dict[str, str]) -> list[Process]:
+    def start(self, program: Program, environment: dict[str, str], gate: Gate | None = None) -> list[Process]:
         keeper = python_module(
             "launcher.slurm.task", program.as_argument(), python=self.python if self.is_in_container else None
         )
-        command = ["srun", *option_words(self.options), *keeper.command]
+        command = ["srun", *option_words(self.options | (_FOR_STANDBYS if gate else {})), *keeper.command]
         log.info("%s", shlex.join(command))
-        whole = with_threads(environment, self.threads)
+        whole = with_threads(environment | ({GATE: "0"} if gate else {}), self.threads)
         kept = {name: value for name, value in whole.items() if name not in self.unset}
-        return [subprocess.Popen(command, env=kept, stdin=subprocess.DEVNULL)]
+        return [subprocess.Popen(command, env=kept, stdin=gate.new_reader() if gate else subprocess.DEVNULL)]
 
     def kill(self, process: Process) -> None:
         process.send_signal(signal.SIGTERM)  # srun answers it by killing its tasks

@@ -6,10 +6,10 @@ holds stop signals back until the rank listens, and delivers them past any wrapp
 
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
 from launcher.errors import UserError
 from launcher.runs import protocol
@@ -34,8 +34,9 @@ from launcher.runs.protocol import (
 )
 from launcher.runs.usage import usage_folder
 from launcher.supervisor import nccl, probes, processes, stacks
-from launcher.supervisor.faults import OUT_OF_MEMORY
+from launcher.supervisor.faults import HARDWARE_SIGNALS, OUT_OF_MEMORY
 from launcher.supervisor.program import Program
+from launcher.supervisor.standby_keeper import StandbyKeeper, first_step_file, read_first_step
 
 _PARENT_DIED = signal.SIGHUP
 _AWAITED = {*STOP_SIGNALS, DUMP_STACKS, LISTENING, STOPPING, _PARENT_DIED, signal.SIGCHLD, signal.SIGALRM}
@@ -52,13 +53,13 @@ class Keeper:
         self.program, self.rank, self.node = program, rank, node
         self.run, self.attempt = Run(Path(os.environ[protocol.RUN])), int(os.environ[protocol.ATTEMPT])
         self.events = self.run.rank_file(self.attempt, rank)
-        self.output = Tail(self.run.rank_log(rank), from_end=True)
         self.received: set[int] = set()
         self.listeners: set[int] = set()  # the processes that have asked for the signals
         self._events_seen = 0  # of the attempt's file
-        self._earlier_oom_kills = processes.out_of_memory_kills()
+        self._is_standby = False  # of a forked process, which must record nothing before its attempt
+        self._note_start()
 
-    def __call__(self, start_threads: Callable[[], None] = lambda: None) -> int:
+    def __call__(self, start_threads: Callable[[], None], standby: StandbyKeeper | None = None) -> int:
         """Runs the rank to its end, and returns the exit code for whatever started the keeper."""
         processes.adopt_orphans()
         processes.signal_when_parent_dies(_PARENT_DIED)
@@ -66,22 +67,43 @@ class Keeper:
         os.environ[protocol.KEEPER_EVENTS] = str(self.events)
         self._prepare_probes()
         self.cleaner = _start_cleaner()
-        if (child := os.fork()) == 0:
-            self._become_rank()
-        start_threads()  # only after the forks
-        self._look()
         try:
+            if (child := self._stand_by(standby) if standby else self._fork_rank()) is None:
+                return 0
+            start_threads()  # only after the forks
+            self._look()
             return self._keep(child)
         except ParentDied:
             return EXIT_FAILED
         finally:
             processes.signal_descendants(os.getpid(), signal.SIGKILL)
 
+    def _note_start(self) -> None:
+        self.output = Tail(self.run.rank_log(self.rank), from_end=True)
+        self._earlier_oom_kills = processes.out_of_memory_kills()
+        self._start_time = time.monotonic()
+
+    def _stand_by(self, standby: StandbyKeeper) -> int | None:
+        """The rank's process once the attempt has begun: the standby, or else a fresh one. None if it never does."""
+        variables = standby.wait(read_first_step(self.run, self.attempt - 1, self.rank), self._fork_rank)
+        if variables is None:
+            return None
+        self._note_start()
+        os.environ.update(variables)
+        if not self._can_start():
+            standby.end()
+        return standby.release(variables if self.rank == 0 else {}) or self._fork_rank()
+
+    def _can_start(self) -> bool:
+        """If not, a fresh process says why."""
+        return True
+
     def _prepare_probes(self) -> None:
-        stack_file = stacks.task_file(self.run, self.rank, "txt")
+        stack_file, step_file = stacks.task_file(self.run, self.rank, "txt"), first_step_file(self.run, self.rank)
         os.environ.update({probes.STACK_FILE: str(stack_file), probes.WAITS: f"{usage_folder(self.run)}/waits-"})
+        os.environ[probes.FIRST_STEP] = str(step_file)
         with suppress(OSError):  # a full disk is for the rank to report
-            for folder in (stack_file.parent, usage_folder(self.run)):
+            for folder in (stack_file.parent, step_file.parent, usage_folder(self.run)):
                 folder.mkdir(exist_ok=True)
             stack_file.touch()
 
@@ -96,20 +118,25 @@ class Keeper:
         if failure := nccl.explain_abort(code, self.output.read(nccl.OUTPUT_BYTES)):
             self._record_failure(failure.kind, failure.message, failure.hardware)
         else:
-            self._record_failure(*self._describe_exit(code))
+            self._record_failure(*self._describe_exit(code), hardware=-code in HARDWARE_SIGNALS)
         return EXIT_FAILED
 
-    def _become_rank(self) -> NoReturn:
+    def _fork_rank(self, as_standby: Callable[[Sequence[str]], None] | None = None) -> int:
+        if child := os.fork():
+            return child
+        self._is_standby = as_standby is not None
         try:
             processes.signal_when_parent_dies(signal.SIGKILL)
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has set these to be ignored
                 signal.signal(number, signal.SIG_DFL)
             command = self._prepare_rank()
+            if as_standby:
+                as_standby(command)
             os.execvp(command[0], list(command))
         except OSError as error:
             self._record_failure("error", f"Cannot start {self.program.command[0]}: {error.strerror}.")
         except UserError as error:
-            self._record_failure("error", str(error), hardware=False)
+            self._record_failure("error", str(error))
         finally:
             os._exit(EXIT_FAILED)
 
@@ -170,7 +197,7 @@ class Keeper:
         for pid in pids:
             if processes.is_stopped(pid):
                 rank, message = self._rank_of(pid), "The process was stopped by a signal and never continued."
-                self._record(Failed(kind="hung", message=message, rank=rank, node=self.node, hardware=True))
+                self._record(Failed(kind="hung", message=message, rank=rank, node=self.node))
             nccl.dump_flight_recorder(pid)
         for pid in pids:
             processes.dump_stacks(pid, processes.DUMP_SECONDS / len(pids))
@@ -196,10 +223,12 @@ class Keeper:
     def _rank_of(self, pid: int) -> int:
         return self.rank
 
-    def _record_failure(self, kind: str, message: str, hardware: bool = True) -> None:
+    def _record_failure(self, kind: str, message: str, hardware: bool = False) -> None:
         self._record(Failed(kind=kind, message=message, rank=self.rank, node=self.node, hardware=hardware))
 
     def _record(self, event: RankEvent) -> None:
+        if self._is_standby:
+            return
         expected = os.environ.get(protocol.RUN_ID)
         if not expected or expected == self.run.identity():  # otherwise another run has replaced this one
             record_event(self.events, event)

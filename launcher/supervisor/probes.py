@@ -6,9 +6,12 @@ launcher, so it uses the standard library alone.
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
+import gc
 import json
 import os
+import posix
 import signal
 import sys
 import threading
@@ -21,10 +24,13 @@ PROBES = "LAUNCHER_PROBES"  # this file
 STACK_FILE = "LAUNCHER_STACK_FILE"
 LOADS = "LAUNCHER_LOADS"  # the arguments of `_note_first_load`, as JSON; or empty
 WAITS = "LAUNCHER_WAITS"  # the path of each rank's record of its waiting, but for the rank's number
+FIRST_STEP = "LAUNCHER_FIRST_STEP"  # the file for what a standby needs to know of this process
 
 WRITE_STACK = signal.SIGRTMIN + 2
 WAIT_SAMPLE_SECONDS = 0.25
 
+# What an optimizer and a Session import when they are made. A standby does so ahead.
+_SLOW_IMPORTS = ("torch._dynamo", "launcher.session")
 _WAITS_FOR_OTHERS = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/launcher/core/")
 _NO_GROUP = (
     "Rank {rank} has taken an optimizer step without a process group, so all ranks would train the same model, into "
@@ -38,10 +44,24 @@ def install() -> None:
         descriptor = os.open(os.environ[STACK_FILE], os.O_WRONLY | os.O_APPEND)
         # Only the thread that the signal has interrupted: reading a running thread's frames can crash the process.
         faulthandler.register(WRITE_STACK, file=descriptor, all_threads=False)
-    with suppress(KeyError, ValueError, OSError):
-        _note_first_load(**json.loads(os.environ[LOADS]))
+    watch_loads()
     if WAITS in os.environ:
         sys.meta_path.insert(0, _FirstStep())
+        atexit.register(_hurry_after_lost_peer)  # the first to be registered is the last to run
+
+
+def watch_loads() -> None:
+    with suppress(KeyError, ValueError, OSError):
+        _note_first_load(**json.loads(os.environ[LOADS]))
+
+
+def _hurry_after_lost_peer() -> None:
+    """The restart waits for this process, which would spend most of its exit on collecting torch's modules."""
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, RuntimeError) and ("/gloo/" in str(error) or type(error).__module__ == "torch.distributed"):
+        cycle: list[object] = [*sys.modules.values()]  # Python empties the modules that are left, which closes files
+        cycle.append(cycle)
+        gc.freeze()
 
 
 def _note_first_load(record: str, since: float, until: float, ours: list[str]) -> None:
@@ -72,8 +92,13 @@ class _FirstStep:
 
     def __init__(self) -> None:
         self._is_registered = self._has_stepped = False
+        self._variables = dict(posix.environ)  # as os.environ, whose readers a standby takes note of
+        self._late_imports: dict[str, list[str]] = {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in _SLOW_IMPORTS:
+            changes = self._variables.items() ^ posix.environ.items()
+            self._late_imports[name] = sorted({os.fsdecode(variable) for variable, _ in changes})
         module = None if self._is_registered else sys.modules.get("torch.optim.optimizer")
         if register := getattr(module, "register_optimizer_step_pre_hook", None):
             self._is_registered = True
@@ -84,11 +109,21 @@ class _FirstStep:
         if self._has_stepped or getattr(getattr(torch, "compiler", None), "is_compiling", bool)():
             return
         self._has_stepped = True
+        _note_first_step(self._late_imports)
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             _refuse_rank_without_group()
         elif torch.distributed.get_world_size() > 1:
             path = f"{os.environ[WAITS]}{torch.distributed.get_rank()}.json"
             threading.Thread(target=_sample_waiting, args=(path, threading.get_ident()), daemon=True).start()
+
+
+def _note_first_step(late_imports: dict[str, list[str]]) -> None:
+    """Only a keeper's own child can have a standby. Whatever stood between the two would run too early."""
+    with suppress(KeyError, OSError):
+        if str(os.getppid()) == os.environ["LAUNCHER_KEEPER"] and sys.version_info >= (3, 9):
+            attempt, executable = int(os.environ["LAUNCHER_ATTEMPT"]), os.readlink("/proc/self/exe")
+            with open(os.environ[FIRST_STEP], "w") as file:
+                json.dump({"attempt": attempt, "executable": executable, "late_imports": late_imports}, file)
 
 
 def _refuse_rank_without_group() -> None:

@@ -23,6 +23,7 @@ class Allocated(NamedTuple):
 
     cpus: int
     memory_bytes: int | None = None
+    marks: tuple[str, ...] = ()  # the variables whose values tell the processes that count against that memory
 
 
 def start_sampling(node: str, node_rank: int, allocated: Allocated) -> None:
@@ -83,18 +84,19 @@ class Sampler:
         return self._memory_bytes
 
     def _processes(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
-        """This node's keepers of the run, which have one parent, and all that is below them."""
+        """This node's keepers of the attempt, which have one parent, and all that is below them."""
         try:
             parent = psutil.Process(os.getppid())
             family = parent.children(recursive=True)  # each comes after its parent
         except psutil.Error:  # the site or a container hides it
             return [psutil.Process()], psutil.Process().children(recursive=True)
         keepers, below, pids = [], [], set()
+        own = {protocol.RUN: str(self.run.path), protocol.ATTEMPT: str(self.attempt)}  # standbys have the next
         for process in family:
             with suppress(psutil.Error):
                 if (parent_pid := process.ppid()) in pids:
                     below.append(process)
-                elif parent_pid == parent.pid and process.environ().get(protocol.RUN) == str(self.run.path):
+                elif parent_pid == parent.pid and own.items() <= process.environ().items():
                     keepers.append(process)
                 else:
                     continue

@@ -14,7 +14,8 @@ from contextlib import suppress
 import psutil
 
 from launcher.config.words import SHELLS
-from launcher.runs import protocol, redirect
+from launcher.errors import UserError
+from launcher.runs import protocol, redirect, workspace
 from launcher.runs.events import rank_events, read_events, read_progress
 from launcher.runs.protocol import (
     EXIT_FAILED,
@@ -28,11 +29,12 @@ from launcher.runs.protocol import (
     Stopped,
 )
 from launcher.supervisor import nccl, probes, processes
-from launcher.supervisor.faults import HARDWARE, is_lost_peer
+from launcher.supervisor.faults import HARDWARE, HARDWARE_SIGNALS, is_lost_peer
 from launcher.supervisor.keeper import Keeper, send
 from launcher.supervisor.program import Program, Script
 from launcher.supervisor.sampling import Allocated, start_sampling
 from launcher.supervisor.script_start import Place, set_variables, words_for
+from launcher.supervisor.standby_keeper import StandbyKeeper
 
 LATE_SIGNAL_SECONDS = 0.2  # a signal to the whole job can end the command before it has reached its keeper
 MAX_SEARCH_SECONDS = 60  # between searches for a handler of the notice
@@ -46,7 +48,12 @@ _TORCHRUN_CAUSE = re.compile(r"Root Cause .*?rank +: (?P<rank>\d+).*?exitcode +:
 def keep(program: Program, place: Place, allocated: Allocated) -> int:
     """The whole life of a keeper, for a Job or a command."""
     keeper = ScriptKeeper(program, program.script, place) if program.script else Keeper(program, place.rank, place.node)
-    return keeper() if place.local_rank else keeper(lambda: start_sampling(place.node, place.node_rank, allocated))
+
+    def start_threads() -> None:
+        if place.local_rank == 0:
+            start_sampling(place.node, place.node_rank, allocated)
+
+    return keeper(start_threads, StandbyKeeper.if_early(allocated))
 
 
 class ScriptKeeper(Keeper):
@@ -60,7 +67,14 @@ class ScriptKeeper(Keeper):
         self.told: set[int] = set()  # the processes that have had the notice
         self.awaits_orphans = False
         self.has_handler = False  # whether any of its processes was ever seen to handle the notice
-        self._start_time = self._next_search = time.monotonic()
+        self._next_search = 0.0
+
+    def _can_start(self) -> bool:
+        with suppress(UserError, OSError):
+            if files := workspace.files_of(self.run):
+                files.refuse_changes()
+            return True
+        return False
 
     def _prepare_rank(self) -> Sequence[str]:
         os.setpgid(0, 0)  # a script's `kill 0` is for its own processes
@@ -89,13 +103,19 @@ class ScriptKeeper(Keeper):
             self._await_signal(child)
         is_deaf = self.notice is not None and processes.ignores(child, self.notice) and not self.has_handler
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if late := signal.sigtimedwait(STOP_SIGNALS, LATE_SIGNAL_SECONDS):
+        if late := signal.sigtimedwait(STOP_SIGNALS, 0 if self._is_surely_a_fault(code) else LATE_SIGNAL_SECONDS):
             self._handle(late, child)
         if code == 0 or self.is_stopping:
             self._await_orphans(child)
         self._record_end(code, is_deaf)
         self._await_orphans(child)
         return 0
+
+    def _is_surely_a_fault(self, code: int) -> bool:
+        """Whether a stop signal that is still on its way would change nothing."""
+        if code in (0, -signal.SIGKILL):
+            return code != 0
+        return any(isinstance(event, Failed) for event in rank_events(self.run, self.attempt))
 
     def _await_signal(self, child: int) -> None:
         super()._await_signal(child)
@@ -205,7 +225,7 @@ class ScriptKeeper(Keeper):
             message = f"The command exited with code {code}" + (f": {error[:500]}" if error else ".")
             if self.script.ranks > 1 and is_lost_peer(error):
                 kind = "peer"
-        hardware = kind == "killed" or bool(HARDWARE.search(message))
+        hardware = -code in HARDWARE_SIGNALS or bool(HARDWARE.search(message))
         if abort := nccl.explain_abort(code, text):
             kind, message, hardware = abort.kind, abort.message, abort.hardware
         self._record(Failed(kind=kind, message=message, rank=rank, node=self.node, traceback=output, hardware=hardware))

@@ -53,18 +53,20 @@ class ScriptProgress:
 
     @property
     def checkpoint(self) -> str | None:
-        """The newest match of command.checkpoints. Among those of one time, the one with the highest number."""
-
-        def age(match: str) -> tuple[float, list[int]]:
-            return max(file.time for file in self._checkpoints[match]), [*map(int, re.findall(r"\d+", match))]
-
-        return max(self._checkpoints, key=age, default=None)
+        return _newest(self._checkpoints)
 
     def resuming(self, program: Program) -> Program:
         """The program with the words of --resume-with, if there is a checkpoint. All ranks get the same one."""
-        if not (self.command.resume_with and self.checkpoint and program.script):
+        return self._resuming_from(self.checkpoint, program)
+
+    def resuming_now(self, program: Program) -> Program:
+        """The same for an attempt that would begin now."""
+        return self._resuming_from(_newest(self._find(self.command.resume_with and self.command.checkpoints)), program)
+
+    def _resuming_from(self, checkpoint: str | None, program: Program) -> Program:
+        if not (self.command.resume_with and checkpoint and program.script):
             return program
-        script = replace(program.script, values=program.script.values | {"checkpoint": self.checkpoint})
+        script = replace(program.script, values=program.script.values | {"checkpoint": checkpoint})
         return replace(program, command=(*program.command, *shlex.split(self.command.resume_with)), script=script)
 
     def probe_variables(self) -> dict[str, str]:
@@ -155,6 +157,15 @@ class ScriptProgress:
     @staticmethod
     def _files(matches: dict[str, list[File]]) -> list[File]:
         return [file for files in matches.values() for file in files]
+
+
+def _newest(checkpoints: dict[str, list[File]]) -> str | None:
+    """Among the matches of one time, the one with the highest number."""
+
+    def age(match: str) -> tuple[float, list[int]]:
+        return max(file.time for file in checkpoints[match]), [*map(int, re.findall(r"\d+", match))]
+
+    return max(checkpoints, key=age, default=None)
 
 
 def _content(file: File) -> tuple[int, int, int] | None:

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Protocol
 
 from launcher.runs import protocol
 from launcher.runs.directory import Run
@@ -19,23 +18,12 @@ from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import Decision
 from launcher.supervisor.loggers import LAST_SECONDS, Loggers
 from launcher.supervisor.program import Program
+from launcher.supervisor.ranks import Process, Ranks
+from launcher.supervisor.standbys import Standbys
 from launcher.supervisor.usage_curves import UsageCurves
-from launcher.supervisor.watch import Process, Watch
+from launcher.supervisor.watch import Watch
 
 log = logging.getLogger(__name__)
-
-
-class Ranks(Protocol):
-    """Where the ranks run: on this machine, or on an allocation's nodes."""
-
-    size: int
-
-    def address(self) -> str:
-        """Where the ranks reach rank 0."""
-
-    def start(self, program: Program, environment: dict[str, str]) -> list[Process]: ...
-
-    def kill(self, process: Process) -> None: ...
 
 
 class Supervisor:
@@ -58,6 +46,7 @@ class Supervisor:
         self.processes: list[Process] = []
         self.is_warned = False
         self.attempt_number = 0
+        self.standbys: Standbys | None = None
 
     def __call__(self) -> Decision:
         with noting_signals(self.note_signal):
@@ -68,6 +57,8 @@ class Supervisor:
                     pass
                 action = decision.action
             finally:
+                if self.standbys:
+                    self.standbys.dismiss()
                 curves.ended.set()
                 loggers.close(action, LAST_SECONDS if self.has_its_run() else 0)
         return decision
@@ -76,20 +67,16 @@ class Supervisor:
         size = self.ranks.size
         attempt = OpenAttempt(self.run, self.submission, size, self.allocation, supervised=True, remarks=self.remarks)
         self.attempt_number = attempt.number
-        variables = {
-            **self.variables,
-            protocol.RUN: str(self.run.path),
-            protocol.RUN_ID: self.identity or "",
-            protocol.ATTEMPT: str(attempt.number),
-        }
-        program = self.program
-        if attempt.script:
-            variables |= {"MASTER_ADDR": self.ranks.address(), "MASTER_PORT": str(_free_port())}
-            variables |= attempt.script.probe_variables()
-            program = attempt.script.resuming(program)
+        program = attempt.script.resuming(self.program) if attempt.script else self.program
         _mark_start_in_logs(attempt, is_resuming=program is not self.program)
-        watch = Watch(attempt, self.signals, self._is_in_charge)
-        processes = self.processes = self.ranks.start(program, variables)
+        last_variables = attempt.script.probe_variables() if attempt.script else {}
+        released, self.standbys = self.standbys, Standbys(attempt, self.ranks, self.program, self._variables)
+        watch = Watch(attempt, self.signals, self._is_in_charge, self.standbys.tend)
+        processes = released.release(attempt, program, last_variables) if released else []
+        processes = processes or self.ranks.start(
+            program, self._variables(attempt.number, _free_port()) | last_variables
+        )
+        self.processes = processes
         try:
             failure = watch.wait(processes)
         finally:
@@ -101,6 +88,11 @@ class Supervisor:
             return Decision("cancel", "cancelled")
         attempt.is_warned = self.is_warned
         return attempt.close(bool(self.signals), failure)
+
+    def _variables(self, attempt: int, port: int) -> dict[str, str]:
+        own = {protocol.RUN: str(self.run.path), protocol.RUN_ID: self.identity or "", protocol.ATTEMPT: str(attempt)}
+        meeting = {"MASTER_ADDR": self.ranks.address(), "MASTER_PORT": str(port)} if self.program.script else {}
+        return {**self.variables, **own, **meeting}
 
     def has_its_run(self) -> bool:
         """Whether the directory still holds the run that this supervisor was started for."""

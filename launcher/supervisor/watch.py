@@ -3,7 +3,6 @@
 import logging
 import math
 import signal
-import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,9 +30,10 @@ from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import work_is_done
 from launcher.supervisor.faults import describe_hang
 from launcher.supervisor.program import RESCUE_SECONDS
+from launcher.supervisor.ranks import Process
 from launcher.supervisor.stacks import request_file
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.02
 LOOK_SECONDS = 0.5  # between looks at the run directory
 REPORT_SECONDS = 2.0  # for the other ranks to record their side of a failure, and for stacks to be written
 PEER_SECONDS = 10.0  # from a lost peer until the cause is known: a script or torchrun can be slow to exit
@@ -41,15 +41,16 @@ ANSWER_SECONDS = 10.0  # for the survivors of a fault to begin saving
 EXIT_SECONDS = 20.0  # for the ranks to exit once their work is saved
 SEARCH_SECONDS = 60.0  # between searches for a command's checkpoints
 
-Process = subprocess.Popen[bytes]
-
 log = logging.getLogger(__name__)
 
 
 class Watch:
     """`signals` grows as the supervisor receives them. A command's ranks may end one by one, and may be silent."""
 
-    def __init__(self, attempt: OpenAttempt, signals: list[int], is_in_charge: Callable[[], bool]) -> None:
+    def __init__(
+        self, attempt: OpenAttempt, signals: list[int], is_in_charge: Callable[[], bool], while_well: Callable[[], None]
+    ) -> None:
+        self.while_well = while_well
         self.attempt, self.run, self.signals, self.is_in_charge = attempt, attempt.run, signals, is_in_charge
         self.hang_seconds = to_seconds(attempt.config.recovery.hang_timeout)
         self.command = attempt.config.command
@@ -118,6 +119,8 @@ class Watch:
         elif self._shows_no_progress() and not self._is_in_the_debugger():
             self.has_hung = True
             self._end_after_fault(events)
+        elif not (self.is_stopping or self.is_dismissed):
+            self.while_well()
         if time.monotonic() > self._next_search and not self.is_stopping:  # recorded now, in case this node dies
             self._next_search = time.monotonic() + SEARCH_SECONDS
             self.attempt.note_progress()

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -13,14 +14,19 @@ from tests.contract.warm import warm_python
 STOPPED = 75
 
 
+def interpreter(variables):
+    """The warm one has no standbys, since it is not the process that trains."""
+    return sys.executable if variables.get("STANDBYS") else warm_python()
+
+
 def environment(**variables):
-    """In it, `python` is the warm one."""
-    path = f"{Path(warm_python()).parent}{os.pathsep}{os.environ['PATH']}"
+    """In it, `python` is that of `interpreter`."""
+    path = f"{Path(interpreter(variables)).parent}{os.pathsep}{os.environ['PATH']}"
     return os.environ | {"PATH": path} | {name: str(value) for name, value in variables.items()}
 
 
 def start(*words, cwd, **variables):
-    words = [warm_python(), *map(str, words)]
+    words = [interpreter(variables), *map(str, words)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(words, cwd=cwd, env=environment(**variables), **pipes)
 

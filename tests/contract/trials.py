@@ -1,4 +1,7 @@
-"""Runs the programs: under launcher with faults, and without it for the bits that they must end with."""
+"""Runs the programs: under launcher with faults, and without it for the bits that they must end with.
+
+With STANDBYS=1, the runs have standbys, and each kill or exception waits until they are ready.
+"""
 
 import functools
 import os
@@ -54,11 +57,13 @@ class Trial:
         self.project = shutil.copytree(PROGRAMS, folder / "project", ignore=shutil.ignore_patterns("__pycache__"))
         self.out.mkdir()
         self.variables = {"OUT": self.out, "RANKS": program.ranks, "DEVICE": program.device}
+        self.variables["STANDBYS"] = os.environ.get("STANDBYS", "")
         self.variables["WARM_IMPORTS"] = IMPORTS.get(program.file, "")
 
     def words(self, *settings):
         """Those that start the run, but for where."""
         words = self.program.words.split()
+        settings = (*settings, "recovery.standby=true") if self.variables["STANDBYS"] else settings
         if self.program.is_job:
             own = [f"train.batch_size={BATCH * self.program.ranks}", f"train.device={self.program.device}"]
             return ["submit", *words, *own, "--run-dir", self.run, *settings]
@@ -84,7 +89,7 @@ class Trial:
         host, port = listener.getsockname()
         store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
         ranks = self.program.ranks
-        variables |= self.variables | {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0}
+        variables |= self.variables | {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, "STANDBYS": ""}
         variables |= {"MASTER_ADDR": host, "MASTER_PORT": store.port}
         variables |= {"TORCHELASTIC_RUN_ID": "plain", "TORCHELASTIC_USE_AGENT_STORE": True}
         words = [*self.program.words.split(), "plain"]

@@ -94,11 +94,17 @@ def _load(spec: ModuleSpec | None) -> ModuleType:
 
 
 if __name__ == "sitecustomize":
-    _redirect = _neighbour("redirect")
-    if _redirect.FILES in os.environ:
-        _serve_files(**json.loads(os.environ[_redirect.FILES]))
-    if os.environ.pop(_redirect.SHIELD, None):
-        _outlive_term()
-    if os.path.exists(_path := os.environ.get("LAUNCHER_PROBES", "")):
-        _load(spec_from_file_location("launcher_probes", _path)).install()
+    try:
+        _redirect = _neighbour("redirect")
+        if _redirect.FILES in os.environ:
+            _serve_files(**json.loads(os.environ[_redirect.FILES]))
+        if os.environ.pop(_redirect.SHIELD, None):
+            _outlive_term()
+        if os.path.exists(_path := os.environ.get("LAUNCHER_PROBES", "")):
+            (_probes := _load(spec_from_file_location("launcher_probes", _path))).install()
+            if "LAUNCHER_STANDBY" in os.environ:
+                _neighbour("standby").Standby(_probes.watch_loads).run_ahead()
+    finally:
+        if "LAUNCHER_STANDBY" in os.environ:  # nothing holds it, and Python would run the script beside the live one
+            os._exit(1)
     _run_hidden_sitecustomize()

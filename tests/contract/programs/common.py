@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -66,6 +67,7 @@ def on_cpu(value):
 
 def observe(name, **values):
     torch.save(on_cpu(values), out() / f"{name}-{rank()}.pt")
+    (out() / f"process-{rank()}").write_text(str(os.getpid()))
 
 
 def halve_the_rate_after(step):
@@ -89,7 +91,22 @@ def reach(point, step):
         what, *place = fault.split(":")
         if place == [str(rank()), point, str(step)] and not (out() / fault).exists():
             (out() / fault).write_text(str(os.getpid()))
+            if os.environ.get("STANDBYS") and what.startswith(("kill", "raise")):
+                await_standbys()
             HAPPENINGS[what]()
+
+
+def await_standbys():
+    """Notes their ids. An attempt gets none before its first update."""
+
+    def is_ours(process):
+        with suppress(psutil.Error):
+            return process.name() == "standby" and process.environ()["LAUNCHER_RUN"] == os.environ["LAUNCHER_RUN"]
+
+    while UPDATES and len(found := [each.pid for each in psutil.process_iter() if is_ours(each)]) < ranks():
+        time.sleep(0.3)
+    with (out() / "standbys").open("a") as file:
+        print(*found if UPDATES else (), file=file)
 
 
 def fail():
@@ -125,6 +142,10 @@ HAPPENINGS = {
     "hang": lambda: (stall_the_gpus(), time.sleep(600)),
     "dawdle": lambda: time.sleep(3),
 }
+
+UPDATES = []
+if os.environ.get("STANDBYS"):
+    register_optimizer_step_post_hook(lambda *_: UPDATES.append(None))
 
 if "HALVE_AFTER" in os.environ:
     halve_the_rate_after(int(os.environ["HALVE_AFTER"]))
