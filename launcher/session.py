@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from launcher.core.ddp_buckets import DdpBuckets
 from launcher.core.lines import Tally
+from launcher.core.loop_variables import LoopVariables
 from launcher.core.nested import as_plain
 from launcher.core.objects import Modes, Objects
 from launcher.core.random_state import get_random_state, random_state, set_random_state
@@ -112,6 +113,9 @@ class _Loop:
         self._modes, self._buckets = Modes(objects.modules), DdpBuckets(objects.given)
         self._updates = objects.updates
         self._shape, self._number = "steps", 0
+        self._variables = LoopVariables(
+            rank, objects
+        )  # before the data, since it may hold an iterator for a step longer
         self._data = Loaders(rank, objects.generators.values())
         self._feed: Feed | None = None
         self._top: dict[str, Any] | None = None  # of this epoch, for the script's lines above its inner loop
@@ -168,12 +172,14 @@ class _Loop:
     def _each_step(self, total: int | None) -> Iterator[int]:
         rank, first = self._rank, self._rank.step
         with self._running():
+            self._variables.begin()
             self._restore_again()
             for name in self._objects.loaders if self._saved_loop else ():
                 self._objects.states[
                     name
                 ].read()  # makes a StatefulDataLoader draw its seed now, and not within the step
             self._data.resume()
+            self._variables.restore()
             self._begin(total)
             self._restore_random_state()
             for step in _numbers(first, total):
@@ -188,14 +194,19 @@ class _Loop:
     def _each_epoch(self) -> Iterator[int]:
         rank, first, generators = self._rank, self._number, self._objects.generators
         with self._running():
+            self._variables.begin()
             if self._saved_top:
                 set_random_state(self._saved_top["random_at_top"], generators)
+            self._variables.restore_as_at_top(self._rank.saved.get("epoch"), self._was_saved_at_its_end)
             if self._was_saved_at_its_end:
                 self._restore_again()
                 self._data.resume()
                 self._restore_random_state()
             for number in _numbers(first, self._total):
-                self._top = {"random_at_top": as_plain(get_random_state(generators))}
+                self._top = {
+                    "random_at_top": as_plain(get_random_state(generators)),
+                    "variables": self._variables.copy(),
+                }
                 yield number
                 self._end_epoch()
             if not rank.has_begun:  # no epoch was left
@@ -204,6 +215,7 @@ class _Loop:
 
     def _each_batch(self, loader: Iterable[Any]) -> Generator[Any, None, None]:
         rank = self._rank
+        self._variables.enter_batches()
         if rank.has_begun:
             rank.stopwatch.switch("data")
             self._feed = self._data.batches(loader)
@@ -216,6 +228,7 @@ class _Loop:
                 self._count_step()
                 self._end_step()
         finally:
+            self._variables.leave_batches()
             rank.announce_end_of_epoch()
 
     def _begin_in_epoch(self, loader: Iterable[Any]) -> Feed:
@@ -226,6 +239,7 @@ class _Loop:
             self._data.forget()
         feed = self._data.batches(loader)
         if not self._was_saved_at_its_end:
+            self._variables.restore()
             self._restore_random_state()
         self._begin(self._total_steps(loader, feed.done))
         return feed
@@ -260,6 +274,7 @@ class _Loop:
         self._top = self._feed = None
         self._rank.leave_loop(self._rank.step + self._updates.has_updated_in_this_step)
         self._data.close()
+        self._variables.close()
 
     def _begin(self, total_steps: int | None) -> None:
         self._rank.begin(total_steps)
@@ -267,6 +282,7 @@ class _Loop:
 
     def _count_step(self) -> None:
         self._rank.step += 1
+        self._variables.check_once()
         if self._updates.end_step():
             for name in self._objects.forgotten():
                 self._rank.progress.remark(f"The Session was not given {name}, so a resume will start that afresh.")

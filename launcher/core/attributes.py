@@ -1,34 +1,41 @@
-"""What modules, callbacks and datasets keep in attributes, where no state dict looks."""
+"""What a script keeps in variables and attributes, where no state dict looks."""
 
-import random
-import sys
-import sysconfig
-from collections import deque
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
-from functools import cache
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from launcher.core.digest import exact_digest
-from launcher.core.nested import as_plain, from_plain, map_tensors, with_its_gpu
-from launcher.core.random_state import Generator, set_state, state_of
-from launcher.core.registry import is_stateful
-from launcher.core.torch_internals import is_sharded
+from launcher.core.cuda import gpus_of
+from launcher.core.nested import INSIDE, TYPE, from_plain, tensors_in, walk, with_its_gpu
+from launcher.core.owners import (
+    Namespace,
+    Owner,
+    get,
+    has_state,
+    identity,
+    is_named,
+    is_the_scripts_own,
+    put,
+    walk_owners,
+)
+from launcher.core.owners import by_class as by_class
+from launcher.core.plain_values import SCALARS, assign, description_of, digest_of, kind_of, plain_form
+from launcher.core.random_state import Generator
+from launcher.core.torch_internals import count_hooks
 from launcher.core.world import World
 from launcher.errors import UserError
 
-_SCALARS = (type(None), bool, int, float, str, Enum, np.number)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_GENERATORS = {"Generator": np.random.Generator, "RandomState": np.random.RandomState, "Random": random.Random}
-_OF_ANY_MODULE = {*vars(nn.Module()), "_device"}
+Place = tuple[str, str]  # the owner's path, and the attribute's name
+Values = dict[str, dict[str, Any]]  # by path and name: the kind, and the plain form
+
+_HOOKS: Place = ("", "hooks")
+SAVED_ELSEWHERE = "a saved object"
+_DROPPED = object()  # in place of a first value, which must not outlive its variable
 
 
 class Mark(NamedTuple):
@@ -37,20 +44,22 @@ class Mark(NamedTuple):
     owner: Any
     value: Any
     digest: str | None  # None where only the object's identity counts
+    has_state: bool = False  # that nothing else saves
+    description: str = "NoneType"
 
     def differs_from(self, earlier: "Mark | None") -> bool:
         return earlier is None or (self.digest != earlier.digest if self.digest else self.value is not earlier.value)
 
 
-Place = tuple[str, str]  # the owner's path, and the attribute's name
 Marks = dict[Place, Mark]
 
 
 class Attributes:
     """Saves each attribute that has changed since this was made and holds plain values, tensors or a random generator.
 
-    It looks inside submodules, datasets, samplers and objects of the script's own classes, and takes the state dict of
-    what has one. Data may be too large to compare, so there a list or an array counts only once it has been replaced.
+    It takes the state dict of what has one. Data may be too large to compare, so there a list or an array counts only
+    once it has been replaced. A flag that was set along with something that cannot be saved stands for that set-up:
+    it comes back only if that is there.
     """
 
     def __init__(
@@ -60,83 +69,100 @@ class Attributes:
         data: Callable[[], Mapping[str, Any]],
         saved_elsewhere: Callable[[], Iterable[Any]],
         left_out: Collection[str] = (),
+        passed_over: tuple[type, ...] = (),
     ) -> None:
-        self._left_out = _OF_ANY_MODULE.union(left_out)
+        """It does not look inside objects of the classes that are `passed_over`."""
         self._world, self._owners, self._data, self._saved_elsewhere = world, owners, data, saved_elsewhere
+        self._left_out, self._passed_over = left_out, passed_over
+        self.changed: set[Place] = set()  # one stays here even if it gets its first value back
+        self.replaced: dict[Place, str] = {}  # with what cannot be saved, by its description
+        self.walked: list[Owner] = []  # by the latest scan, if that was not thorough
         self._first: Marks = {}
-        self._known: dict[str, Any] = {}
-        self._changed: set[Place] = set()  # one stays here even if it gets its first value back
-        self._gained: set[Place] = set()  # objects that cannot be saved, where there was nothing
-        # A frozen teacher or reference model need not be in each checkpoint.
-        stateful = {place: mark.value for place, mark in self.marks().items() if _has_state(mark.value)}
-        self._first_states = {place: exact_digest(_plain(value)) for place, value in stateful.items()}
+        self._first_states: dict[Place, str | None] = {}  # a frozen teacher need not be in each checkpoint
+        self._known: dict[str, Any] = {}  # the data
+        self._flags: dict[Place, Any] = {}
+        self._set_ups: dict[Place, list[tuple[Place, str]]] = {}  # by their flags
+        self._hooks, self._has_begun = "", False
+        self.marks()
+        self._has_begun = True
 
-    def marks(self) -> Marks:
-        marks = {}
-        for path, owner, attributes, is_data in self._walk():
-            is_new, self._known[path] = self._known.get(path) is not owner, owner
-            if is_new:
-                self._changed = {place for place in self._changed if place[0] != path}
-            for name, value in attributes.items():
-                place = path, name
-                marks[place] = mark = Mark(owner, value, _digest(value, is_data))
-                if is_new:
-                    self._first[place] = mark
-                elif mark.differs_from(first := self._first.get(place)):
-                    was_empty = first is None or first.value is None
-                    # What a dataset makes on first use is a cache, and a stream goes on by itself.
-                    if mark.digest or (is_data and not was_empty and not isinstance(owner, IterableDataset)):
-                        self._changed.add(place)
-                    elif was_empty and not _has_state(value):
-                        self._gained.add(place)
+    def marks(self, is_thorough: bool = True) -> Marks:
+        """Looks for changes. Unless it `is_thorough`, it misses those in place, and reads no tensor."""
+        marks: Marks = {}
+        walked, firsts = [], {id(each.value): each for each in self._first.values()}
+        for owner in self._walk(digest := self._digests({} if is_thorough else firsts, is_thorough)):
+            walked.append(owner)
+            if is_new_data := owner.is_data and self._known.get(owner.path) is not owner.thing:
+                self._known[owner.path] = owner.thing
+                self.changed = {place for place in self.changed if place[0] != owner.path}
+            for name, value in owner.attributes.items():
+                place = owner.path, name
+                marks[place] = mark = self._mark(owner, value, digest)
+                if is_new_data or not self._has_begun or (place not in self._first and self._is_alias(mark, firsts)):
+                    self._take_first(place, mark, owner.is_data)
+                else:
+                    self._compare(place, mark, owner.is_data, is_thorough)
+        self._note_set_ups(marks, walked)
+        self.walked = [] if is_thorough else walked
         return marks
 
     def state_dict(self, marks: Marks, is_lasting: bool = False) -> dict[str, Any]:
         """In the plain form. A lasting one is a copy, without the objects that have a `state_dict`."""
         for place, mark in () if is_lasting else marks.items():
-            is_open = place not in self._changed and _has_state(mark.value)
-            if is_open and exact_digest(_plain(mark.value)) != self._first_states.get(place):
-                self._changed.add(place)
-        values = self.values(marks, self._changed, is_lasting)
-        return {"values": values, "gained": sorted(self._gained & marks.keys())}
+            if mark.has_state and place not in self.changed and self._has_moved(place, mark):
+                self.changed.add(place)
+        return {"values": self.values(marks, self.changed, is_lasting), **self.unsaved()}
 
-    def values(self, marks: Marks, places: Collection[Place], is_lasting: bool) -> dict[str, dict[str, Any]]:
-        def convert(tensor: Tensor) -> Any:
-            marked, values = with_its_gpu(tensor, self._world.device), tensor.detach()
-            values = values.to("cpu", copy=True) if is_lasting else values
-            return marked | {"values": values} if tensor.is_cuda else values
+    def unsaved(self) -> dict[str, Any]:
+        found = {"replaced": self.replaced, "set_ups": self._set_ups}
+        return {name: sorted(each.items()) for name, each in found.items() if each}
 
-        found: dict[str, dict[str, Any]] = {}
+    def values(self, marks: Marks, places: Collection[Place], is_lasting: bool) -> Values:
+        found: Values = {}
         for place in sorted(marks.keys() & places):
-            value, first = marks[place].value, self._first.get(place)
-            if not (is_lasting and _has_state(value)) and (plain := _plain(value, convert)):
-                is_in_place = first and first.value is value and not isinstance(value, _SCALARS)
-                kind = _kind_of(value) or ("in place" if is_in_place else "assigned")
-                found.setdefault(place[0], {})[place[1]] = {"kind": kind, "value": plain[0]}
+            mark = marks[place]
+            if not (is_lasting and mark.has_state) and (saved := self.saved_form(place, mark.value, is_lasting)):
+                found.setdefault(place[0], {})[place[1]] = saved
         return found
 
-    def load(
-        self, values: Mapping[str, Mapping[str, Any]], gained: Iterable[Place] = (), is_strict: bool = True
-    ) -> None:
-        """A flag may stand for an object that was made once and could not be saved. Then it stays as it is."""
-        owners = {path: owner for path, owner, _, _ in self._walk()}
-        lacking = {path for path, name in gained if getattr(owners.get(path), name, None) is None}
-        for path in values.keys() & owners.keys():
-            for name, saved in values[path].items():
-                value = from_plain(map_tensors(lambda tensor, key: tensor.clone(), saved["value"]), self._world.device)
-                if saved["kind"] in ("state", "enum") and _kind_of(getattr(owners[path], name, None)) != saved["kind"]:
-                    if is_strict:
-                        raise UserError(
-                            f"{path}.{name} was made during the training, and a resume cannot make it again to give it "
-                            "its state. Make it before the training or at the start of an epoch."
-                        )
-                elif not (isinstance(value, bool) and path in lacking):
-                    _assign(owners[path], name, saved["kind"], value)
-                    self._changed.add((path, name))
+    def saved_form(self, place: Place, value: Any, is_lasting: bool) -> dict[str, Any] | None:
+        def convert(tensor: Tensor) -> Any:
+            if type(tensor) is Tensor and not has_state(value) and (index := self._weights.get(_address(tensor))):
+                return {TYPE: "weights", "values": index - 1}  # as in `best = model.state_dict()`, which copies nothing
+            values: Any = tensor.detach().to("cpu", copy=True) if is_lasting else tensor.detach()
+            if tensor.is_cuda:
+                values = with_its_gpu(tensor, self._world.device) | {"values": values}
+            return {TYPE: "leaf", "values": values} if tensor.is_leaf and tensor.requires_grad else values
 
-    def of_datasets(self) -> dict[str, dict[str, Any]]:
+        if self._is_elsewhere(value) or not (plain := plain_form(value, convert)):
+            return None
+        is_in_place = place in self._first and self._first[place].value is value and not isinstance(value, SCALARS)
+        saved = {"kind": kind_of(value) or ("in place" if is_in_place else "assigned"), "value": plain[0]}
+        return saved | {"class": description_of(value)} if saved["kind"] == "state" else saved
+
+    def load(
+        self,
+        values: Mapping[str, Mapping[str, Any]],
+        replaced: Iterable[tuple[Place, str]] = (),
+        set_ups: Iterable[tuple[Place, list[tuple[Place, str]]]] = (),
+        is_strict: bool = True,
+    ) -> None:
+        marks = self.marks(is_thorough=False)
+        owners, self.walked = {each.path: each.thing for each in self.walked}, []
+        here = {place: mark.description for place, mark in marks.items()} | {_HOOKS: self._hooks}
+        set_ups = dict(set_ups)
+        lacking = {flag for flag, made in set_ups.items() if any(here.get(place) != what for place, what in made)}
+        for path in sorted(values.keys() & owners.keys()):
+            for name, saved in values[path].items():
+                if (path, name) not in lacking and not is_named(path, name, self._left_out):
+                    self._load_one(owners[path], (path, name), saved, is_strict)
+        self.marks(is_thorough=False)
+        self.walked = []
+        self._set_ups |= {flag: made for flag, made in set_ups.items() if flag not in lacking}
+
+    def of_datasets(self) -> Values:
         marks = {place: mark for place, mark in self.marks().items() if isinstance(mark.owner, Dataset)}
-        return self.values(marks, self._changed, is_lasting=True)
+        return self.values(marks, self.changed, is_lasting=True)
 
     @contextmanager
     def datasets_as(self, then: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
@@ -144,7 +170,9 @@ class Attributes:
         now = {
             place: mark
             for place, mark in self.marks().items()
-            if isinstance(mark.owner, Dataset) and place in self._first and mark.value is not self._first[place].value
+            if isinstance(mark.owner, Dataset)
+            and place in self.changed
+            and self._first.get(place, mark).value is not mark.value
         }
         for place, mark in now.items():
             vars(mark.owner)[place[1]] = self._first[place].value
@@ -153,125 +181,142 @@ class Attributes:
         for place, mark in now.items():
             vars(mark.owner)[place[1]] = mark.value
 
-    def _walk(self) -> Iterator[tuple[str, Any, dict[str, Any], bool]]:
-        """Each owner's path, itself, its attributes, and whether it is data."""
-        waiting = deque((path, each, False) for path, each in self._owners().items())
-        waiting += ((path, each, True) for path, each in self._data().items())
-        roots = {id(each) for _, each, _ in waiting if each is not None}
-        elsewhere, seen = roots | {id(each) for each in self._saved_elsewhere() if each is not None}, set(roots)
-        while waiting:
-            path, owner, is_data = waiting.popleft()
-            if not hasattr(owner, "__dict__") or (is_data and isinstance(owner, Iterable) and is_stateful(owner)):
-                continue
-            attributes = {
-                name: each
-                for name, each in _attributes_of(owner)
-                if name not in self._left_out and id(_unwrapped(each)) not in elsewhere
-            }
-            yield path, owner, attributes, is_data
-            inside = [(name, each) for name, each in attributes.items() if _is_looked_into(each)]
-            for name, each in (*(owner.named_children() if isinstance(owner, nn.Module) else ()), *inside):
-                if id(each) not in seen:
-                    seen.add(id(each))
-                    waiting.append((f"{path}.{name}", each, is_data or isinstance(each, Dataset | Sampler)))
+    def was_empty(self, place: Place) -> bool:
+        return place not in self._first or self._first[place].value is None
+
+    def has_changed_in_place(self, place: Place) -> bool:
+        """It changes nothing, and leaves the GPUs alone, which may be stuck."""
+        first = self._first.get(place)
+        if not first or first.value is _DROPPED or gpus_of(tensors_in(plain_form(first.value)).values()):
+            return False
+        return digest_of(first.value) != self._first_states.get(place, first.digest)
+
+    def _walk(self, digest: Callable[[Any], str | None]) -> Iterator[Owner]:
+        owners, data = self._owners(), self._data()
+        others = [each for each in (*self._saved_elsewhere(), *owners.values(), *data.values()) if each is not None]
+        self._elsewhere = set(map(identity, others))
+        self._modules = [each for each in others if isinstance(each, nn.Module)]
+        self._weights = {_address(each): index for index, each in enumerate(self._all_weights(), 1)}
+
+        def is_saved_whole(value: Any) -> bool:
+            if self._is_elsewhere(value):
+                return not isinstance(value, nn.Module)
+            return has_state(value) or digest(value) is not None
+
+        return walk_owners(owners, data, self._left_out, is_saved_whole, self._passed_over)
+
+    def _all_weights(self) -> list[Tensor]:
+        own = (each for module in self._modules for each in (*module._parameters.values(), *module._buffers.values()))
+        return [each for each in own if type(each) in (Tensor, nn.Parameter)]  # type: ignore[misc]
+
+    def _is_elsewhere(self, value: Any) -> bool:
+        return not isinstance(value, SCALARS) and identity(value) in self._elsewhere
+
+    def _digests(self, firsts: Mapping[int, Mark], is_thorough: bool) -> Callable[[Any], str | None]:
+        """For one scan, in which a value may be met several times."""
+        known = {key: (mark.value, mark.digest) for key, mark in firsts.items() if mark.digest}
+
+        def digest(value: Any) -> str | None:
+            if id(value) not in known:
+                is_read = is_thorough or isinstance(value, SCALARS)
+                known[id(value)] = value, digest_of(value) if is_read else "another" if plain_form(value) else None
+            return known[id(value)][1]
+
+        return digest
+
+    def _mark(self, owner: Owner, value: Any, digest: Callable[[Any], str | None]) -> Mark:
+        if self._is_elsewhere(value):
+            return Mark(owner.thing, value, None, description=f"{SAVED_ELSEWHERE}, {description_of(value)}")
+        is_compared = not has_state(value) and (not owner.is_data or isinstance(value, (*SCALARS, Generator)))
+        return Mark(owner.thing, value, digest(value) if is_compared else None, has_state(value), description_of(value))
+
+    def _is_alias(self, mark: Mark, firsts: Mapping[int, Mark]) -> bool:
+        """Such as the data, handed to a function that each epoch calls anew."""
+        is_argument = isinstance(mark.owner, Namespace) and mark.owner.is_made_anew
+        first = firsts.get(id(mark.value))
+        return bool(is_argument and first and first.digest == mark.digest and not mark.has_state)
+
+    def _take_first(self, place: Place, mark: Mark, is_data: bool) -> None:
+        is_needed = mark.digest or mark.has_state or (is_data and not isinstance(mark.value, Iterator | DataLoader))
+        self._first[place] = mark._replace(owner=None, value=mark.value if is_needed else _DROPPED)
+        if mark.has_state:
+            self._first_states[place] = digest_of(mark.value)
+
+    def _compare(self, place: Place, mark: Mark, is_data: bool, is_thorough: bool) -> None:
+        first = self._first.get(place)
+        if not mark.differs_from(first):
+            return
+        if first and first.value is not mark.value and first.value is not None and not is_data:
+            self._first[place] = first._replace(value=_DROPPED)
+        if mark.has_state and first and first.description.startswith(SAVED_ELSEWHERE):
+            self._elsewhere.add(identity(mark.value))  # its state must not go into the one that it has replaced
+        elif mark.has_state:
+            if self._like(mark.description) or not self.was_empty(place):
+                self.changed.add(place)
+            elif not is_thorough and place not in self._first_states:  # it is new, and may stay as it was made
+                self._first_states[place] = digest_of(mark.value)
+        # What a dataset makes on first use is a cache, and a stream goes on by itself.
+        elif mark.digest or (is_data and not self.was_empty(place) and not isinstance(mark.owner, IterableDataset)):
+            self.changed.add(place)
+
+    def _has_moved(self, place: Place, mark: Mark) -> bool:
+        return not self._is_elsewhere(mark.value) and digest_of(mark.value) != self._first_states.get(place)
+
+    def _note_set_ups(self, marks: Marks, walked: list[Owner]) -> None:
+        before, hooks = self.replaced, self._hooks
+        self._hooks = str(count_hooks(each.thing for each in walked if isinstance(each.thing, nn.Module)))
+        self.replaced = {
+            place: mark.description
+            for place, mark in marks.items()
+            if not mark.digest
+            and (place not in self.changed or not self.saved_form(place, mark.value, False))
+            and (place not in self._first or self._first[place].description != mark.description)
+        }
+        made = [each for each in self.replaced.items() if before.get(each[0]) != each[1]]
+        # A library's own objects come and go without the script's doing.
+        by_script = [each for each in made if _is_of_the_script(marks[each[0]].owner)]
+        by_script += [(_HOOKS, self._hooks)] * (hooks != self._hooks)
+        flags = {place: mark.value for place, mark in marks.items() if isinstance(mark.value, bool | str | Enum)}
+        for place, value in flags.items():
+            if self._has_begun and self._flags.get(place) != value:
+                self._set_ups.pop(place, None)
+                if set_up := sorted({*by_script, *(each for each in made if each[0][0] == place[0])}):
+                    self._set_ups[place] = set_up
+        self._flags = flags
+
+    def _like(self, description: str) -> nn.Module | None:
+        """A saved model of that class, from which `best = deepcopy(model)` can be made again."""
+        is_own = (each for each in self._modules if description_of(each) == description)
+        return next((each for each in is_own if each.state_dict()), None)
+
+    def _load_one(self, owner: Any, place: Place, saved: Mapping[str, Any], is_strict: bool) -> None:
+        def unmapped(value: Any, key: object) -> Any:
+            if type(value) is dict and value.get(TYPE) == "weights":
+                return self._all_weights()[value["values"]].detach()
+            return value.clone() if isinstance(value, Tensor) else INSIDE
+
+        (path, name), kind = place, saved["kind"]
+        if kind == "state" and get(owner, name) is None and (model := self._like(saved["class"])):
+            put(owner, name, copy.deepcopy(model))
+        now = get(owner, name)
+        if kind not in ("state", "enum") or (kind_of(now) == kind and not self._is_elsewhere(now)):
+            assign(owner, name, kind, from_plain(walk(saved["value"], unmapped), self._world.device))
+            self.changed.add(place)
+        elif is_strict:
+            raise UserError(
+                f"{name_of(place)} was made during the training, and a resume cannot make it again to give it its "
+                "state. Make it before the training or at the start of an epoch."
+            )
 
 
-def by_class(objects: Iterable[Any]) -> dict[str, Any]:
-    """Names for callbacks, which stay when one of another class is added."""
-    named: dict[str, Any] = {}
-    for each in objects:
-        name = type(each).__name__
-        while name in named:
-            name += "'"
-        named[name] = each
-    return named
+def name_of(place: Place) -> str:
+    return ".".join(place).removeprefix("__main__.")
 
 
-def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
-    yield from vars(owner).items()
-    if isinstance(owner, nn.Module):
-        yield from ((name, getattr(owner, name, None)) for name in sorted(owner._non_persistent_buffers_set))
+def _is_of_the_script(owner: Any) -> bool:
+    return isinstance(owner, Namespace | nn.Module | dict | list) or is_the_scripts_own(owner)
 
 
-def _unwrapped(value: Any) -> Any:
-    return getattr(value, "optimizer", value) if isinstance(value, Optimizer) else value
-
-
-def _is_looked_into(value: Any) -> bool:
-    kind: type = type(value)
-    is_open = isinstance(value, Dataset | Sampler | SimpleNamespace) or _is_the_scripts_own(kind)
-    return is_open and not _has_state(value)
-
-
-@cache
-def _is_the_scripts_own(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or _LIBRARIES[0]
-    is_ours = kind.__module__.startswith("launcher.") or issubclass(kind, Enum)
-    return not is_ours and (kind.__module__ == "__main__" or not file.startswith(_LIBRARIES))
-
-
-def _has_state(value: Any) -> bool:
-    return is_stateful(type(value)) and not isinstance(value, DataLoader | Dataset | Sampler)
-
-
-def _kind_of(value: Any) -> str | None:
-    """Of the things that are saved as something else."""
-    if isinstance(value, Generator):
-        return f"torch {value.device.type}" if isinstance(value, torch.Generator) else _kind_of_generator(value)
-    return "enum" if isinstance(value, Enum) else "state" if _has_state(value) else None
-
-
-def _kind_of_generator(value: Any) -> str:
-    return next(name for name, kind in _GENERATORS.items() if isinstance(value, kind))
-
-
-def _new_generator(kind: str, state: Any) -> Any:
-    if kind == "Generator":
-        return np.random.Generator(getattr(np.random, state["bit_generator"])())
-    return _GENERATORS[kind]() if kind in _GENERATORS else torch.Generator(kind.removeprefix("torch "))
-
-
-def _plain(value: Any, convert: Callable[[Tensor], Any] = Tensor.detach) -> list[Any]:
-    """A list of its plain form, which is empty if it has none."""
-
-    def of_tensor(tensor: Tensor, key: object) -> Any:
-        if (isinstance(tensor, nn.Parameter) and tensor is not value) or tensor.is_meta or is_sharded(tensor):
-            raise UserError("It only refers to weights.")
-        return convert(tensor)
-
-    if isinstance(value, np.memmap):
-        return []
-    if isinstance(value, Enum):
-        return [value.name]
-    state = state_of(value) if isinstance(value, Generator) else value.state_dict() if _has_state(value) else value
-    try:
-        return [as_plain(state, (), of_tensor)]
-    except UserError:
-        return []
-
-
-def _digest(value: Any, is_data: bool) -> str | None:
-    if isinstance(value, _SCALARS):
-        return repr(value.item() if isinstance(value, np.number) else value)
-    if _has_state(value) or (is_data and not isinstance(value, Generator)):
-        return None
-    return exact_digest(plain) if (plain := _plain(value)) else None
-
-
-def _assign(owner: Any, name: str, kind: str, value: Any) -> None:
-    """In place where it was changed in place, since something else may refer to it."""
-    now: Any = getattr(owner, name, None)
-    if kind == "state":
-        now.load_state_dict(value)
-    elif kind == "in place" and isinstance(now, Tensor | np.ndarray) and now.shape == value.shape:
-        (now.detach() if isinstance(now, Tensor) else now)[...] = value
-    elif kind == "in place" and isinstance(now, dict | set | list | deque):
-        now.clear()
-        (now.update if isinstance(now, dict | set) else now.extend)(value)
-    else:
-        if kind == "enum":
-            value = type(now)[value]
-        elif kind not in ("in place", "assigned"):
-            set_state(generator := now if _kind_of(now) == kind else _new_generator(kind, value), value)
-            value = generator
-        (object.__setattr__ if name in vars(owner) else setattr)(owner, name, value)
+def _address(tensor: Tensor) -> object:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested and tensor.numel()
+    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_dense else id(tensor)

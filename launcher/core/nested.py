@@ -80,7 +80,12 @@ def _to_cpu(tensor: Tensor, key: Key) -> Tensor:
     return tensor.detach().cpu()
 
 
-def as_plain(value: Any, key: Key = (), convert: Callable[[Tensor, Key], Any] = _to_cpu) -> Any:
+def as_plain(
+    value: Any,
+    key: Key = (),
+    convert: Callable[[Tensor, Key], Any] = _to_cpu,
+    convert_number: Callable[[Any], Any] = np.generic.item,
+) -> Any:
     """`value` in tensors and plain values, which load safely. By default it shares the tensors that are on the CPU."""
 
     def visit(value: Any, key: Key) -> Any:
@@ -99,7 +104,7 @@ def as_plain(value: Any, key: Key = (), convert: Callable[[Tensor, Key], Any] = 
                 return {TYPE: "defaultdict", "values": items, "factory": factory.__name__}  # type: ignore[union-attr]
             return kind(items) if kind in (OrderedDict, Counter) else items
         if isinstance(value, np.generic) and type(value.item()) in _PLAIN:
-            return value.item()
+            return convert_number(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return {TYPE: "ndarray", "values": torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
         if isinstance(value, deque):
@@ -123,7 +128,7 @@ def with_its_gpu(tensor: Tensor, own: torch.device) -> Any:
 
 
 def from_plain(value: Any, own: torch.device | None = None) -> Any:
-    """Brings back the arrays, deques and defaultdicts, and if the rank has a GPU of its `own`, the tensors of GPUs."""
+    """Brings back what the marks stand for. Tensors go back to GPUs only if the rank has one of its `own`."""
 
     def visit(value: Any, key: Key) -> Any:
         if type(value) is not dict or TYPE not in value:
@@ -132,6 +137,10 @@ def from_plain(value: Any, own: torch.device | None = None) -> Any:
         match value[TYPE]:
             case "ndarray":
                 return values.numpy().copy()
+            case "number":
+                return np.dtype(value["dtype"]).type(values)
+            case "leaf":
+                return values.requires_grad_()
             case "deque":
                 return deque(values, value["maxlen"])
             case "defaultdict":

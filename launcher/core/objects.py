@@ -9,13 +9,13 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from launcher.core.nested import as_plain, tensors_in
 from launcher.core.optimizers import FirstSettings, UnsavedOptimizers, left_out, state_of_some
+from launcher.core.owners import unwrapped
 from launcher.core.random_state import Generator
 from launcher.core.registry import Scope, State, is_stateful, parameters_of, state_of
 from launcher.core.script import ScriptRank
@@ -38,7 +38,7 @@ class Objects:
         self._found, self.first_settings = left_out(self.given.values()), FirstSettings(self.optimizers)
         found = {f"found {name}": each for name, each in self._found.items() if isinstance(each, Optimizer)}
         self.updates = Updates(self.optimizers | found)
-        self._all_saved = [*self.stateful.values(), *self._found.values()]
+        self.all_saved = [*self.stateful.values(), *self._found.values()]
 
     def register(self, rank: ScriptRank) -> None:
         rank.register("objects", State(dict), Scope.RUN)
@@ -51,7 +51,7 @@ class Objects:
 
     def steer(self, rank: ScriptRank) -> None:
         """Once they are restored, and the rank has begun."""
-        rank.steer(self.optimizers, self._all_saved)
+        rank.steer(self.optimizers, self.all_saved)
         if rank.has_same_ranks and (command := rank.config.command):  # on other ranks, a script may scale its rate
             self.first_settings.refuse_if_ignored(
                 {name: each.model_dump() for name, each in command.optimizers.items()}
@@ -59,7 +59,7 @@ class Objects:
 
     def forgotten(self) -> list[str]:
         """Schedulers that are out of sight. One may be inside an object of the script's own."""
-        if any(hasattr(each, "optimizer") for each in self._all_saved if not isinstance(each, Optimizer)):
+        if any(hasattr(each, "optimizer") for each in self.all_saved if not isinstance(each, Optimizer)):
             return []
         scheduled = (name for name, each in self.optimizers.items() if hasattr(each.step, "_wrapped_by_lr_sched"))
         return [f"the scheduler of {name}" for name in scheduled]
@@ -179,18 +179,6 @@ class Updates:
 
     def _note(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         self._updating.append(optimizer)
-
-
-def unwrapped(each: Any) -> Any:
-    """A model without DDP and torch.compile, so that the keys are its own and a later attempt may do without them."""
-    while isinstance(each, nn.Module):
-        if isinstance(each, DistributedDataParallel | nn.DataParallel):
-            each = each.module
-        elif "_orig_mod" in each._modules:
-            each = each._orig_mod
-        else:
-            break
-    return each
 
 
 def _has_no_state(each: Any) -> bool:

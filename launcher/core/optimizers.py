@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from launcher.config.schema import STEERABLE
 from launcher.core.digest import exact_digest
 from launcher.core.nested import tensors_in
+from launcher.core.owners import identity
 from launcher.core.registry import State, parameters_of, state_of
 from launcher.errors import UserError
 
@@ -25,13 +26,8 @@ def left_out(given: Iterable[Any]) -> dict[str, Any]:
     """The optimizers, schedulers and scalers in the variables of the script's function that are not among `given`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     variables = next(frame for frame in frames if not frame.f_code.co_filename.startswith(_LAUNCHER)).f_locals
-    known, kinds = set(map(_identity, given)), Optimizer | LRScheduler | torch.amp.GradScaler
-    return {name: each for name, each in variables.items() if isinstance(each, kinds) and _identity(each) not in known}
-
-
-def _identity(thing: Any) -> int:
-    """An optimizer and its wrapper share their groups."""
-    return id(thing.param_groups if isinstance(thing, Optimizer) else thing)
+    known, kinds = set(map(identity, given)), Optimizer | LRScheduler | torch.amp.GradScaler
+    return {name: each for name, each in variables.items() if isinstance(each, kinds) and identity(each) not in known}
 
 
 def state_of_some(things: Mapping[str, Any]) -> State:

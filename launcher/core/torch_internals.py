@@ -107,6 +107,17 @@ def keep_from_ddp(root: nn.Module, names: Iterable[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(root, list(names))
 
 
+def count_hooks(modules: Iterable[nn.Module]) -> int:
+    """On them and on their parameters."""
+    count = 0
+    for module in modules:
+        own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+        count += sum(map(len, own))
+        for each in (each for each in module._parameters.values() if each is not None):
+            count += len(each._backward_hooks or ()) + len(each._post_accumulate_grad_hooks or ())
+    return count
+
+
 def registries(root: nn.Module) -> list[dict[str, Any]]:
     """The dicts in which modules keep their children and parameters. Counting these is far faster than a walk."""
     return [each for module in root.modules() for each in (module._modules, module._parameters) if each]

@@ -1,0 +1,99 @@
+"""Saves and restores what a Session's loop keeps in its variables, and in the objects that those lead to."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import IterableDataset, Sampler
+
+from launcher.core.attributes import Attributes, name_of
+from launcher.core.nested import tensors_in, value_at
+from launcher.core.objects import Objects
+from launcher.core.registry import Scope, State
+from launcher.core.script import ScriptRank
+from launcher.core.variables import Frames
+from launcher.core.watch import NOTHING, Watch, completed, without_generators
+from launcher.errors import UserError
+
+KEY = "variables"
+
+
+class LoopVariables:
+    def __init__(self, rank: ScriptRank, objects: Objects) -> None:
+        self._rank, self._objects = rank, objects
+        self._frames: Frames | None = None
+        self._watch: Watch | None = None
+        self._is_checked = False
+        rank.register(KEY, State(lambda: NOTHING, is_copy=True), Scope.PER_RANK)
+
+    def begin(self) -> None:
+        """In the loop's first call for an item. What differs from now on has changed."""
+        rank, self._frames = self._rank, (frames := Frames())
+        attributes = Attributes(
+            rank.world,
+            lambda: self._objects.modules | frames.owners(),
+            dict,
+            self._saved_elsewhere,
+            rank.config.checkpoint.leave_out,
+            passed_over=(IterableDataset, Sampler),  # they go on with their loader
+        )
+        self._watch = Watch(rank, attributes)
+        rank.register(KEY, self._watch.state(frames.owners), Scope.PER_RANK)
+
+    def enter_batches(self) -> None:
+        if self._frames and self._watch and self._frames.enter_inner():
+            self._watch.search()
+
+    def leave_batches(self) -> None:
+        if self._frames and self._watch and self._frames.leave_inner():
+            self._watch.search()
+
+    def copy(self) -> dict[str, Any]:
+        assert self._frames and self._watch
+        self._frames.owners()
+        return self._watch.copy()
+
+    def restore(self) -> None:
+        if saved := self._rank.saved.get(KEY):
+            self._load(saved, is_strict=True)
+            self._mind_other_ranks()
+
+    def restore_as_at_top(self, top: Mapping[str, Any] | None, is_between_epochs: bool) -> None:
+        """For the lines above the inner loop, which run again."""
+        if saved := self._rank.saved.get(KEY):
+            if is_between_epochs:
+                self._load(saved, is_strict=False)
+            elif top:
+                self._load(completed(top["variables"], saved), is_strict=False)
+
+    def check_once(self) -> None:
+        if self._watch and not self._is_checked:
+            self._is_checked = True
+            self._watch.check()
+
+    def close(self) -> None:
+        self._frames = self._watch = None
+
+    def _load(self, saved: Mapping[str, Any], is_strict: bool) -> None:
+        assert self._watch
+        self._watch.load(saved if self._rank.has_same_ranks else without_generators(saved), is_strict)
+
+    def _saved_elsewhere(self) -> Iterator[Any]:
+        yield from (*self._objects.all_saved, *self._objects.generators.values())
+        for module in self._objects.modules.values():
+            yield from (*module.modules(), *module.parameters())
+
+    def _mind_other_ranks(self) -> None:
+        """All have got rank 0's."""
+        rank = self._rank
+        differing = [key for own in rank.saved["rank_differences"] for key, _ in own if key[0] == KEY and key[3:]]
+        if rank.has_same_ranks or not differing:
+            return
+        is_in_a_pass = any(each["open"] for each in rank.saved["data"]["places"].values())
+        for key in differing if is_in_a_pass else ():
+            if any(each.dim() for each in tensors_in(value_at(rank.saved, key[:4])).values()):
+                raise UserError(
+                    f"{name_of(key[2:4])} may hold a batch that was fetched ahead, which other ranks cannot share out. "
+                    f"Resume on {len(rank.saved['rank_differences'])} ranks, as before."
+                )
+        names = sorted({name_of(key[2:4]) for key in differing})
+        rank.progress.remark(f"All ranks got rank 0's {' and '.join(names)}.")

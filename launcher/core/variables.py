@@ -1,0 +1,134 @@
+"""The variables of a script's loop and the globals of its module, as objects that have them as attributes."""
+
+import ctypes
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from launcher.core.liveness import live_variables
+from launcher.core.owners import Namespace, is_library_file
+
+_WRITES_THROUGH = sys.version_info >= (3, 13)  # before, `f_locals` is a copy that the frame holds on to
+
+
+class Variables(Namespace):
+    """Those of one frame that were there as the loop began, or that the code can read before it assigns them.
+
+    All others are a step's temporaries.
+    """
+
+    __slots__ = ("_frame", "_names")
+
+    def __init__(self, frame: FrameType, with_existing: bool) -> None:
+        self._frame, self._names = frame, set[str]()
+        self.package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        self.is_made_anew = not with_existing
+        if with_existing:
+            self._names.update(self._read())
+        self.add_live()
+
+    def add_live(self) -> None:
+        """As seen from where the frame stands now."""
+        code = self._frame.f_code
+        live = live_variables(code, self._frame.f_lasti)
+        self._names |= live if _is_module(self._frame) else live & {*code.co_varnames, *code.co_cellvars}
+        self._names.update(code.co_freevars, code.co_cellvars)  # another function may read them at any time
+        self.refresh()
+
+    def refresh(self) -> None:
+        found = self._read()
+        vars(self).clear()
+        vars(self).update({name: found[name] for name in self._names if name in found})
+
+    def put(self, name: str, value: Any) -> None:
+        vars(self)[name] = self._frame.f_locals[name] = value
+        if not (_WRITES_THROUGH or _is_module(self._frame)):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self._frame), ctypes.c_int(0))
+
+    def _read(self) -> dict[str, Any]:
+        found = self._frame.f_locals
+        if _WRITES_THROUGH or _is_module(self._frame):
+            return found
+        copy = found.copy()
+        # Left there, the last step's activations would outlive their variables. The script may hold its `locals()`.
+        if sys.getrefcount(found) <= 3:
+            for name in filter(str.isidentifier, copy):
+                del found[name]
+        return copy
+
+
+class Globals(Namespace):
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.__dict__ = names
+        self.package, self.is_made_anew = str(names.get("__name__")).partition(".")[0], False
+
+
+class Frames:
+    """The functions that run a loop and their modules, as owners for `Attributes`."""
+
+    def __init__(self) -> None:
+        """Make it in the first call for an item."""
+        self._frames: dict[FrameType, Variables] = {}
+        self._owners: dict[str, Namespace] = {}
+        self._inner: list[FrameType] = []
+        self._add(with_existing=True)
+
+    def owners(self) -> dict[str, Namespace]:
+        for variables in self._frames.values():
+            variables.refresh()
+        return self._owners
+
+    def enter_inner(self) -> bool:
+        """In the first call for an item of a loop inside it. Returns whether that is in another function."""
+        self._inner = self._add(with_existing=False)
+        return bool(self._inner)
+
+    def leave_inner(self) -> bool:
+        left, self._inner = [self._frames.pop(frame) for frame in self._inner], []
+        self._owners = {path: each for path, each in self._owners.items() if each not in left}
+        return bool(left)
+
+    def _add(self, with_existing: bool) -> list[FrameType]:
+        added = []
+        for frame in _iterating_frames():
+            if frame in self._frames:
+                self._frames[frame].add_live()
+                continue
+            added.append(frame)
+            self._frames[frame] = variables = Variables(frame, with_existing)
+            module = str(frame.f_globals.get("__name__")).replace("__mp_main__", "__main__")
+            if _is_module(frame):
+                self._owners = self._owners | {module: variables}
+            else:
+                self._owners = {module: Globals(frame.f_globals)} | self._owners | {frame.f_code.co_qualname: variables}
+        return added
+
+
+def script_globals() -> dict[str, Namespace]:
+    """Of the script's own modules among the callers."""
+    own = (frame.f_globals for frame in _callers() if not is_library_file(frame.f_code.co_filename))
+    return {str(names.get("__name__")).replace("__mp_main__", "__main__"): Globals(names) for names in own}
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if not str(frame.f_globals.get("__name__")).startswith("launcher."):
+            yield frame
+
+
+def _iterating_frames() -> Iterator[FrameType]:
+    """The function with the `for`, and the script's generators on the way to it. A progress bar's is a library's."""
+    for frame in _callers():
+        code = frame.f_code
+        if not (code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"):
+            yield frame
+            return
+        if code.co_flags & inspect.CO_GENERATOR and not is_library_file(code.co_filename):
+            yield frame
+
+
+def _is_module(frame: FrameType) -> bool:
+    return not frame.f_code.co_flags & inspect.CO_OPTIMIZED

@@ -1,0 +1,257 @@
+"""Follows variables and attributes from step to step, cheaply enough for survivors' saves."""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from launcher.core.attributes import SAVED_ELSEWHERE, Attributes, Place, Values, name_of
+from launcher.core.nested import tensors_in
+from launcher.core.owners import MAX_ITEMS, Namespace, Owner, get, has_state
+from launcher.core.plain_values import KINDS, SCALARS
+from launcher.core.random_state import Generator, pack
+from launcher.core.rank import Rank
+from launcher.core.registry import State
+from launcher.errors import UserError
+from launcher.runs.kept import write_kept
+
+SMALL_BYTES = 2**20
+SMALL_ARRAY_BYTES = 2**14
+
+_TENSORS = "with tensors"
+NOTHING: dict[str, Any] = {"values": {}, "unsaved": {}, _TENSORS: {}, "unseen": {}}
+
+
+class Look:
+    """Tells that containers hold the same objects, and that readers give the same numbers."""
+
+    def __init__(self, views: list[Iterable[Any]], readers: list[Callable[[], Any]]) -> None:
+        self.views, self.readers = views, readers
+        self._objects, self._numbers = [*chain(*views)], [*map(operator.call, readers)]
+
+    def holds(self) -> bool:
+        objects = [*chain(*self.views)]
+        is_alike = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
+        return is_alike and [*map(operator.call, self.readers)] == self._numbers
+
+
+class Watch:
+    """After each step it reads what has changed before, and takes one look at all the rest.
+
+    That look misses a change through `.data`, and one inside a large array or list. A save compares all values, and so
+    do a survivor and `check`.
+    """
+
+    def __init__(self, rank: Rank, attributes: Attributes) -> None:
+        self._rank, self._attributes = rank, attributes
+        self._values: Values = {}
+        self._with_tensors: Values = {}
+        self._kept: list[str] = []
+        self._expected: dict[Place, str] = {}
+        self._inside: dict[Place, Look] = {}
+        self.search()
+
+    def state(self, before: Callable[[], object] = tuple) -> State:
+        """`before` brings the owners up to date. Restoring is left to `load`."""
+
+        def refresh() -> None:
+            before()
+            self.refresh()
+
+        parts = {
+            "values": State(lambda: self._values, is_copy=True),
+            "unsaved": State(lambda: self._unsaved, is_copy=True),
+            _TENSORS: State(lambda: self._with_tensors, containers=lambda: [self._with_tensors.values()]),
+            "unseen": State(self._unseen, read_quickly=dict),
+        }
+        return State(self._read, parts=parts, refresh=refresh)
+
+    def has_changed(self) -> bool:
+        """Whether anything has that had not before."""
+        try:
+            bindings = [*chain.from_iterable(map(operator.call, self._getters))]
+        except (KeyError, AttributeError, IndexError):
+            return True
+        return not (all(map(operator.is_, bindings, self._bindings)) and self._all.holds())
+
+    def refresh(self) -> None:
+        if self.has_changed() or (self._changing and not self._read_changing()):
+            self.search()
+
+    def load(self, saved: Mapping[str, Any], is_strict: bool = True) -> None:
+        """It takes the plain form."""
+        self._attributes.load(_joined(saved["values"], saved[_TENSORS]), **saved["unsaved"], is_strict=is_strict)
+        self._inside = {}
+        self.search()
+        self._expected = dict(saved["unsaved"].get("replaced", ())) if is_strict else {}
+
+    def copy(self) -> dict[str, Any]:
+        """What is small, as it is now. Of the rest it has only the names, for `completed`."""
+        self.refresh()
+        values: Values = {}
+        others = []
+        for place, owner in self._changing:
+            value = get(owner, place[1])
+            is_small = (
+                not has_state(value) and _bytes_in(self._attributes.saved_form(place, value, False)) <= SMALL_BYTES
+            )
+            if not is_small:
+                others.append(place)
+            elif saved := self._attributes.saved_form(place, value, is_lasting=True):
+                values.setdefault(place[0], {})[place[1]] = saved
+        return {"values": values, "unsaved": self._unsaved, "others": others}
+
+    def check(self) -> None:
+        """After an attempt's first step, by which a set-up has been made again."""
+        self.search()
+        marks, expected, self._expected = self._attributes.marks(), self._expected, {}
+        for place, description in expected.items():
+            mark = marks.get(place)
+            is_code = mark and (callable(mark.value) or has_state(mark.value)) and not self._attributes.was_empty(place)
+            if mark and is_code and place not in self._attributes.replaced and SAVED_ELSEWHERE not in description:
+                raise UserError(
+                    f"The loop had set {name_of(place)} to {description}, which no checkpoint can hold, and after the "
+                    f"resume it is {mark.description} again. Choose it anew in each step, or if it does not matter, "
+                    f"resume with checkpoint.leave_out=[{place[1]}]."
+                )
+        self._attributes.state_dict(marks)
+        self.search()
+
+    def _read(self) -> dict[str, Any]:
+        self.search()  # first, since only this can take a new object's state for its first
+        state = self._attributes.state_dict(self._attributes.marks())
+        self.search()
+        kept = sorted(name_of((path, name)) for path, names in state["values"].items() for name in names)
+        if self._rank.world.is_first and kept != self._kept:
+            write_kept(self._rank.run, kept)
+            self._kept = kept
+        return {"values": self._values, "unsaved": self._unsaved, _TENSORS: self._with_tensors, "unseen": {}}
+
+    def _unseen(self) -> dict[str, None]:
+        """From a survivor's thread. What has changed in plain sight has done so since the last step."""
+        places = (place for place, look in list(self._inside.items()) if look.holds())
+        return {name_of(place): None for place in places if self._attributes.has_changed_in_place(place)}
+
+    def search(self) -> None:
+        attributes = self._attributes
+        attributes.changed.update(place for place, look in self._inside.items() if not look.holds())
+        marks = attributes.marks(is_thorough=False)
+        owners, attributes.walked = attributes.walked, []
+        self._changing = [(place, marks[place].owner) for place in sorted(attributes.changed & marks.keys())]
+        self._inside = {
+            place: Look(*_inside(mark.value))
+            for place, mark in marks.items()
+            if place not in attributes.changed
+            and (mark.digest or mark.has_state)
+            and not isinstance(mark.value, SCALARS)
+        }
+        self._getters = [_getter(owner, attributes.changed) for owner in owners]
+        self._bindings = [*chain.from_iterable(map(operator.call, self._getters))]
+        sizes = [_contents(owner.thing).__len__ for owner in owners]
+        looks = self._inside.values()
+        self._all = Look(
+            [view for look in looks for view in look.views],
+            [*sizes, *(each for look in looks for each in look.readers)],
+        )
+        self._unsaved = attributes.unsaved()
+        self._unsaveable: set[Place] | None = None
+        self._read_changing()
+
+    def _read_changing(self) -> bool:
+        """Returns whether that is all there is to note."""
+        values: Values = {}
+        with_tensors: Values = {}
+        unsaveable, has_other_flags = set(), False
+        for place, owner in self._changing:
+            path, name = place
+            if type(value := get(owner, name)) in (int, float):
+                values.setdefault(path, {})[name] = {"kind": "assigned", "value": value}
+            elif not _has(owner, name) or not (saved := self._attributes.saved_form(place, value, False)):
+                unsaveable.add(place)
+            else:
+                is_with_tensors = not isinstance(value, SCALARS) and tensors_in(saved)
+                (with_tensors if is_with_tensors else values).setdefault(path, {})[name] = saved
+                has_other_flags |= isinstance(value, bool) and self._values.get(path, {}).get(name) != saved
+        self._values = values
+        self._with_tensors.clear()
+        self._with_tensors.update(with_tensors)
+        earlier, self._unsaveable = self._unsaveable, unsaveable
+        return earlier in (None, unsaveable) and not has_other_flags
+
+
+def completed(copy: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """What `Watch.copy` gave, with what it left out as that was `later`."""
+    values = _joined(later["values"], later[_TENSORS])
+    others: Values = {}
+    for path, name in copy["others"]:
+        if name in values.get(path, ()):
+            others.setdefault(path, {})[name] = values[path][name]
+    return {"values": copy["values"], "unsaved": copy["unsaved"], _TENSORS: others}
+
+
+def without_generators(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """On another number of ranks, each keeps its own seeds."""
+
+    def others(values: Values) -> Values:
+        return {path: {name: each for name, each in values[path].items() if each["kind"] in KINDS} for path in values}
+
+    return {**saved, "values": others(saved["values"]), _TENSORS: others(saved[_TENSORS])}
+
+
+def _joined(some: Values, others: Values) -> Values:
+    return {path: some.get(path, {}) | others.get(path, {}) for path in some.keys() | others.keys()}
+
+
+def _bytes_in(plain: Any) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors_in(plain).values())
+
+
+def _contents(owner: Any) -> Any:
+    return owner if isinstance(owner, dict | list | tuple) else vars(owner)
+
+
+def _has(owner: Any, name: str) -> bool:
+    return not isinstance(owner, Namespace) or name in vars(owner)
+
+
+def _getter(owner: Owner, changed: set[Place]) -> Callable[[], Iterable[Any]]:
+    """Of what has not changed. An iterator's pass must end when the script drops it."""
+    contents = _contents(owner.thing)
+    names = [
+        int(name) if isinstance(contents, list | tuple) else name
+        for name, value in owner.attributes.items()
+        if (owner.path, name) not in changed and not isinstance(value, Iterator | DataLoader)
+    ]
+    names = [name for name in names if isinstance(name, int) or name in contents]
+    return partial(operator.itemgetter(*names, names[0]), contents) if names else tuple
+
+
+def _inside(value: Any) -> tuple[list[Iterable[Any]], list[Callable[[], Any]]]:
+    """What shows a change in place."""
+    views: list[Iterable[Any]] = []
+    readers: list[Callable[[], Any]] = []
+    waiting, room = deque([value]), MAX_ITEMS
+    if has_state(value):
+        waiting = deque(tensors_in(value.state_dict()).values())
+        views.append(getattr(value, "__dict__", {}).values())
+    while waiting:
+        each = waiting.popleft()
+        if isinstance(each, Tensor) and not each.is_inference():
+            readers.append(partial(getattr, each, "_version"))
+        elif isinstance(each, np.ndarray) and each.nbytes <= SMALL_ARRAY_BYTES:
+            readers.append(each.tobytes)
+        elif isinstance(each, Generator):
+            readers.append(partial(pack, each))
+        elif isinstance(each, dict | list | tuple | set | deque):
+            readers.append(each.__len__)
+            if len(each) <= room:
+                room -= len(each)
+                views.append(items := each.values() if isinstance(each, dict) else each)
+                waiting += items
+    return views, readers
