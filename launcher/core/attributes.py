@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -82,6 +83,8 @@ class Attributes:
         self._known: dict[str, Any] = {}  # the data
         self._flags: dict[Place, Any] = {}
         self._set_ups: dict[Place, list[tuple[Place, str]]] = {}  # by their flags
+        self._made_again: set[tuple[Place, str]] = set()  # by set-ups that a resume has let run once more
+        self._held_back: set[Place] = set()  # their flags
         self._hooks, self._has_begun = "", False
         self.marks()
         self._has_begun = True
@@ -114,7 +117,7 @@ class Attributes:
         return {"values": self.values(marks, self.changed, is_lasting), **self.unsaved()}
 
     def unsaved(self) -> dict[str, Any]:
-        found = {"replaced": self.replaced, "set_ups": self._set_ups}
+        found: dict[str, dict[Place, Any]] = {"replaced": self.replaced, "set_ups": self._set_ups}
         return {name: sorted(each.items()) for name, each in found.items() if each}
 
     def values(self, marks: Marks, places: Collection[Place], is_lasting: bool) -> Values:
@@ -144,21 +147,22 @@ class Attributes:
         self,
         values: Mapping[str, Mapping[str, Any]],
         replaced: Iterable[tuple[Place, str]] = (),
-        set_ups: Iterable[tuple[Place, list[tuple[Place, str]]]] = (),
+        set_ups: Collection[tuple[Place, list[tuple[Place, str]]]] = (),
         is_strict: bool = True,
     ) -> None:
         marks = self.marks(is_thorough=False)
         owners, self.walked = {each.path: each.thing for each in self.walked}, []
         here = {place: mark.description for place, mark in marks.items()} | {_HOOKS: self._hooks}
-        set_ups = dict(set_ups)
-        lacking = {flag for flag, made in set_ups.items() if any(here.get(place) != what for place, what in made)}
+        lacking = {flag for flag, made in set_ups if any(here.get(place) != what for place, what in made)}
         for path in sorted(values.keys() & owners.keys()):
             for name, saved in values[path].items():
                 if (path, name) not in lacking and not is_named(path, name, self._left_out):
                     self._load_one(owners[path], (path, name), saved, is_strict)
         self.marks(is_thorough=False)
         self.walked = []
-        self._set_ups |= {flag: made for flag, made in set_ups.items() if flag not in lacking}
+        self._set_ups |= (earlier := dict(set_ups))
+        self._made_again = {*replaced, *chain(*earlier.values())}
+        self._held_back = lacking
 
     def of_datasets(self) -> Values:
         marks = {place: mark for place, mark in self.marks().items() if isinstance(mark.owner, Dataset)}
@@ -214,7 +218,9 @@ class Attributes:
 
     def _digests(self, firsts: Mapping[int, Mark], is_thorough: bool) -> Callable[[Any], str | None]:
         """For one scan, in which a value may be met several times."""
-        known = {key: (mark.value, mark.digest) for key, mark in firsts.items() if mark.digest}
+        known: dict[int, tuple[Any, str | None]] = {
+            key: (mark.value, mark.digest) for key, mark in firsts.items() if mark.digest
+        }
 
         def digest(value: Any) -> str | None:
             if id(value) not in known:
@@ -278,10 +284,14 @@ class Attributes:
         by_script += [(_HOOKS, self._hooks)] * (hooks != self._hooks)
         flags = {place: mark.value for place, mark in marks.items() if isinstance(mark.value, bool | str | Enum)}
         for place, value in flags.items():
-            if self._has_begun and self._flags.get(place) != value:
+            if not self._has_begun or self._flags.get(place) == value:
+                continue
+            if place in self._held_back:
+                self._held_back.remove(place)
+            elif set_up := {*by_script, *(each for each in made if each[0][0] == place[0])} - self._made_again:
+                self._set_ups[place] = sorted(set_up)
+            else:
                 self._set_ups.pop(place, None)
-                if set_up := sorted({*by_script, *(each for each in made if each[0][0] == place[0])}):
-                    self._set_ups[place] = set_up
         self._flags = flags
 
     def _like(self, description: str) -> nn.Module | None:
@@ -295,7 +305,7 @@ class Attributes:
                 return self._all_weights()[value["values"]].detach()
             return value.clone() if isinstance(value, Tensor) else INSIDE
 
-        (path, name), kind = place, saved["kind"]
+        name, kind = place[1], saved["kind"]
         if kind == "state" and get(owner, name) is None and (model := self._like(saved["class"])):
             put(owner, name, copy.deepcopy(model))
         now = get(owner, name)

@@ -198,7 +198,7 @@ class Loaders:
     def _take_up(self, saved_places: Saved) -> None:
         """Restores what can be told by now. The rest waits for its loader's next pass."""
         self._saved_places = dict(saved_places)
-        if not saved_places and self._saved_feeds:
+        if not saved_places and (self._saved_feeds or not self._saved_fed):
             return
         loaders = workers.instances(DataLoader, *prepared_kinds())
         iterators = filter(workers.is_plain_iterator, workers.instances(workers.LoaderIterator))
