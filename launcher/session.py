@@ -12,11 +12,13 @@ from launcher.core.lines import Tally
 from launcher.core.loop_variables import LoopVariables
 from launcher.core.nested import as_plain
 from launcher.core.objects import Modes, Objects
+from launcher.core.optimizers import state_of_some
 from launcher.core.random_state import get_random_state, random_state, set_random_state
 from launcher.core.registry import Scope, State, is_stateful
 from launcher.core.script import ScriptRank
 from launcher.data.feed import Feed
 from launcher.data.loaders import Loaders
+from launcher.data.workers import StatefulWorkers, has_stateful_workers
 from launcher.errors import UserError
 
 Item = TypeVar("Item")
@@ -135,6 +137,9 @@ class _Loop:
     def _register(self) -> None:
         rank, objects = self._rank, self._objects
         objects.register(rank)
+        loaders = {name: each for name, each in objects.loaders.items() if has_stateful_workers(each)}
+        workers = {name: StatefulWorkers.of(each) for name, each in loaders.items()}
+        rank.register("workers", state_of_some(workers), Scope.PER_RANK)
         rank.register("modes", State(self._modes.state_dict, is_copy=True), Scope.PER_RANK)
         rank.register("buckets", self._buckets.state(), Scope.FIRST_RANK)
         if self._updates.has_several:
@@ -184,8 +189,7 @@ class _Loop:
             self._restore_random_state()
             for step in _numbers(first, total):
                 yield step
-                if step == first:
-                    self._data.check()
+                self._data.end_step()
                 self._count_step()
                 if rank.step != total:
                     self._end_step()

@@ -11,6 +11,8 @@ from launcher.runs.rehearsal import DIGEST, FLOATS, fingerprints
 
 MAX_NAMED = 4
 
+_SAVED_ONCE_CHANGED = re.compile(r"^variables\.|\.attributes\.")
+
 Prints = dict[str, str]
 
 
@@ -147,7 +149,7 @@ def _differences(expected: Rehearsed, found: Rehearsed) -> Iterator[Difference]:
         if other := theirs.get((moment.moment, moment.rank)):
             values = _unequal(moment.state, other.state)
             # An attribute is saved once it has changed, as a library's own may in the resume itself.
-            values = {key: pair for key, pair in values.items() if pair[0] or ".attributes." not in key}
+            values = {key: pair for key, pair in values.items() if pair[0] or not _SAVED_ONCE_CHANGED.search(key)}
             for name in sorted(moment.files.keys() & other.files.keys()):
                 values |= _unequal(moment.files[name], other.files[name])
             if values:
@@ -220,7 +222,7 @@ def _cause(difference: Difference, first: Rehearsed, interrupted: Rehearsed) -> 
         return "other random numbers are drawn after a resume, as by a loader or a set-up that runs again.", _SAVE_IT
     if all(key.startswith("logged.") for key in keys):
         return "a logged value comes from state that is not saved, or from the process itself.", _SAVE_IT
-    return "the steps depend on state that no checkpoint has, as in a module's object, a closure or a file.", _SAVE_IT
+    return "the steps depend on state that no checkpoint has, as in an iterator or a file.", _SAVE_IT
 
 
 def _not_restored(found: Moment, first: Rehearsed, interrupted: Rehearsed) -> list[str]:

@@ -18,6 +18,7 @@ from launcher.core.digest import exact_digest
 from launcher.core.lines import METRICS
 from launcher.core.nested import TYPE
 from launcher.core.registry import Entry, Scope
+from launcher.core.watch import by_name
 from launcher.runs.rehearsal import DIGEST, END, Recorder, digest_of_bytes, fingerprints
 
 if TYPE_CHECKING:
@@ -26,7 +27,14 @@ if TYPE_CHECKING:
 
 # Which lines are yet to be written depends on the clock, so they are compared once written. The rest tells of the
 # resumes themselves, and what it stands for shows in other state.
-_BOOKKEEPING = (f"{METRICS}.", "data.", "training.seconds.", "replay.calls.", "replay.now.attributes.gained.")
+_BOOKKEEPING = (
+    f"{METRICS}.",
+    "data.",
+    "workers.",
+    "training.seconds.",
+    "replay.calls.",
+    "replay.now.attributes.gained.",
+)
 
 
 class Rehearsal:
@@ -75,6 +83,8 @@ class Rehearsal:
             if entry.key == ("files",):  # the Hugging Face Trainer's
                 for name, content in state.items():
                     found |= fingerprints_of_file(name, content.numpy().tobytes())
+            elif entry.state.refresh:
+                found |= fingerprints(by_name(state), "variables", exact_digest)
             else:
                 found |= fingerprints(state, dotted(entry.key), exact_digest)
         return {

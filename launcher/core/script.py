@@ -26,6 +26,7 @@ from launcher.core.hangs import HangReporter
 from launcher.core.lines import lines_of, means
 from launcher.core.placement import Placement, find_placement
 from launcher.core.rank import Rank
+from launcher.core.registry import Scope, State
 from launcher.core.signals import StopSignals, keeper_has_sent_term
 from launcher.core.steering import SteeredOptimizer
 from launcher.core.torch_internals import is_flattened, own_part
@@ -41,6 +42,10 @@ LEAVING_TIME = timedelta(seconds=30)  # for all ranks to leave a loop early
 
 _END_OF_EPOCH = "at the end of an epoch"
 _OUTSIDE = "outside its loop"
+_SECOND_TRAINING = (
+    "The command has started a second training, which would go on from the first one's checkpoint. "
+    "Give each a run of its own, as with `launcher run --sweep fold=1,2,3 -- python train.py {fold}`."
+)
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +67,7 @@ class ScriptRank(Rank):
         super().__init__(attempt, world, kind)
         self.has_ended = self._has_stopped = self._has_left_early = False
         self._steps_of_final_weights: int | None = None
+        self._end_of_another_training: int | None = None  # if no step is left to do
         self._last_result: tuple[float | None, str] = None, ""  # that nothing has judged, and its weights
         self.close_loop: Callable[[], None] = self.leave_loop  # for one that something still holds as the process exits
         if attempt.is_supervised:
@@ -96,10 +102,12 @@ class ScriptRank(Rank):
                 "made. Make it after init_process_group()."
             )
         if any(isinstance(event, Completed) for event in read_events(self.run.rank_file(self.attempt.number, 0))):
-            raise UserError(
-                "The command has started a second training, which would go on from the first one's checkpoint. "
-                "Give each a run of its own, as with `launcher run --sweep fold=1,2,3 -- python train.py {fold}`."
-            )
+            raise UserError(_SECOND_TRAINING)
+        # A shell loop that passes over its finished folds comes to the next one first.
+        before, now = self.saved.get("started_as"), self._started_as()
+        if self.world.is_first and before and before["command"] == now["command"] and before != now:
+            self._end_of_another_training = self.step
+        self.register("started_as", State(lambda: now), Scope.RUN)
         super().begin(total_steps, survivors_save)
 
     def steer(self, optimizers: Mapping[str, Any], schedulers: Collection[Any]) -> None:
@@ -151,6 +159,8 @@ class ScriptRank(Rank):
         if name and self.best.step is None and self.world.is_first:
             hint = suggestion(name, self.latest_metrics())
             self.progress.remark(f"checkpoint.best: the loop has logged no value of {name}. {hint}")
+        if self.step == self._end_of_another_training:
+            raise UserError(_SECOND_TRAINING)
         if save:
             self.save(is_last=True, is_final=True)
         if any(self.world.gather(self.signals.received())):
@@ -177,6 +187,13 @@ class ScriptRank(Rank):
         if self.rescue:  # now, since what the script does next may hang or change the state
             self.rescue.save(is_final=False)
         self._end()
+
+    def _started_as(self) -> dict[str, str]:
+        """Digests, since a word may be a secret."""
+        command = self.config.command
+        are_fixed = command and self.attempt.is_supervised and not command.resume_with
+        words = [command.words, command.values, self.run.code().name] if command else []
+        return {"command": exact_digest(words), "arguments": exact_digest(sys.argv[1:] if are_fixed else [])}
 
     def _meet_at(self, place: str) -> None:
         """Waits for the other ranks at the end of an epoch or of the loop, and writes that step's line."""

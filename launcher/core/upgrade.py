@@ -65,7 +65,7 @@ def _with_later_keys(old: Checkpoint) -> Checkpoint:
 
 def _of_a_script(old: Checkpoint) -> Checkpoint:
     """Each rank had a part of its own, which is now rank 0's and what differs from that."""
-    saved: Checkpoint = {key: {} for key in ("buckets", "gradients", "found", "first_settings")}
+    saved: Checkpoint = {key: {} for key in ("buckets", "gradients", "found", "first_settings", "workers")}
     saved |= {"best": {"goal": [None, None], "step": None, "value": None}} | old
     ranks = saved.pop("ranks")
     own = [_own_part(part, old) for part in ranks]

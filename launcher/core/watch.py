@@ -195,6 +195,12 @@ def completed(copy: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, An
     return {"values": copy["values"], "unsaved": copy["unsaved"], _TENSORS: others}
 
 
+def by_name(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The values alone."""
+    values = _joined(saved["values"], saved[_TENSORS])
+    return {name_of((path, name)): each["value"] for path in values for name, each in values[path].items()}
+
+
 def without_generators(saved: Mapping[str, Any]) -> dict[str, Any]:
     """On another number of ranks, each keeps its own seeds."""
 

@@ -73,13 +73,13 @@ class Stateful(Feed):
         if saved:
             loader.load_state_dict(from_plain(saved["loader"]))
             self.done = saved["done"]
-        self._reports: list[bytes | None] = []
+        self._workers = workers.StatefulWorkers.of(loader) if workers.has_stateful_workers(loader) else None
         if self._has_ended:
             return
-        if workers.has_stateful_workers(loader):
-            self._items, self._reports = workers.start_stateful(loader, saved["reports"] if saved else ())
-        else:
-            self._items = iter(loader)
+        if self._workers and saved:
+            self._workers.load_state_dict(saved["reports"])
+        self._items = iter(loader)
+        if not self._workers:
             workers.mend_count(self._items, saved["loader"] if saved else ())
 
     def __next__(self) -> Any:
@@ -108,7 +108,7 @@ class Stateful(Feed):
 
     def _read(self) -> dict[str, Any]:
         own = as_plain(self._loader.state_dict(), ("loader",), lambda tensor, key: torch.clone(tensor).cpu())
-        return {"loader": own, "reports": tuple(self._reports)}
+        return {"loader": own, "reports": self._workers.state_dict() if self._workers else ()}
 
 
 class ReadAgain(Feed):

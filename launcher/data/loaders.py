@@ -1,6 +1,5 @@
 """Follows every DataLoader of a rank, and puts each back in its place at a resume."""
 
-import gc
 import inspect
 import itertools
 import os
@@ -17,6 +16,7 @@ from launcher.core.random_state import Generator, without_drawing
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, is_stateful
 from launcher.data import workers
+from launcher.data.counting import Appetite, mind_wrappers
 from launcher.data.feed import Feed, Followed, ReadAgain, Stateful
 from launcher.data.held import Values, epochs
 from launcher.data.passes import Saved
@@ -28,10 +28,6 @@ KEY = "data"
 
 _ROUNDS = "<passes begun>"  # kept in a generator's frame, so that it ends with that
 _HANDLE = "_launcher_handle"
-_WRAPPERS: dict[type, str] = {
-    itertools.cycle: "Loop with `while True: yield from loader`, which also shuffles each pass anew.",
-    itertools.islice: "Take it out: no finished batch needs skipping, and `session.steps(n)` sets the end.",
-}
 
 
 class Loaders:
@@ -56,6 +52,8 @@ class Loaders:
         self._saved_fed: dict[str, Saved] = {}
         self._saved_feeds: dict[str, Saved] = {}
         self._first_step = self._ranks_before = -1
+        self._appetite = Appetite()
+        self._positions: dict[str, int] = {}  # at which passes were taken up
         self._made_before: Collection[Any] = ()  # the loaders that were there as the loop began again
         self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
         self._is_waiting = False  # with a pass, since a saved one will take its place
@@ -73,6 +71,9 @@ class Loaders:
             return
         self._saved_fed, self._saved_feeds = dict(saved["fed"]), dict(saved["feeds"])
         self._first_step, self._saved_places = rank.step, dict(saved["places"])
+        self._appetite.state = saved.get("taken", {})
+        for place in self._places.values():
+            place.taken = 0
         self._ranks_before = len(rank.saved["rank_differences"])
         if not any(feed["kind"] == ReadAgain.kind for feed in self._saved_feeds.values()):  # that has to come first
             self._take_up(saved["places"])
@@ -114,8 +115,26 @@ class Loaders:
         """Whether a DataLoader was made after `resume`."""
         return isinstance(loader, DataLoader) and loader not in self._made_before
 
-    def check(self) -> None:
-        """After a resume's first step: a pass that nobody has taken up, beside one that is new, is a changed loader."""
+    def end_step(self) -> None:
+        """For a loop that takes its batches out of sight."""
+        places = [place for place in self._places.values() if place.taken]
+        if self._rank.step == self._first_step:
+            self._refuse_changed_loaders()
+            for place in places:
+                self._appetite.refuse_skipping(place.name, place.taken, self._positions.get(place.name, 0))
+        for place in places:
+            self._appetite.note(place.name, place.taken)
+            place.taken = 0
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread = Loaders._latest = None
+        self._hooks.close()
+        for name in list(self._feeds):
+            self.end(name)
+
+    def _refuse_changed_loaders(self) -> None:
+        """A pass that nobody has taken up in the first step, beside one that is new."""
         new = [place for place in self._places.values() if place.open and not place.is_restored]
         for place, (name, saved) in itertools.product(new, self._saved_places.items()):
             is_alike = place.site == saved["site"] and name.partition(" (")[0] == place.name.partition(" (")[0]
@@ -125,20 +144,13 @@ class Loaders:
                     "Undo the change to the data, or start a new run."
                 )
 
-    def close(self) -> None:
-        if self._thread:
-            self._thread = Loaders._latest = None
-        self._hooks.close()
-        for name in list(self._feeds):
-            self.end(name)
-
     def _state(self) -> dict[str, Any]:
         fed, feeds = dict(self._saved_fed), dict(self._saved_feeds)
         for name, place in self._fed.items():
             fed[name] = place.state()
         for name, feed in self._feeds.items():
             feeds[name] = feed.state()
-        return {"places": self._state_of_places(), "fed": fed, "feeds": feeds}
+        return {"places": self._state_of_places(), "fed": fed, "feeds": feeds, "taken": self._appetite.state}
 
     def _state_of_places(self) -> dict[str, Any]:
         places = {place.name: place.state() for place in list(self._places.values()) if not place.is_fed}
@@ -223,14 +235,15 @@ class Loaders:
                     self._resume_pass(batches, saved_pass, saved)
 
     def _resume_pass(self, batches: Batches, saved_pass: Saved, saved: Saved) -> None:
-        place = batches.place
-        if saved_pass["outer"] and not self._is_reading_again:
-            _refuse_counting_wrappers(batches)
+        place, done_before = batches.place, batches.done
         left = self._saved_places.pop(place.name, saved)["open"]
         if left := [each for each in left if each is not saved_pass and each["origin"]["is_generator"]]:
             self._saved_places[place.name] = {**saved, "open": left}  # those ask for their passes themselves
         told = epochs(place.held.read())
         batches.resume(saved_pass, saved, self._rank.has_same_ranks)
+        if saved_pass["outer"] and not self._is_reading_again:
+            self._positions[place.name] = saved_pass["outer"]
+            mind_wrappers(batches, batches.done - done_before)
         place.restored_epochs = {path: each for path, each in epochs(saved["now"]).items() if each != told.get(path)}
 
     def _replace(self, kind: type, name: str, hook: Any) -> None:
@@ -380,18 +393,3 @@ def _paired(live: list[Batches], saved: list[Saved]) -> list[tuple[Batches, Save
         theirs = [each for each in saved if each["origin"]["is_generator"] == is_generator]
         pairs += zip(ours, theirs[-len(ours) :], strict=False)
     return pairs
-
-
-def _refuse_counting_wrappers(batches: Batches) -> None:
-    """What these have counted or kept cannot be set, and would start from nothing."""
-    for each in workers.instances(*_WRAPPERS):
-        if any(_batches_of(one) is batches for one in gc.get_referents(each)):
-            raise UserError(
-                f"itertools.{type(each).__name__} would start anew in the middle of {batches.place.name}, which goes "
-                f"on from its place. {_WRAPPERS.get(type(each), '')}"
-            )
-
-
-def _batches_of(iterator: Any) -> Batches | None:
-    handle = vars(iterator).get(_HANDLE) if workers.is_plain_iterator(iterator) else iterator
-    return handle.batches if type(handle) is Handle else None

@@ -56,6 +56,7 @@ class Place:
         """`firsts` has, by name, the counters as the run first saw them. A loader may be made anew for each pass."""
         self.name, self.site, self.held, self.tick = name, site, held_by(loader), tick
         self.passes, self.is_fed, self.is_restored = 0, False, False
+        self.taken = 0  # batches, in this step
         self.last: Batches | None = None  # without its iterator, once the script has dropped it
         self.open: list[Batches] = []
         self.source: Any = None  # one that is no DataLoader
@@ -94,7 +95,7 @@ class Place:
             if path.endswith("set_epoch") and now.get(path, epoch) < epoch:
                 raise UserError(
                     f"In {self.name}, {path}({now[path]}) follows epoch {epoch}, so what counts the epochs was not "
-                    "saved. Keep that count in a dict that the Session has, or in a generator."
+                    "saved. Keep that count in a variable of the loop, or in a generator."
                 )
 
     def go_on_between_passes(self, loader: Any, saved: Saved, has_same_ranks: bool) -> None:
@@ -123,12 +124,14 @@ class Batches:
         self.ahead: Callable[[], int] | None = None  # of whoever takes them
         self._loader, self._plain_iter = loader, plain_iter
         self._unseen: Any = None
+        self.in_script: Callable[[], Any] = object  # gives the iterator that the script holds
         self._is_prepared, self._given = base_of(loader) is not loader, 0
         self._is_dispatched = self._is_prepared and issubclass(type(loader), prepared_kinds()[1])
         place.open.append(self)
 
     def start(self, unseen: Any = None) -> None:
         """`unseen` is its iterator, if that was made before anything was followed."""
+        self.in_script = self.in_script if unseen is None else weakref.ref(unseen)
         self._unseen = unseen = None if unseen is None else weakref.proxy(unseen)  # the pass ends with it
         if self.place.has_lasting_workers:  # which serve one pass at a time
             for other in [each for each in self.place.open if each is not self]:
@@ -220,13 +223,17 @@ class Handle:
 
     def __init__(self, batches: Batches, loader: Any) -> None:
         self.batches, self.loader = batches, loader
+        if batches.in_script is object:
+            batches.in_script = weakref.ref(self)
         weakref.finalize(self, batches.close).atexit = False
 
     def __iter__(self) -> "Handle":
         return self
 
     def __next__(self) -> Any:
-        return next(self.batches.items)
+        batch = next(self.batches.items)
+        self.batches.place.taken += 1
+        return batch
 
     def __len__(self) -> int:
         return len(self.loader)

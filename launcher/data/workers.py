@@ -30,6 +30,7 @@ Reports = tuple[bytes | None, ...]  # each worker's state; None for one that is 
 
 plain_next = _BaseDataLoaderIter.__next__
 
+_MADE_IN_PYTHON = 1 << 9  # the flag of a heap type
 _REPORT = "launcher: report"  # in place of a batch's indices
 
 
@@ -63,9 +64,15 @@ def lasting_workers(loader: Any) -> Any:
 
 def instances(*kinds: type) -> list[Any]:
     """All that are alive in this process."""
+    if all(kind.__flags__ & _MADE_IN_PYTHON for kind in kinds):  # then each refers to its class, which is quick to find
+        return [each for each in gc.get_referrers(*_with_subclasses(kinds)) if issubclass(type(each), kinds)]
     everything = gc.get_objects()
     wanted = {id(kind) for kind in {*map(type, everything)} if issubclass(kind, kinds)}
     return [*compress(everything, map(wanted.__contains__, map(id, map(type, everything))))]
+
+
+def _with_subclasses(kinds: Sequence[type]) -> set[type]:
+    return {*kinds, *(each for kind in kinds for each in _with_subclasses(type.__subclasses__(kind)))}
 
 
 def loader_of(iterator: Any) -> DataLoader[Any]:
@@ -176,23 +183,41 @@ class Workers(_MultiProcessingDataLoaderIter):
         self.reports = tuple(report for _, _, report in answers)
 
 
-def start_stateful(loader: Any, reports: Reports) -> tuple[Any, list[bytes | None]]:
-    """A StatefulDataLoader's state lacks its workers' generators. The list follows those, batch by batch."""
-    starts = [each and to_bytes((from_bytes(each)[0], generators_in(each), None, False)) for each in reports]
-    with _starting_from(loader, (*starts, *[None] * loader.num_workers), {}):
-        iterator = iter(loader)
-    if "_reports" not in vars(iterator):  # persistent ones have it by now
-        latest, owner = list(reports or [None] * loader.num_workers), weakref.ref(iterator)
+class StatefulWorkers:
+    """A StatefulDataLoader's state lacks its workers' generators. This follows those, batch by batch."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = weakref.ref(loader)  # its workers end with it
+        self._latest: list[bytes | None] = []
+        self._waiting: Reports = ()
+        vars(loader)["_get_iterator"] = self._start
+
+    @classmethod
+    def of(cls, loader: Any) -> "StatefulWorkers":
+        return vars(loader)["_get_iterator"].__self__ if "_get_iterator" in vars(loader) else cls(loader)
+
+    def state_dict(self) -> Reports:
+        return self._waiting or tuple(self._latest)
+
+    def load_state_dict(self, reports: Reports) -> None:
+        self._waiting = reports
+
+    def _start(self) -> Any:
+        loader: Any = self._loader()
+        reports, self._waiting = self._waiting, ()
+        starts = [each and to_bytes((from_bytes(each)[0], generators_in(each), None, False)) for each in reports]
+        with _starting_from(loader, (*starts, *[None] * loader.num_workers), {}):
+            iterator = type(loader)._get_iterator(loader)
+        self._latest = latest = [*reports, *[None] * loader.num_workers][: loader.num_workers]
+        owner = weakref.ref(iterator)
 
         def process_data(*arguments: Any) -> Any:
             made = type(owner())._process_data(owner(), *arguments)  # type: ignore[union-attr]
-            if not isinstance(made, Made):  # asking for its state had started it
-                return made
             latest[made.worker] = made.report
             return made.batch
 
-        vars(iterator).update(_reports=latest, _process_data=process_data)
-    return iterator, iterator._reports
+        iterator._process_data = process_data
+        return iterator
 
 
 def mend_count(iterator: Any, state: Any) -> None:

@@ -54,6 +54,7 @@ class Recipe:
     accumulate: int
     ranks: int
     stops: list
+    variables: str  # where the loop keeps its state
 
     @classmethod
     def of(cls, seed):
@@ -64,11 +65,12 @@ class Recipe:
             order=choose([*ORDERS]) if dataset in (Fixed, Noisy) else "in order",
             workers=workers,
             is_persistent=choose([False, bool(workers)]),
-            shape=choose(["epochs", "epochs", "endless", "next"]),
+            shape=choose(["epochs", "epochs", "endless", "next", "ahead"]),
             draws=choose([True, True, False]),
             accumulate=choose([1, 1, 2, 3]),
             ranks=choose([1, 1, 1, 1, 2, 3]),
             stops=[chance.randint(1, 6), chance.randint(7, STEPS)],  # an update follows step 6, so both are reached
+            variables=choose(["given", "plain", "plain"]),
         )
 
 
@@ -79,17 +81,21 @@ def loop(recipe, stop_at=None, plain=False):
     if recipe.ranks > 1:
         dist.init_process_group("gloo")
         model = DistributedDataParallel(network)
-    optimizer, notes = torch.optim.AdamW(model.parameters(), lr=0.01), {"seen": [], "epoch": 0}
+    optimizer, notes = torch.optim.AdamW(model.parameters(), lr=0.01), {"seen": []}
     torch.manual_seed(rank), np.random.seed(rank), random.seed(rank)
     data = recipe.dataset()
     options = {"num_workers": recipe.workers, "persistent_workers": recipe.is_persistent}
     loader = DataLoader(data, **ORDERS[recipe.order](data, rank), **options)
     set_epoch = getattr(loader.sampler, "set_epoch", int)
-    session = (NoSession if plain else Session)(model=model, optimizer=optimizer, notes=notes)
+    session = (NoSession if plain else Session)(
+        model=model, optimizer=optimizer, notes=notes if recipe.variables == "given" else None
+    )
+    average, epoch = torch.ones(()), 0
 
     def train(batch):
         notes["seen"].append(batch.tolist())
-        model(batch.float()[:, None] + (draws() if recipe.draws else 0)).square().mean().backward()
+        loss = model(batch.float()[:, None] + (draws() if recipe.draws else 0)).square().mean()
+        (loss / average.lerp_(loss.detach(), 0.1).item()).backward()
         if len(notes["seen"]) % recipe.accumulate == 0:
             optimizer.step()
             optimizer.zero_grad()
@@ -104,12 +110,16 @@ def loop(recipe, stop_at=None, plain=False):
     elif recipe.shape == "endless":
         for _, batch in zip(session.steps(STEPS), for_ever(loader), strict=False):
             train(batch)
+    elif recipe.shape == "ahead":
+        batch = next(batches := for_ever(loader))
+        for _ in session.steps(STEPS):
+            train(batch)
+            batch = next(batches)
     else:
         batches = iter(loader)
         for _ in session.steps(STEPS):
             if (batch := next(batches, None)) is None:
-                notes["epoch"] += 1
-                set_epoch(notes["epoch"])
+                set_epoch(epoch := epoch + 1)
                 batch = next(batches := iter(loader))
             train(batch)
     return dict(network.state_dict()), notes["seen"], draws()

@@ -135,8 +135,11 @@ def for_ever(loader):
 AROUND = {
     "zip": lambda loader: loader,
     "endless": for_ever,
+    "given": for_ever,
     "cycle": itertools.cycle,
     "islice": lambda loader: itertools.islice(loader, 4),
+    "late islice": lambda loader: (batch for _ in range(9) for batch in itertools.islice(loader, 4)),
+    "numbered": lambda loader: (batch + number for _ in range(9) for number, batch in enumerate(loader, 1)),
 }
 
 
@@ -145,7 +148,7 @@ def script(make, shape, stop_at=None, plain=False, steps=13):
     torch.manual_seed(0), np.random.seed(0), random.seed(0)
     loader, notes = make(), {"seen": []}
     early = iter(loader) if shape == "early iterator" else None
-    session = (NoSession if plain else Session)(notes=notes)
+    session = (NoSession if plain else Session)(notes=notes, loader=loader if shape == "given" else None)
     validation = DataLoader(Noisy(3), 2, num_workers=1, persistent_workers=True) if shape == "validating" else []
 
     def train(batch):
@@ -167,12 +170,17 @@ def script(make, shape, stop_at=None, plain=False, steps=13):
         batches = AROUND[shape](loader)
         for _, batch in zip(session.steps(steps), batches, strict=False):
             train(batch)
+    elif shape == "skipping":
+        for _, batch in zip(session.steps(steps), itertools.islice(for_ever(loader), session.step, None), strict=False):
+            train(batch)
     elif shape == "ahead":
         batches = for_ever(loader)
-        notes["next"] = next(batches)
+        for _ in range(session.step):  # which does no harm before the loop
+            next(batches)
+        batch = next(batches)
         for _ in session.steps(steps):
-            train(notes["next"])
-            notes["next"] = next(batches)
+            train(batch)
+            batch = next(batches)
     elif shape == "a pass each step":
         for _ in session.steps(steps):
             batches = iter(loader)
@@ -222,6 +230,9 @@ def sharded():
         (LOADERS["stream"], "endless"),
         (LOADERS["prepared"], "endless"),
         (LOADERS["prepared"], "next"),
+        (LOADERS["shuffled"], "numbered"),
+        (LOADERS["stateful workers"], "given"),
+        (lambda: StatefulDataLoader(Noisy(), 2, shuffle=True, num_workers=2), "given"),
         (sharded, "endless"),
         (sharded, "ahead"),
     ],
@@ -251,7 +262,7 @@ def test_spawned_workers(run):
     ],
 )
 def test_no_finished_batch_is_read_again(run, kind, shape, reads):
-    assert attempt(run, script, LOADERS[kind], shape, 8) == STOPPED
+    assert attempt(new_run(run, checkpoint={"leave_out": ["READ"]}), script, LOADERS[kind], shape, 8) == STOPPED
     READ.clear()
     attempt(run, script, LOADERS[kind], shape)
     assert len(READ) == reads
@@ -273,6 +284,8 @@ class Unseeded(IterableDataset):
         (LOADERS["shuffled"], lambda: DataLoader(Noisy(12), 2, True), "next", r"now reads .*\(12 samples\)"),
         (LOADERS["shuffled"], None, "cycle", "itertools.cycle.*yield from loader"),
         (LOADERS["shuffled"], None, "islice", "itertools.islice would start anew"),
+        (LOADERS["shuffled"], None, "late islice", "itertools.islice would start anew"),
+        (LOADERS["shuffled"], None, "skipping", "took 4 batches.*skip none yourself"),
         (lambda: DataLoader(Noisy(), num_workers=1, in_order=False), None, "epochs", "in_order=False"),
     ],
 )
@@ -299,7 +312,14 @@ class Endless:
         return self
 
 
+def test_an_object_that_counts_the_epochs_goes_on(run):
+    assert attempt(run, script, lambda: Endless(sharded()), "zip", 12, steps=20) == STOPPED
+    seen = attempt(run, script, lambda: Endless(sharded()), "zip", steps=20)
+    assert seen == script(lambda: Endless(sharded()), "zip", plain=True, steps=20)
+
+
 def test_an_epoch_count_that_was_not_saved_stops_the_run(run):
+    new_run(run, checkpoint={"leave_out": ["epoch"]})
     assert attempt(run, script, lambda: Endless(sharded()), "zip", 12, steps=20) == STOPPED
     with pytest.raises(UserError, match=r"sampler.set_epoch\(1\) follows epoch 2"):
         attempt(run, script, lambda: Endless(sharded()), "zip", steps=20)

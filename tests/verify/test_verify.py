@@ -52,7 +52,7 @@ def assert_says(outcome, code, *texts):
 @pytest.mark.parametrize(
     ("fault", "texts"),
     [
-        pytest.param("module", ["Different after step 8", "model.0.weight", "CURRICULUM.calls in loop.py"], marks=long),
+        pytest.param("iterator", ["Different after step 8", "model.0.weight", "CALLS in loop.py"], marks=long),
         pytest.param("file", ["Different after step", "following a kill", "the file seen.txt"], marks=long),
         pytest.param(
             "dropped_key", ["average.count is 0 (undisturbed: 6)", "average.count was saved, but"], marks=long
@@ -69,7 +69,7 @@ def test_a_fault_in_a_loop_is_named(verify, fault, texts):
 @long
 def test_a_fault_on_another_rank_is_named(verify):
     outcome = verify("--procs", 2, "--steps", 8, *python("loop.py", "last_rank"))
-    assert_says(outcome, 1, "on rank 1", "average.value", "CURRICULUM.calls")
+    assert_says(outcome, 1, "on rank 1", "average.value", "CALLS in loop.py")
 
 
 @long

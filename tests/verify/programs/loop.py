@@ -1,5 +1,6 @@
 """A loop with a Session, which accumulates gradients and validates. Its argument names a fault to plant."""
 
+import itertools
 import os
 import sys
 import time
@@ -14,15 +15,6 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import launcher
 
 FAULT = sys.argv[1]
-
-
-class Curriculum:
-    def __init__(self):
-        self.calls = 0
-
-    def difficulty(self):
-        self.calls += 1
-        return min(1.0, self.calls / 100)
 
 
 class Average:
@@ -42,13 +34,17 @@ class Average:
             self.count = state["count"]
 
 
-CURRICULUM = Curriculum()
+CALLS = itertools.count(1)
 NOISE = np.random.default_rng()
 
 
+def difficulty():
+    return min(1.0, next(CALLS) / 100)
+
+
 def scale():
-    if FAULT == "module":
-        return CURRICULUM.difficulty()
+    if FAULT == "iterator":
+        return difficulty()
     if FAULT == "file":
         with open("seen.txt", "a") as file:
             file.write("x")
@@ -80,7 +76,7 @@ def main():
             if session.step % 2:
                 optimizer.step()
                 optimizer.zero_grad()
-            average.add(loss * (CURRICULUM.difficulty() if FAULT == "last_rank" and rank == ranks - 1 else 1))
+            average.add(loss * (difficulty() if FAULT == "last_rank" and rank == ranks - 1 else 1))
             session.log(loss=loss, now=time.time())
         with torch.no_grad():
             session.log(error=network.eval()(points).mean())
