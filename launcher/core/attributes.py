@@ -7,7 +7,6 @@ from enum import Enum
 from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -25,7 +24,7 @@ from launcher.core.owners import (
     walk_owners,
 )
 from launcher.core.owners import by_class as by_class
-from launcher.core.plain_values import SCALARS, assign, description_of, digest_of, kind_of, plain_form
+from launcher.core.plain_values import SCALARS, Weights, assign, description_of, digest_of, kind_of, plain_form
 from launcher.core.random_state import Generator
 from launcher.core.torch_internals import count_hooks
 from launcher.core.world import World
@@ -130,8 +129,8 @@ class Attributes:
 
     def saved_form(self, place: Place, value: Any, is_lasting: bool) -> dict[str, Any] | None:
         def convert(tensor: Tensor) -> Any:
-            if type(tensor) is Tensor and not has_state(value) and (index := self._weights.get(_address(tensor))):
-                return {TYPE: "weights", "values": index - 1}  # as in `best = model.state_dict()`, which copies nothing
+            if not has_state(value) and (index := self._weights.index_of(tensor)) is not None:
+                return {TYPE: "weights", "values": index}
             values: Any = tensor.detach().to("cpu", copy=True) if is_lasting else tensor.detach()
             if tensor.is_cuda:
                 values = with_its_gpu(tensor, self._world.device) | {"values": values}
@@ -200,7 +199,7 @@ class Attributes:
         others = [each for each in (*self._saved_elsewhere(), *owners.values(), *data.values()) if each is not None]
         self._elsewhere = set(map(identity, others))
         self._modules = [each for each in others if isinstance(each, nn.Module)]
-        self._weights = {_address(each): index for index, each in enumerate(self._all_weights(), 1)}
+        self._weights = Weights(self._modules)
 
         def is_saved_whole(value: Any) -> bool:
             if self._is_elsewhere(value):
@@ -208,10 +207,6 @@ class Attributes:
             return has_state(value) or digest(value) is not None
 
         return walk_owners(owners, data, self._left_out, is_saved_whole, self._passed_over)
-
-    def _all_weights(self) -> list[Tensor]:
-        own = (each for module in self._modules for each in (*module._parameters.values(), *module._buffers.values()))
-        return [each for each in own if type(each) in (Tensor, nn.Parameter)]  # type: ignore[misc]
 
     def _is_elsewhere(self, value: Any) -> bool:
         return not isinstance(value, SCALARS) and identity(value) in self._elsewhere
@@ -302,7 +297,7 @@ class Attributes:
     def _load_one(self, owner: Any, place: Place, saved: Mapping[str, Any], is_strict: bool) -> None:
         def unmapped(value: Any, key: object) -> Any:
             if type(value) is dict and value.get(TYPE) == "weights":
-                return self._all_weights()[value["values"]].detach()
+                return self._weights.at(value["values"])
             return value.clone() if isinstance(value, Tensor) else INSIDE
 
         name, kind = place[1], saved["kind"]
@@ -325,8 +320,3 @@ def name_of(place: Place) -> str:
 
 def _is_of_the_script(owner: Any) -> bool:
     return isinstance(owner, Namespace | nn.Module | dict | list) or is_the_scripts_own(owner)
-
-
-def _address(tensor: Tensor) -> object:
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested and tensor.numel()
-    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_dense else id(tensor)

@@ -4,7 +4,7 @@ import marshal
 import random
 import zlib
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Sized
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -26,6 +26,33 @@ KINDS = ("assigned", "in place", "state", "enum")  # any other names a random ge
 MAPPED_BYTES = 2**28  # a tensor of that size in memory that is not torch's is a mapped file, which is not read
 
 _GENERATORS = {"Generator": np.random.Generator, "RandomState": np.random.RandomState, "Random": random.Random}
+
+
+class Weights:
+    """Knows the tensors that only refer to a saved one, as those of `best = model.state_dict()` do."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._slots: list[tuple[Any, str]] = [
+            (registry, name)
+            for module in modules
+            for registry in (module._parameters, module._buffers)
+            for name, each in registry.items()
+            if type(each) in (Tensor, nn.Parameter) and name not in module._non_persistent_buffers_set
+        ]
+        self._indices = {_address(self.at(index)): index for index in range(len(self._slots))}
+
+    def index_of(self, tensor: Tensor) -> int | None:
+        index = self._indices.get(_address(tensor)) if type(tensor) is Tensor else None
+        return index if index is not None and _address(self.at(index)) == _address(tensor) else None
+
+    def at(self, index: int) -> Tensor:
+        registry, name = self._slots[index]
+        return registry[name].detach()
+
+
+def _address(tensor: Tensor) -> object:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested and tensor.numel()
+    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_dense else object()
 
 
 def plain_form(value: Any, convert: Callable[[Tensor], Any] = Tensor.detach) -> list[Any]:

@@ -343,7 +343,7 @@ def shares_out(ranks, batch_size, stop_at=None, is_distributed=True):
 
 @pytest.mark.slow
 def test_other_ranks_share_out_the_rest_of_the_epoch(run):
-    new_run(run, log={"every_steps": 1})
+    new_run(run, log={"every_steps": 1}, checkpoint={"leave_out": ["seen"]})
     seen = attempt_on(2, run, shares_out, 2, 3, stop_at=5) + attempt_on(3, run, shares_out, 3, 1, stop_at=7)
     seen += [attempt(run, shares_out, 1, 5, stop_at=8), attempt(run, shares_out, 1, 5)]
     assert sorted(itertools.chain(*seen)) == list(itertools.product(range(2), range(24)))
