@@ -69,8 +69,9 @@ class Session:
 
     def log(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Adds numbers to the curves. A line holds each name's mean over the calls and ranks since the last line."""
+        are_text = not values or all(isinstance(name, str) for name in values)
         values = {**values, **more} if values else more
-        if "step" in values or not all(isinstance(name, str) for name in values):
+        if "step" in values or not are_text:
             raise UserError("'step' cannot name a logged value, since every line has it already. Use any other text.")
         if self._rank:
             self._rank.log(values)

@@ -1,5 +1,6 @@
 """The objects that a script has given to its Session: what they are, and what the loop has to know of them."""
 
+import gc
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from itertools import chain
@@ -70,7 +71,7 @@ class Modes:
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
-        self._members: list[Iterable[Any]] = []
+        self._members: list[Mapping[str, Any]] = []
         self._parts: list[nn.Module] = []
         self._parameters: list[nn.Parameter] = []
         self._flags: list[Any] | None = None
@@ -79,10 +80,7 @@ class Modes:
     def state_dict(self) -> dict[str, dict[str, list[str]]]:
         """The same object for as long as nothing has changed."""
         if self._read_flags() != self._flags:
-            self._members = [
-                self._modules.values(),
-                *(each.values() for root in self._modules.values() for each in registries(root)),
-            ]
+            self._members = [self._modules, *(each for root in self._modules.values() for each in registries(root))]
             self._parts = [each for root in self._modules.values() for each in root.modules()]
             self._parameters = [each for root in self._modules.values() for each in root.parameters()]
             self._flags = self._read_flags()
@@ -104,7 +102,11 @@ class Modes:
                 part.training = key not in evaluating
 
     def _read_flags(self) -> list[Any]:
-        return [*map(id, chain(*self._members)), *map(_TRAINING, self._parts), *map(_REQUIRES_GRAD, self._parameters)]
+        return [
+            *map(id, gc.get_referents(*self._members)),
+            *map(_TRAINING, self._parts),
+            *map(_REQUIRES_GRAD, self._parameters),
+        ]
 
 
 class Updates:
@@ -130,8 +132,9 @@ class Updates:
 
     def end_step(self) -> bool:
         """Returns whether this step has made the first update."""
+        if self._updating != self.updated:
+            self._seen.update(self._updating)
         self.updated, self._updating, self._restored = self._updating, [], None
-        self._seen.update(self.updated)
         if not self.updated:
             self._steps_without_update += 1
             return False

@@ -57,7 +57,9 @@ class UnsavedOptimizers:
 
     def check(self, updated: Iterable[Optimizer]) -> None:
         """After a step in which these have."""
-        for optimizer in {each for each in updated if id(each) not in self._known}:
+        for optimizer in set(updated):
+            if id(optimizer) in self._known:
+                continue
             self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
             if self._steps[optimizer] == 2 and self._is_lost(optimizer):
                 raise UserError(

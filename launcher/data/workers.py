@@ -11,6 +11,7 @@ from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
+from torch.autograd import profiler
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, get_worker_info
 from torch.utils.data.dataloader import (
     _BaseDataLoaderIter,
@@ -28,7 +29,7 @@ from launcher.errors import UserError
 LoaderIterator = _BaseDataLoaderIter
 Reports = tuple[bytes | None, ...]  # each worker's state; None for one that is as it was started
 
-plain_next = _BaseDataLoaderIter.__next__
+_torchs_next = _BaseDataLoaderIter.__next__
 
 _MADE_IN_PYTHON = 1 << 9  # the flag of a heap type
 _REPORT = "launcher: report"  # in place of a batch's indices
@@ -38,6 +39,15 @@ class Made(NamedTuple):
     batch: Any
     worker: int
     report: bytes
+
+
+def plain_next(iterator: Any) -> Any:
+    """As torch's own. That names each batch for a profiler even while none runs, which takes 3% of a small step."""
+    if profiler._is_profiler_enabled or iterator._dataset_kind == _DatasetKind.Iterable:
+        return _torchs_next(iterator)
+    batch = iterator._next_data()
+    iterator._num_yielded += 1
+    return batch
 
 
 def has_plain_iterators(loader: Any) -> bool:
