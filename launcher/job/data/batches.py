@@ -1,11 +1,10 @@
 """Turns a request into a batch that does not depend on which process loads it."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -90,33 +89,28 @@ class _OwnGenerators:
         return result
 
 
-class _GlobalGenerator(NamedTuple):
-    module: ModuleType
-    seed: Callable[[int], None]
-    state_getter: str
+class _IdleGenerator:
+    """A global one. Between `rest` and `was_used`, it notices if anything draws from it or reads its state."""
 
-    @contextmanager
-    def lying_idle(self, used: set["_GlobalGenerator"]) -> Iterator[None]:
-        """It joins the `used` ones if anything draws from it or reads its state."""
-        get_state = getattr(self.module, self.state_getter)
+    def __init__(self, module: ModuleType, seed: Callable[[int], None], state_getter: str) -> None:
+        self._module, self.seed, self._getter = module, seed, state_getter
+        self._first_draw: float | None = None
 
-        def read(*arguments: Any, **options: Any) -> Any:
-            used.add(self)
-            return get_state(*arguments, **options)
-
-        expected = _idle_draw(self)
+    def rest(self) -> None:
+        if self._first_draw is None:
+            self.seed(_IDLE_SEED)
+            self._first_draw = self._module.random()
         self.seed(_IDLE_SEED)
-        setattr(self.module, self.state_getter, read)
-        try:
-            yield
-        finally:
-            setattr(self.module, self.state_getter, get_state)
-        if self.module.random() != expected:
-            used.add(self)
+        self._get_state, self._was_read = getattr(self._module, self._getter), False
+        setattr(self._module, self._getter, self._read)
 
+    def was_used(self) -> bool:
+        setattr(self._module, self._getter, self._get_state)
+        return self._was_read or self._module.random() != self._first_draw
 
-_NUMPY = _GlobalGenerator(np.random, seed_numpy, "get_state")
-_PYTHON = _GlobalGenerator(random, random.seed, "getstate")
+    def _read(self, *arguments: Any, **options: Any) -> Any:
+        self._was_read = True
+        return self._get_state(*arguments, **options)
 
 
 class SampleSeeder:
@@ -127,28 +121,27 @@ class SampleSeeder:
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
-        self._idle = {_NUMPY, _PYTHON}
+        self._idle = [
+            _IdleGenerator(np.random, seed_numpy, "get_state"),
+            _IdleGenerator(random, random.seed, "getstate"),
+        ]
         self._seeders: list[Callable[[int], Any]] = [torch.default_generator.manual_seed]
 
     def fetch(self, indices: list[int], seeds: list[int], own: list[Generator]) -> list[Any]:
         """`own` are the generators that the dataset has made for itself."""
         seeders = [*self._seeders, lambda seed: reseed(own, seed)] if own else self._seeders
-        samples, dataset, used = [], self._dataset, set[_GlobalGenerator]()
-        with ExitStack() as stack:
-            for generator in self._idle:
-                stack.enter_context(generator.lying_idle(used))
+        samples, dataset = [], self._dataset
+        for generator in self._idle:
+            generator.rest()
+        try:
             for index, seed in zip(indices, seeds, strict=True):
                 for seeder in seeders:
                     seeder(seed)
                 samples.append(dataset[index])
+        finally:
+            used = [generator for generator in self._idle if generator.was_used()]
         if not used:
             return samples
-        self._idle -= used
+        self._idle = [generator for generator in self._idle if generator not in used]
         self._seeders += [generator.seed for generator in used]
         return self.fetch(indices, seeds, own)
-
-
-@cache
-def _idle_draw(generator: _GlobalGenerator) -> float:
-    generator.seed(_IDLE_SEED)
-    return generator.module.random()
