@@ -68,7 +68,7 @@ def compare_data(now: Description, before: Description, is_accepted: bool) -> No
     if is_accepted:
         return
     rounds_alike = now.get("arithmetic") == before.get("arithmetic")
-    if now["repeats"] and before["repeats"] and now["digest"] != before["digest"] and (moved or rounds_alike):
+    if now["repeats"] and now["digest"] != before["digest"] and (moved or rounds_alike):
         raise UserError(f"{problem} other samples. Resume with the same data. {ACCEPT}")
     listings = _listings(now)
     for key, files in _listings(before).items():
