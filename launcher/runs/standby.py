@@ -19,6 +19,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from stat import S_ISDIR
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -28,6 +29,7 @@ EXIT_UNFIT = 3
 EXIT_WITHOUT = 10  # plus the index of a late import that the next standby is to leave alone
 
 _LIBRARIES = (f"{os.path.dirname(os.__file__)}/", f"{os.path.dirname(os.path.dirname(__file__))}/", "<")
+_FILE_HOOKS = os.path.join(os.path.dirname(__file__), "file_hooks.py")
 _NO_COLLECTIONS = (10**9, 10, 10)
 _GPU_CALLS = ("_lazy_init", "is_available", "device_count")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd")
@@ -41,7 +43,7 @@ class Standby:
     def __init__(self, on_release: Callable[[], None] = lambda: None) -> None:
         orders, self._on_release = json.loads(os.environ[ORDERS]), on_release
         self._channel: int = orders["channel"]  # a socket to the keeper
-        # The slow modules that the live rank has imported, with the variables that it had changed by then.
+        # The slow modules that the live rank has imported, with what it had changed by then.
         self._late_imports: dict[str, list[str]] = orders["late_imports"]
         self._folder = os.getcwd()
         self._read: dict[str, tuple[int, int] | None] = {}  # the files that have had a say so far
@@ -121,6 +123,9 @@ class Standby:
         elif "/torch/cuda/" in code.co_filename:
             if code.co_name in _GPU_CALLS:
                 self._stop()
+        elif code.co_filename == _FILE_HOOKS:
+            if code.co_name == "_stat":  # Python audits no such look at a file
+                self._note(frame.f_locals["path"])
         elif code.co_filename != _READ_VARIABLE.co_filename:
             self._libraries.add(code.co_filename)
         elif code is _READ_VARIABLE and self._early:
@@ -144,8 +149,11 @@ class Standby:
             self._stop()
 
     def _on_listing(self, folder: object) -> None:
-        if _is_library(f"{folder}/"):  # a package that is installed later shows there
-            self._note(folder)
+        """A package that is installed later shows in its folder. The script's own folders also have its outputs."""
+        if isinstance(folder, (str, os.PathLike)):
+            path = os.path.abspath(folder)
+            if _is_library(f"{path}/") or path not in map(os.path.abspath, [*sys.path, *sys.path_importer_cache]):
+                self._note(f"{path}/")
 
     def _on_open(self, file: Any, flags: int) -> None:
         if isinstance(file, int) or (path := os.fsdecode(file)) == os.devnull or path in self._made:
@@ -154,7 +162,7 @@ class Standby:
             self._made.append(path)
         elif flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
             self._stop()
-        elif not path.startswith(("/proc/", "/sys/", "/dev/")) and not path.endswith(".pyc"):
+        elif not path.endswith(".pyc"):
             self._note(path)
 
     def _is_harmless(self, event: str, arguments: tuple[Any, ...]) -> bool:
@@ -180,14 +188,16 @@ class Standby:
         except Exception:
             self._stop()
         sys.settrace(None)
-        if early.variables_read.intersection(self._late_imports[name]):
+        if early.depends_on(self._late_imports[name]):
             self._stop()
         self._early = None
         return early
 
     def _note(self, path: object) -> None:
-        if isinstance(path, str) and path not in self._read:
-            self._read[path] = _stamp(path)
+        if isinstance(path, (str, os.PathLike)):
+            text = os.fsdecode(path)
+            if text not in self._read and not text.startswith(("/proc/", "/sys/", "/dev/")):
+                self._read[text] = _stamp(text)
 
     def _show_output(self) -> None:
         for number, stream in self._streams.items():
@@ -203,8 +213,15 @@ class _EarlyImport:
 
     def __init__(self, name: str) -> None:
         self.name, self.variables_read = name, set[str]()
+        self._modules_before = set(sys.modules)
         self._package = vars(sys.modules[name.partition(".")[0]])
         self._names_before, self._variables_before = dict(self._package), dict(os.environ)
+
+    def depends_on(self, changes: list[str]) -> bool:
+        """They are the names of variables, and the folders that are new on `sys.path`."""
+        folders = [each for each in changes if os.path.isabs(each)]
+        packages = {name.partition(".")[0] for name in sys.modules} - self._modules_before
+        return bool(self.variables_read & {*changes}) or any(PathFinder.find_spec(each, folders) for each in packages)
 
     def hide(self) -> None:
         parent, _, last = self.name.rpartition(".")
@@ -271,9 +288,8 @@ def _first_active_line(file: str) -> float:
     except (OSError, SyntaxError, ValueError):
         return 0
     active = [each for each in module.body if not _is_idle(each)]
-    return (
-        min(each.lineno for each in [active[0], *getattr(active[0], "decorator_list", ())]) if active else float("inf")
-    )
+    starts = (each.lineno for statement in active for each in [statement, *getattr(statement, "decorator_list", ())])
+    return min(starts, default=float("inf"))
 
 
 def _is_idle(node: object) -> bool:
@@ -291,11 +307,12 @@ def _dotted(node: object) -> str:
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
+    """Of a folder, what is in it counts only if the path ends with a slash."""
     try:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns
+    return (0, 0) if S_ISDIR(status.st_mode) and not path.endswith("/") else (status.st_size, status.st_mtime_ns)
 
 
 def _has_opened_a_gpu() -> bool:

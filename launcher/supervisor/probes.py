@@ -93,12 +93,14 @@ class _FirstStep:
     def __init__(self) -> None:
         self._is_registered = self._has_stepped = False
         self._variables = dict(posix.environ)  # as os.environ, whose readers a standby takes note of
+        self._folders = list(sys.path)
         self._late_imports: dict[str, list[str]] = {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name in _SLOW_IMPORTS:
             changes = self._variables.items() ^ posix.environ.items()
-            self._late_imports[name] = sorted({os.fsdecode(variable) for variable, _ in changes})
+            folders = {os.path.abspath(each) for each in sys.path if each not in self._folders}
+            self._late_imports[name] = sorted({os.fsdecode(variable) for variable, _ in changes} | folders)
         module = None if self._is_registered else sys.modules.get("torch.optim.optimizer")
         if register := getattr(module, "register_optimizer_step_pre_hook", None):
             self._is_registered = True
@@ -120,7 +122,7 @@ class _FirstStep:
 def _note_first_step(late_imports: dict[str, list[str]]) -> None:
     """Only a keeper's own child can have a standby. Whatever stood between the two would run too early."""
     with suppress(KeyError, OSError):
-        if str(os.getppid()) == os.environ["LAUNCHER_KEEPER"] and sys.version_info >= (3, 9):
+        if str(os.getppid()) == os.environ["LAUNCHER_KEEPER"] and sys.version_info >= (3, 10):
             attempt, executable = int(os.environ["LAUNCHER_ATTEMPT"]), os.readlink("/proc/self/exe")
             with open(os.environ[FIRST_STEP], "w") as file:
                 json.dump({"attempt": attempt, "executable": executable, "late_imports": late_imports}, file)

@@ -35,7 +35,7 @@ class FirstStep(msgspec.Struct):
 
     attempt: int
     executable: str
-    late_imports: dict[str, list[str]]  # with the variables that it had changed by then
+    late_imports: dict[str, list[str]]  # with the variables that it had changed by then, and its new sys.path
 
 
 def first_step_file(run: Run, task: int) -> Path:

@@ -16,6 +16,7 @@ import launcher
 from launcher.runs import standby
 from launcher.runs.directory import Run
 from launcher.runs.usage import read_usage
+from launcher.runs.workspace import Files
 from launcher.supervisor import memory, probes
 from launcher.supervisor.sampling import Allocated
 from launcher.supervisor.standby_keeper import can_be_held
@@ -43,7 +44,7 @@ LIBRARIES = {
     "starter": "import subprocess; subprocess.run(['touch', 'made'])",
     "untracer": "import sys; sys.settrace(None)",
     "asker": "import torch; torch.cuda.is_available()",
-    "reader": "import os; text = open('settings').read() if os.path.exists('settings') else None",
+    "reader": "import os; found = open('settings').read(), os.path.exists('last.pt'), os.listdir('saved')",
     "installed_main": f"import torch\nopen('made', 'w').close()\n{SHOW}",
 }
 
@@ -54,10 +55,13 @@ class Python:
     def __init__(self, tmp_path, files, words=("train.py", "a b")):
         self.folder, self.libraries = tmp_path / "project", install_libraries(tmp_path, **LIBRARIES)
         self.words = [sys.executable, "-uB", *words]
-        write_files(self.folder, {"settings": "", **files})
+        write_files(self.folder, {"settings": "", "saved/first": "", **files})
+        write_files(tmp_path, {"code/.origins.json": '{"copies": {}, "editable": {}}'})
+        self.files = Files(str(tmp_path / "run"), str(tmp_path / "code"), {}, str(tmp_path / "marks"), None, {})
 
     def start(self, descriptors=(), **variables):
         variables |= {"PYTHONPATH": f"{SITE}:{self.libraries}", probes.PROBES: probes.__file__}
+        variables.setdefault("LAUNCHER_FILES", os.environ.get("LAUNCHER_FILES") or self.files.as_variable())
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": self.log.open("w")}
         return psutil.Popen(self.words, cwd=self.folder, env=os.environ | variables, pass_fds=descriptors, **streams)
 
@@ -134,10 +138,20 @@ def test_it_is_held_before_a_library_asks_about_gpus(tmp_path):
     assert python.release()[0] == 7 and python.was_ahead() == [True, False]
 
 
-@pytest.mark.parametrize("changed", ["project/settings", "site-packages/torch/distributed.py", "site-packages/new.py"])
+@pytest.mark.parametrize(
+    "changed",
+    [
+        "project/settings",
+        "project/last.pt",
+        "project/saved/second",
+        "site-packages/torch/distributed.py",
+        "site-packages/new.py",
+    ],
+)
 def test_it_gives_way_if_a_file_has_changed_that_it_went_by(tmp_path, changed):
     python = Python(tmp_path, {"train.py": f"import reader, torch{SHOW}"})
-    os.utime(python.libraries, (0, 0))
+    for folder in (python.libraries, python.folder / "saved"):
+        os.utime(folder, (0, 0))
     python.stand_by()
     (tmp_path / changed).write_text("# new")
     assert python.release() == (standby.EXIT_UNFIT, b"")
@@ -146,7 +160,9 @@ def test_it_gives_way_if_a_file_has_changed_that_it_went_by(tmp_path, changed):
 def test_no_script_trains_with_a_compiler_that_has_missed_its_variable(tmp_path):
     python = Python(tmp_path, {"train.py": f"import os, torch\nos.environ.update(COMPILER_OFF='1'){SHOW}"})
     assert python.stand_by(changed=["COMPILER_OFF"]).process.returncode == standby.EXIT_WITHOUT
-    assert python.stand_by(changed=["ANOTHER"]).release() == (standby.EXIT_UNFIT, b"")
+    write_files(tmp_path, {"vendored/colorsys.py": ""})
+    assert python.stand_by(changed=[str(tmp_path / "vendored")]).process.returncode == standby.EXIT_WITHOUT
+    assert python.stand_by(changed=["ANOTHER", str(tmp_path)]).release() == (standby.EXIT_UNFIT, b"")
     assert "has set COMPILER_OFF" in python.log.read_text()
 
 
