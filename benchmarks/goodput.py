@@ -43,6 +43,13 @@ class Update(NamedTuple):
     step: int
 
 
+class Outcome(NamedTuple):
+    steps_lost: int
+    restarts: tuple[float, ...]
+    new_steps: tuple[float, ...]
+    share: float
+
+
 def data():
     return TensorDataset(torch.randn(CHECKPOINT_STEPS * BATCH, 4))
 
@@ -158,7 +165,7 @@ def measure(name, cluster, folder):
     updates = [update for update in updates_in(diary) if update.rank == 0]
     assert len({update.step for update in updates}) == STEPS and not waiting, name
     restarts, new_steps = zip(*(seconds_after(*kill, updates) for kill in kills), strict=True)
-    return name, len(updates) - STEPS, spread(restarts), spread(new_steps), f"{STEPS * STEP_SECONDS / allocated:.0%}"
+    return Outcome(len(updates) - STEPS, restarts, new_steps, STEPS * STEP_SECONDS / allocated)
 
 
 def seconds_after(moment, pids, updates):
@@ -172,6 +179,11 @@ def spread(seconds):
     return f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
 
 
+def row(name, outcome, torchrun):
+    ratio = f"{statistics.median(outcome.restarts) / statistics.median(torchrun.restarts):.2f}" if torchrun else ""
+    return name, outcome.steps_lost, spread(outcome.restarts), ratio, spread(outcome.new_steps), f"{outcome.share:.0%}"
+
+
 def main():
     # Not at the top, where the ranks would pay for them at each start.
     from benchmarks.measure import print_table
@@ -180,12 +192,20 @@ def main():
     with Cluster() as cluster, tempfile.TemporaryDirectory() as scratch:
         os.environ.update(cluster.environment, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
         names = sys.argv[1:] or ("launcher", "torchrun", "Lightning")
-        rows = [measure(name, cluster, Path(tempfile.mkdtemp(dir=scratch))) for name in names]
+        outcomes = {name: measure(name, cluster, Path(tempfile.mkdtemp(dir=scratch))) for name in names}
+    rows = [row(name, outcome, outcomes.get("torchrun")) for name, outcome in outcomes.items()]
     kinds = list(FAULTS.values())
     title = (
         f"Goodput: {STEPS} steps, {kinds.count('kill')} kills, {kinds.count('preemption')} preemptions without grace"
     )
-    columns = "trainer", "steps lost", "seconds from a kill to a step", "to a new step", "share on kept steps"
+    columns = (
+        "trainer",
+        "steps lost",
+        "seconds from a kill to a step",
+        "of torchrun's",
+        "to a new step",
+        "share on kept steps",
+    )
     print_table(title, columns, rows)
 
 
