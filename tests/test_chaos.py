@@ -1,6 +1,7 @@
 """Faults at random moments at one three-rank run on the test cluster, which must end as if there had been none.
 
-`make chaos` sends 200, then each kind once at other kinds of job. CHAOS_FAULTS, CHAOS_SEED and CHAOS_JOB choose.
+`make chaos` sends 200, then each kind once at other kinds of job. CHAOS_FAULTS, CHAOS_SEED and CHAOS_JOB choose,
+and CHAOS_KIND sends only that kind.
 """
 
 import os
@@ -31,6 +32,7 @@ JOBS = {
     "own-step": {"job": named(toy_kinds.SteppingToy), "train.micro_batch_size": None},
 }
 JOB = os.environ.get("CHAOS_JOB", "plain")
+KIND = os.environ.get("CHAOS_KIND")
 
 # Each fault, with the reason that `status` must give for it.
 WITH_NOTICE = {
@@ -74,7 +76,7 @@ class Chaos:
 
     def plan(self):
         """Every kind comes before any comes again."""
-        kinds = [*REASONS, *COMMON * (len(REASONS) < FAULTS)]
+        kinds = [KIND] if KIND else [*REASONS, *COMMON * (len(REASONS) < FAULTS)]
         return [kind for _ in range(FAULTS) for kind in self.dice.sample(kinds, len(kinds))][:FAULTS]
 
     def send(self, kind, attempt):
