@@ -204,13 +204,15 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def _state_of_optimizer(optimizer: Optimizer) -> State:
+    attributes = vars(optimizer).values()
+
     def part(name: str) -> State:
         return State(
             lambda: optimizer.state_dict()[name],
             is_optimizer_state=name == "state",
             places_tensors=True,
             containers=lambda: [
-                vars(optimizer).values(),
+                attributes,
                 optimizer.param_groups,
                 *(group["params"] for group in optimizer.param_groups),
                 *_containers_in(getattr(optimizer, name)),

@@ -149,8 +149,8 @@ class _Watch:
 
     def __init__(self, containers: list[Iterable[Any]], tensors: list[Tensor]) -> None:
         self.containers, self.tensors = containers, tensors
-        self._contents, self._memory = [*chain(*containers), _END], self._look_at_memory()
-        self._views = *containers, [_END]
+        self._views = *{id(each): each for each in containers}.values(), [_END]
+        self._contents, self._memory = [*chain(*self._views)], self._look_at_memory()
 
     def holds(self) -> bool:
         return all(map(operator.is_, chain(*self._views), self._contents)) and self._look_at_memory() == self._memory

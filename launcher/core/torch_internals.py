@@ -7,9 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import profiler
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _STATE_DICT_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
+_STEP_WITH_HOOKS = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
 def is_sharded(value: Any) -> bool:
@@ -46,6 +49,18 @@ def scale_and_check(tensors: list[Tensor], factor: Tensor, is_bad: Tensor) -> No
 def skip_update_if(optimizer: torch.optim.Optimizer, condition: Tensor) -> None:
     """Has a fused optimizer's next step change nothing where `condition` is 1, as GradScaler does."""
     vars(optimizer).update(found_inf=condition, grad_scale=None)
+
+
+def step_quickly(optimizer: Any) -> None:
+    """As `optimizer.step()`. That names itself for a profiler even while none runs, which takes 3% of a small step."""
+    step = type(optimizer).step
+    has_own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    is_watched = has_own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    if is_watched or profiler._is_profiler_enabled or step.__code__ is not _STEP_WITH_HOOKS:
+        optimizer.step()
+    else:
+        optimizer._opt_called = True  # as a schedule's wrapper notes it
+        step.__wrapped__(optimizer)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -68,7 +68,7 @@ class Loop:
             self._write_line()
         if state.validation_due and not stop:
             stop = self._validate(ALL_SIGNALS, is_left_over=False)
-        if stop or save or rank.best.step == step or self._is_at_the_end():
+        if stop or save or rank.best.step == step or is_final or state.ended_early:
             self._save(stop)
         return stop
 
@@ -77,14 +77,16 @@ class Loop:
         rank, stepper, feed = self._rank, self._training.stepper, self._training.feed
         self._tracer.before_step(rank.step + 1)
         self._hooks.before_step(starts_epoch=feed.is_between_epochs(rank.step))
-        stepper.follow_job("before_step")
+        if self._hooks.has_users_code:
+            stepper.follow_job("before_step")
         self._beat_on_log.is_in_step = True
         vote = stepper.train(rank.step, rank.stopwatch.timing(feed.micro_batches(rank.step)))
         self._beat_on_log.is_in_step = False
         rank.step += 1
         set_progress(self._training.job, feed.progress(rank.step))
         self._hooks.after_step(ends_epoch=feed.is_between_epochs(rank.step))
-        stepper.follow_job("after_step")
+        if self._hooks.has_users_code:
+            stepper.follow_job("after_step")
         return vote
 
     def _start(self) -> bool:
@@ -160,6 +162,7 @@ class Loop:
         if self._rank.step == 1:
             try_saving(self._rank, self._training)
         try_validating_and_loading(self._rank, self._training, self._expected)
+        self._training.stepper.follow_job("before_step")
 
     def _validate(self, signals: frozenset[str], is_left_over: bool) -> bool:
         """Returns whether to stop, for one of the `signals`. Cut short, the validation stays due."""

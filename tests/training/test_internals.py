@@ -33,6 +33,21 @@ def test_a_fused_optimizer_skips_its_update_when_told(kind):
         assert (weight.item(), optimizer.state[weight]["step"]) == (pytest.approx(expected), steps)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_quick_step_updates_and_is_seen_by_schedules_hooks_and_profilers():
+    weight, seen = nn.Parameter(torch.zeros(1)), []
+    weight.grad, optimizer = torch.ones(1), torch.optim.SGD([weight], lr=1)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 2)
+    torch_internals.step_quickly(optimizer)
+    schedule.step()
+    with optimizer.register_step_post_hook(lambda *_: seen.append(weight.item())):
+        torch_internals.step_quickly(optimizer)
+    with torch.autograd.profiler.profile() as profile:
+        torch_internals.step_quickly(optimizer)
+    assert (seen, weight.item()) == ([-3], -5)
+    assert "Optimizer.step#SGD.step" in {event.name for event in profile.function_events}
+
+
 def test_lists_of_tensors_are_copied_and_blended():
     targets = [torch.zeros(1), torch.zeros(1, dtype=torch.bfloat16)]
     torch_internals.copy_all(targets, [torch.ones(1), torch.ones(1)])

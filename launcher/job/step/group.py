@@ -3,6 +3,8 @@
 import inspect
 import math
 from collections.abc import Mapping
+from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from launcher.config import schema
-from launcher.core.torch_internals import is_sharded
+from launcher.core.torch_internals import is_sharded, step_quickly
 from launcher.job.settings import SettingError, construct, find_class
 
 _OPTIMIZERS = {
@@ -50,6 +52,8 @@ class Group:
             arguments.setdefault("fused", all(parameter.is_floating_point() for parameter in parameters))
         # torch refuses an empty list, but not an empty group.
         self.optimizer: Any = construct(kind, (), list(parameters) or [{"params": []}], **arguments)
+        is_torchs = kind in _OPTIMIZERS.values()
+        self._step = partial(step_quickly if is_torchs else methodcaller("step"), self.optimizer)
         # Such an optimizer skips a bad update on the device, without the host having to ask.
         self.can_skip_on_device = (
             bool(arguments.get("fused")) and kind in _FUSABLE and not any(map(is_sharded, parameters))
@@ -74,12 +78,15 @@ class Group:
     def update(self, step: int) -> None:
         """Applies the gradients of `step`, counted from 0."""
         groups, warmup = self.optimizer.param_groups, self.settings.warmup_steps
+        if step >= warmup:
+            self._step()
+            return
         # Scaled for this update only, so that the schedule keeps its own count and values.
-        rates = [group["lr"] for group in groups] if step < warmup else []
-        for group, rate in zip(groups, rates, strict=False):
+        rates = [group["lr"] for group in groups]
+        for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate * (step + 1) / warmup
-        self.optimizer.step()
-        for group, rate in zip(groups, rates, strict=False):
+        self._step()
+        for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
 
     def end_step(self, step: int) -> None:

@@ -79,8 +79,7 @@ class GradientCheck:
 
     def _correct_and_clip(self, correction: Tensor, checked: list[Tensor]) -> Tensor | None:
         """Sets `_is_bad` unless the gradients and `checked` are finite. Returns their norm, if they are clipped."""
-        parameters = [parameter for group in self._groups for parameter in group.parameters]
-        present = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+        present = [each for group in self._groups for one in group.parameters if (each := one.grad) is not None]
         if self._scaler and present:
             for group in self._groups:
                 self._scaler.unscale_(group.optimizer)
@@ -96,6 +95,7 @@ class GradientCheck:
             dist.all_reduce(self._is_bad, dist.ReduceOp.MAX)
         if not (self._clip and present):
             return None
+        parameters = [parameter for group in self._groups for parameter in group.parameters]
         norm: Any = nn.utils.clip_grad_norm_(parameters, self._clip)
         norm = norm.full_tensor() if is_sharded(norm) else norm
         self._is_bad.masked_fill_(norm.isinf(), 1)  # squares have overflowed, and the clip has left only zeros
@@ -135,6 +135,7 @@ class Updater:
     def __init__(self, groups: list[Group], check: GradientCheck, device: torch.device) -> None:
         self._groups, self._check = groups, check
         self.reports_late = runs_ahead(device) and all(group.can_skip_on_device for group in self._groups)
+        self._skip = torch.zeros((), device=device)  # a new one in an optimizer would make each snapshot search that
         self._waiting: tuple[int, Tensor, torch.cuda.Event, list[Output]] | None = None
 
     def update(self, step: int, gradients: Gradients) -> tuple[Tensor | bool, StepReport | None]:
@@ -165,8 +166,9 @@ class Updater:
         sums = as_tensor(gradients.sums)
         is_bad = self._check.prepare_on_device(sums[1], gradients.assumed_weight, sums[2:])
         skip = (is_bad > 0) | (sums[1] == 0)
+        self._skip.copy_(skip)
         for group in self._groups:
-            torch_internals.skip_update_if(group.optimizer, skip.float())
+            torch_internals.skip_update_if(group.optimizer, self._skip)
             group.update(step)
             group.end_step(step)
         numbers = torch.cat((sums, is_bad.view(1))).to("cpu", non_blocking=True)
