@@ -22,7 +22,7 @@ def is_sharded(value: Any) -> bool:
 
 def own_part(tensor: Any) -> Tensor:
     """This rank's values of a tensor, which share its memory."""
-    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor
 
 
 def place_of_shard(tensor: Any) -> tuple[torch.Size, torch.Size]:
