@@ -90,13 +90,11 @@ class Keeper:
             return None
         self._note_start()
         os.environ.update(variables)
-        if not self._can_start():
-            standby.end()
+        self._before_release(standby)
         return standby.release(variables if self.rank == 0 else {}) or self._fork_rank()
 
-    def _can_start(self) -> bool:
-        """If not, a fresh process says why."""
-        return True
+    def _before_release(self, standby: StandbyKeeper) -> None:
+        pass
 
     def _prepare_probes(self) -> None:
         stack_file, step_file = stacks.task_file(self.run, self.rank, "txt"), first_step_file(self.run, self.rank)

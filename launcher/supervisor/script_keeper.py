@@ -37,6 +37,7 @@ from launcher.supervisor.script_start import Place, set_variables, words_for
 from launcher.supervisor.standby_keeper import StandbyKeeper
 
 LATE_SIGNAL_SECONDS = 0.2  # a signal to the whole job can end the command before it has reached its keeper
+HEAD_START_SECONDS = 0.05  # for rank 0's store: a rank that finds none yet tries again only after half a second
 MAX_SEARCH_SECONDS = 60  # between searches for a handler of the notice
 OUTPUT_BYTES = 12_000
 OUTPUT_LINES = 80  # torchrun's own summary takes half of them
@@ -69,12 +70,14 @@ class ScriptKeeper(Keeper):
         self.has_handler = False  # whether any of its processes was ever seen to handle the notice
         self._next_search = 0.0
 
-    def _can_start(self) -> bool:
-        with suppress(UserError, OSError):
+    def _before_release(self, standby: StandbyKeeper) -> None:
+        try:
             if files := workspace.files_of(self.run):
                 files.refuse_changes()
-            return True
-        return False
+        except (UserError, OSError):  # a fresh process will say so
+            standby.end()
+        if self.rank:
+            time.sleep(HEAD_START_SECONDS)
 
     def _prepare_rank(self) -> Sequence[str]:
         os.setpgid(0, 0)  # a script's `kill 0` is for its own processes
