@@ -97,11 +97,10 @@ class Standby:
         with open(self._channel, "r+b", buffering=0) as keeper:
             variables = keeper.readline()
             _rename(name)
-            if (
-                not variables
-                or os.getcwd() != self._folder
-                or self._read != {each: _stamp(each) for each in self._read}
-            ):
+            if not variables or os.getcwd() != self._folder:
+                os._exit(EXIT_UNFIT)
+            if changed := next((path for path, stamp in self._read.items() if _stamp(path) != stamp), None):
+                os.write(self._streams[2], os.fsencode(f"--- launcher: {changed} has changed, so no standby is used\n"))
                 os._exit(EXIT_UNFIT)
             keeper.write(b"\n")
         os.environ.update(json.loads(variables))
