@@ -195,7 +195,7 @@ class Standby:
     def _note(self, path: object) -> None:
         if isinstance(path, (str, os.PathLike)):
             text = os.fsdecode(path)
-            if text not in self._read and not text.startswith(("/proc/", "/sys/", "/dev/")):
+            if text not in self._read and text not in self._made and not text.startswith(("/proc/", "/sys/", "/dev/")):
                 self._read[text] = _stamp(text)
 
     def _show_output(self) -> None:

@@ -21,7 +21,8 @@ manual_seed = "plain"
     "torch/cuda/__init__.py": "def is_available(): return False",
     "torch/distributed.py": "is_available = is_initialized = get_world_size = lambda: 1",
     "torch/_dynamo.py": """
-import colorsys, os, time, torch
+import colorsys, os, tempfile, time, torch
+tempfile.gettempdir()  # which writes a file there, and removes it
 time = time.time()
 is_off = os.environ.get("COMPILER_OFF")
 os.environ.setdefault("COMPILER_CACHE", "default")
