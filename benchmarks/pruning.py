@@ -96,9 +96,11 @@ def under_optuna(study, curve):
 
 def play(runs, curves, at_once):
     """The share of the steps that are taken, and the winner's place in the full sweep. `compare` goes by the best."""
-    waiting, running, ends = deque(enumerate(runs)), deque(), {}
+    waiting, running, ends = deque(enumerate(runs)), [], {}
+    turns = random.Random(0)  # so that runs overtake each other, in the same way for both pruners
     while waiting or running:
-        index, run = waiting.popleft() if waiting and len(running) < at_once else running.popleft()
+        has_room = waiting and len(running) < at_once
+        index, run = waiting.popleft() if has_room else running.pop(turns.randrange(len(running)))
         if (step := next(run, None)) is not None:
             ends[index] = step
             running.append((index, run))
