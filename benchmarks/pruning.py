@@ -22,9 +22,10 @@ from launcher.config.schema import Prune
 from launcher.runs.directory import SWEEP_FILE, Run
 from launcher.runs.events import write_progress
 from launcher.runs.protocol import ProgressRecord
-from launcher.supervisor.pruning import Pruner
+from launcher.supervisor.pruning import DEFAULT_RUNGS, Pruner
 
-SEEDS, SAMPLES, STEPS, BATCH = range(5), 81, 270, 64
+# The defaults of --prune were chosen on the seeds 0 to 7.
+SEEDS, SAMPLES, STEPS, BATCH = range(10, 15), 81, 270, 64
 VALIDATE_EVERY = 10
 SPACE = (  # the rate, the weight decay and the width
     Distribution("loguniform", 1e-4, 1e-1),
@@ -121,7 +122,7 @@ def savings():
         for at_once in AT_ONCE:
             with tempfile.TemporaryDirectory() as sweep:
                 ours = play([under_launcher(Path(sweep), *each) for each in enumerate(curves)], curves, at_once)
-            halving = optuna.pruners.SuccessiveHalvingPruner(min_resource=VALIDATE_EVERY, reduction_factor=3)
+            halving = optuna.pruners.SuccessiveHalvingPruner(min_resource=STEPS // 3**DEFAULT_RUNGS, reduction_factor=3)
             study = optuna.create_study(pruner=halving, sampler=optuna.samplers.RandomSampler(seed))
             theirs = play([under_optuna(study, curve) for curve in curves], curves, at_once)
             yield seed, at_once, f"{ours[0]:.1%}", ours[1], f"{theirs[0]:.1%}", theirs[1]
@@ -132,7 +133,7 @@ def decide_all(sweep, size):
     chance, seconds = random.Random(0), []
     for index in range(size):
         (run, pruner), quality = member(sweep, index), chance.random()
-        for step in (10, 30, 90):
+        for step in (30, 90):
             log(run, step, quality + chance.gauss(0, 0.1))
             start = time.perf_counter()
             is_pruned = pruner.look()

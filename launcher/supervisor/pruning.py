@@ -12,7 +12,7 @@ from launcher.runs.metrics import MetricsTail, Values
 from launcher.runs.protocol import Compared, Failure
 from launcher.runs.rungs import REDUCTION, Rungs, is_in_best_third
 
-DEFAULT_RUNGS = 3  # at most, in a run of a known length that has no prune.first_step
+DEFAULT_RUNGS = 2  # at most, in a run of a known length with no prune.first_step. A third loses too many late winners
 TRAINING_LOSSES = ("loss", "train/loss", "train_loss")
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Pruner:
             return
         self._rungs, self._tail = Rungs(run.path.parent, settings, int(member)), MetricsTail(run)
         self._latest: Values = {}
-        self._was_finite = False
+        self._best: float | None = None
         self._total_steps = next((each.total_steps for each in reversed(earlier) if each.total_steps), None)
         self._last: Compared | None = None
         for event in read_events(run.comparisons):
@@ -42,7 +42,6 @@ class Pruner:
     def look(self) -> bool:
         """Makes the comparisons that are due. Returns whether the run should end."""
         if self._is_open():
-            # Read before the progress record, which a rank writes before its first line.
             for step, values in self._tail.read():
                 self._take(step, values)
                 if not self._is_open():
@@ -69,26 +68,27 @@ class Pruner:
         return self._last.rung + 1 if self._last else 0
 
     def _take(self, step: float, values: Values) -> None:
-        if not self._latest and (progress := read_progress(self.run, self.attempt)):
+        if not self._latest and (progress := read_progress(self.run, self.attempt)):  # it comes before the first line
             self._total_steps = progress.total_steps
         self._latest |= values
         if self.key not in values:
             if self.key not in self._latest and step > self._step_to_miss_key():
                 self._miss_key(f"by step {step}")
             return
+        if (value := values[self.key]) is not None:
+            better = max if self.settings.mode == "max" else min
+            self._best = value if self._best is None else better(self._best, value)
         if self._last and step <= self._last.step:  # an earlier attempt has been through this
-            self._was_finite = True
             return
-        value, first_step = values[self.key], self._first_step(step)
+        first_step = self._first_step(step)
         is_at_end = self._total_steps is not None and step >= self._total_steps
-        if value is None and self._was_finite:
+        if value is None and self._best is not None:
             self._compare(self._next_rung, step, None, first_step)
         elif 0 < first_step * REDUCTION**self._next_rung <= step and not is_at_end:
             # One value counts once, even if it is the first after several rungs.
             rung = next(each for each in count() if first_step * REDUCTION ** (each + 1) > step)
             has_diverged = any(self._latest.get(name, 0) is None for name in TRAINING_LOSSES)
-            self._compare(rung, step, None if has_diverged else value, first_step)
-        self._was_finite |= value is not None
+            self._compare(rung, step, None if has_diverged else self._best, first_step)
 
     def _first_step(self, step: float) -> float:
         """By default that of the first result after the start, but not too early in a run of a known length."""

@@ -62,7 +62,7 @@ def test_a_rung_has_a_limited_size_and_the_next_joins_three(tmp_path, monkeypatc
 
 def test_the_best_third_goes_on_and_a_requeue_changes_no_decision(runs):
     values = [5, 6, 1, 2, 3, 1.5]
-    verdicts = [after(run, {5: 0, 10: value}).why_pruned for run, value in zip(runs, values, strict=True)]
+    verdicts = [after(run, {5: value, 10: 9}).why_pruned for run, value in zip(runs, values, strict=True)]
     assert [verdict is None for verdict in verdicts] == [True, False, True, False, False, True]
     assert verdicts[4] == "at step 10, val/loss 3 had place 3 of 5"
 
@@ -80,7 +80,7 @@ def test_the_best_third_goes_on_and_a_requeue_changes_no_decision(runs):
         (10, None, range(0, 300, 50), [50, 100]),  # a value counts once
         (10, 90, range(1, 91), [10, 30]),  # nothing is saved at the end
         (None, None, range(0, 100, 7), [7, 21, 63]),
-        (None, 270, range(1, 271), [10, 30, 90]),
+        (None, 270, range(1, 271), [30, 90]),
         (None, 270, range(45, 271, 45), [45, 135]),
     ],
 )
