@@ -13,15 +13,16 @@ from launcher.core.progress import BeatOnLog
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope
 from launcher.core.torch_internals import is_sharded
-from launcher.errors import UserError
+from launcher.errors import UserError, listed
 from launcher.job.callbacks import Callback, EarlyStopping, result_named
 from launcher.job.job import Job, Progress
+from launcher.job.model.attributes import load_attributes
 from launcher.job.model.building import load_weights
 from launcher.job.model.model import Model
 from launcher.job.model.parameters import regrow
-from launcher.job.objects.changes import Snapshot
 from launcher.job.training import Training
 from launcher.job.validation.bookmark import Bookmark
+from launcher.job.validation.undo import Undo
 from launcher.job.validation.validator import Results, Validator
 from launcher.job.weights.files import WEIGHTS, trained_weights
 from launcher.runs.protocol import STOP_SIGNALS, TIME_LIMIT_WARNING
@@ -40,7 +41,9 @@ def validate(
 ) -> Results | None:
     """None if one of the `signals` has cut it short. One that `is_left_over` goes on from where that happened."""
     with rank.stopwatch.phase("validation"):
+        undo = Undo(model.job, model.hooks.users_callbacks)
         model.hooks.validation_start()
+        model.settings.check("val_data()")
         try:
             with model.modes.evaluating():
                 bookmark = Bookmark(rank, model.job, model.hooks.users_callbacks, is_left_over)
@@ -51,6 +54,8 @@ def validate(
                 model.hooks.validation_end({})  # so that callbacks put the trained weights back
             raise
         model.hooks.validation_end(results or {})
+        if results is None:
+            undo.restore()  # its hooks will run again
     return results
 
 
@@ -78,20 +83,17 @@ def check_results(results: Results | None, expected: Mapping[str, str]) -> None:
 def try_saving(rank: Rank, training: Training) -> None:
     with rank.stopwatch.phase("saving"):
         rank.checkpointer.try_out(rank.step)
-    for callback in training.model.hooks.callbacks:
-        kind = type(callback)
-        if kind.state_dict is not Callback.state_dict and kind.load_state_dict is Callback.load_state_dict:
-            rank.progress.remark(f"{kind.__name__} has no load_state_dict(), so a resume does not restore it.")
 
 
 def try_validating_and_loading(rank: Rank, training: Training, expected: Mapping[str, str]) -> None:
-    """Leaves the job as it was, to the bit. No callback is called."""
+    """Leaves the job and its callbacks as they were, to the bit. No callback is called."""
     job, validator = training.job, training.validator
     with rank.stopwatch.phase("validation"):
         saved = rank.registry.entries["model",].read(rank.world.device)
         weights = from_plain(map_tensors(_copy_of, saved), rank.world.device)
-        snapshot = Snapshot(job)
+        undo = Undo(job, training.model.hooks.users_callbacks)
         if validator.datasets and rank.config.validation.trial_batches and not _needs_a_callback(training):
+            large = undo.digests_of_large_arrays()
             try:
                 with copy.copy(training.model.modes).evaluating():  # it would remember what train() does now
                     results = validator.try_out(lambda: bool(rank.signals.received()), expected)
@@ -99,9 +101,14 @@ def try_validating_and_loading(rank: Rank, training: Training, expected: Mapping
                 error.add_note("This was a trial validation after the first step. validation.trial_batches=0 skips it.")
                 raise
             check_results(results, expected)
-        snapshot.restore()
+            if changed := [path for path, each in undo.digests_of_large_arrays().items() if each != large[path]]:
+                raise UserError(
+                    f"The trial validation has changed {listed(changed)}, which is too large to be put back. "
+                    "Resume with validation.trial_batches=0."
+                )
+        undo.restore()
         _load_own_weights(job, weights)
-        snapshot.restore()  # set_extra_state has bound copies, where a callback may hold the originals
+        undo.restore()  # set_extra_state has bound copies, where a callback may hold the originals
 
 
 def _copy_of(tensor: torch.Tensor, key: object) -> torch.Tensor:
@@ -161,9 +168,13 @@ class Evaluation:
         rank.register("model", job, Scope.REPLICATED)  # which tells how to spread the shards
         if self._model.mesh:
             self._model.mesh.cut_checkpoint(saved, job)
-        saved = from_plain(saved | rank.with_shards({key: saved[key] for key in WEIGHTS}), rank.world.device)
+        plain, device = saved, rank.world.device
+        saved = from_plain(
+            saved | {"attributes": None} | rank.with_shards({key: saved[key] for key in WEIGHTS}), device
+        )
         regrow(job, hooks, saved, job.train_data, rank.config.train, rank.world.device)
         load_weights(job, trained_weights(saved), rank.run.checkpoint(saved["step"]))
+        load_attributes(self._model.attributes, plain)
         self._model.settings.load_state_dict(saved["dataset"])
         job.progress = Progress(*saved["progress"])
         # An evaluation may leave callbacks out, or bring others.

@@ -63,7 +63,7 @@ class Step(Protocol):
 class Job(nn.Module):
     """A model with its data and losses. It never sees ranks, signals or checkpoint files.
 
-    Whatever must survive an interruption belongs in `state_dict()`: a parameter, a buffer or extra state.
+    Its `state_dict()` survives an interruption, and so do the attributes that have changed and hold plain values.
 
     It may also define these, which are not defined here since many modules use the names for their own ends:
 

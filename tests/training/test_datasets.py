@@ -16,7 +16,7 @@ from launcher import Callback, UserError
 from launcher.job.data import fingerprint
 from tests.support.extras import Line
 from tests.support.runs import EXTRAS, LINE, make_run
-from tests.support.training import accept_changed_data, column, named, notes, train
+from tests.support.training import accept_changed_data, column, named, train
 
 
 class Twelve(Dataset):
@@ -254,7 +254,7 @@ class Resampling(Line):
         if self.progress.step % 3 == 0:
             self.data.negatives = self.data.generator.random(12)
         if self.progress.step == 1:
-            self.held_out.level, self.held_out.transforms[0].stage = 5, Stage.LATE
+            self.held_out.level, self.held_out.transforms[0].pairs = 5, {"a": [(1, 2)]}
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -263,4 +263,22 @@ def test_a_resume_restores_what_hooks_have_drawn_and_set_but_no_cache(run, worke
     generator = np.random.default_rng(0)
     expected = np.concatenate([np.arange(12) + generator.random(12) for _ in range(3)]).reshape(-1, 4).mean(1)
     assert column(run, "train/sample") == pytest.approx(expected[:8]) and column(run, "val/other/sample") == [5] * 3
-    assert "transforms.0.stage changed while the job trained" in notes(run)
+
+
+class Staged(Curriculum):
+    def before_step(self):
+        if self.progress.step == 1:
+            self.data.stage = Stage.LATE
+
+
+class Restages(Callback):
+    def on_train_start(self):
+        if self.progress.step > 1:
+            self.job.data.stage = Stage.LATE
+
+
+def test_what_a_hook_has_set_and_no_checkpoint_holds_must_be_set_again(tmp_path):
+    with pytest.raises(UserError, match=r"had set train_data\(\).dataset.stage.*leave_out=\[stage\]"):
+        train(tmp_path / "lost", Staged, stops=[3])
+    for name, settings in {"callbacks": [{"name": named(Restages)}], "checkpoint.leave_out": ["stage"]}.items():
+        assert len(column(train(tmp_path / name, Staged, {name: settings}, stops=[3]), "train/loss")) == 8

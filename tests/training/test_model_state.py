@@ -1,6 +1,7 @@
 """Modes, parameters, optimizers and averages, and the state that a resume must bring back."""
 
 import copy
+import os
 import random
 
 import numpy as np
@@ -187,6 +188,7 @@ def test_each_rank_gets_its_own_state_back(tmp_path):
     assert_same_bits(stopped, train(tmp_path / "straight", Baseline, settings, ranks=2))
     first, second = last_checkpoint(stopped)["rank_differences"]
     differing = {path[-1] if path[0] == "callbacks" else path[1] for path, _ in second}
+    differing -= {"values"}  # the attributes behind these
     assert not first and differing == {"_extra_state", "seen", "generators.0", "generators.2"}
 
 
@@ -201,18 +203,69 @@ def test_on_other_ranks_the_loss_of_that_state_is_said(run):
 class Annealed(Line):
     def __init__(self, params):
         super().__init__(params)
-        self.temperature, self.constant, self.peak = 1.0, 2.0, None
-        self.normed = nn.utils.spectral_norm(nn.Linear(1, 1)).requires_grad_(False)
+        self.temperature, self.peak, self.recent, self.is_set_up = 1.0, None, [], False
+        self.normed, self.squash = nn.utils.spectral_norm(nn.Linear(1, 1)).requires_grad_(False), nn.Tanh()
+        self.bank = torch.zeros(4096, 32)
         self.register_buffer("queue", torch.zeros(2), persistent=False)
+
+    def before_step(self):
+        if not self.is_set_up:
+            self.is_set_up = True
+            self.normed.register_forward_hook(lambda module, inputs, output: output + 1)
 
     def after_step(self):
         self.temperature *= 0.9
         self.queue += 1
+        self.bank[self.progress.step] = 1
+        self.recent.append(self.progress.step)
         self.peak = self.normed(torch.ones(1)).item()
+        if self.progress.step == 2:
+            self.squash = nn.Sigmoid()
+
+    def forward(self, batch):
+        if self.training and str(self.progress.step) == os.environ.get("CRASH_AT"):
+            raise ValueError("planted")
+        factor = self.temperature + (self.peak or 0) + len(self.recent) + self.bank.mean() + self.queue.sum()
+        return Output({"fit": self.squash(self.weight) * factor})
 
 
-def test_numbers_that_no_checkpoint_holds_are_named_at_the_resume(run):
-    assert "temperature, peak, queue changed while the job trained" in notes(train(run, Annealed, stops=[2]))
+class Counter(Callback):
+    steps = passes = 0
+
+    def on_train_start(self):
+        self.job.register_forward_hook(self.count)
+
+    def count(self, *arguments):
+        self.passes += 1
+
+    def on_step_end(self):
+        self.steps += 1
+        self.log("steps", self.steps)
+        self.log("passes", self.passes)
+
+
+def test_attributes_come_back_and_a_flag_does_not_hide_a_set_up(tmp_path):
+    settings = {"callbacks": [{"name": named(Counter)}]}
+    run = train(tmp_path / "stopped", Annealed, settings, stops=[1, 2, 5])
+    assert_same_bits(run, train(tmp_path / "straight", Annealed, settings | {"validation.trial_batches": 0}))
+    assert column(run, "steps") == [*range(1, 9)] and not notes(run)
+    job = launcher.load_job(run)
+    assert job.temperature == pytest.approx(0.9**8) and isinstance(job.squash, nn.Sigmoid)
+
+
+def test_a_survivor_saves_the_attributes_too(tmp_path, run, monkeypatch):
+    monkeypatch.setenv("CRASH_AT", "4")
+    with pytest.raises(ValueError, match="planted"):
+        train(run, Annealed)
+    assert last_checkpoint(run)["step"] == 4
+    monkeypatch.delenv("CRASH_AT")
+    launcher.Trainer(run)()
+    assert_same_bits(run, train(tmp_path / "straight", Annealed))
+
+
+def test_an_attribute_that_is_left_out_starts_over(run):
+    train(run, Annealed, {"callbacks": [{"name": named(Counter)}], "checkpoint.leave_out": ["steps"]}, stops=[5])
+    assert column(run, "steps") == [1, 2, 3, 4, 5, 1, 2, 3]
 
 
 def test_a_resume_under_another_torch_says_so(run, monkeypatch):

@@ -172,6 +172,59 @@ def test_a_parameter_that_init_weights_leaves_out_is_named(run):
         train(run, Forgetful)
 
 
+class Heads(Job):
+    """Sample 0 uses the first head and sample 1 the second. None uses the third."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.body, self.heads = nn.Linear(2, 2), nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
+
+    def blocks(self):
+        return [self.body]
+
+    def train_data(self):
+        return [0, 1]
+
+    def forward(self, batch):
+        hidden = self.body(torch.ones(2))
+        return Output({"fit": sum((self.heads[task](hidden) - task).square().sum() for task in batch) / len(batch)})
+
+
+class HeadsAsBlocks(Heads):
+    def blocks(self):
+        return [self.body, *self.heads]
+
+
+class AllHeadsRun(HeadsAsBlocks):
+    def forward(self, batch):
+        outputs = [head(self.body(torch.ones(2))) for head in self.heads]
+        return Output({"fit": outputs[batch[0]].sum()})
+
+
+HEADS = {"train": {"batch_size": 2, "steps": 3, "parallel": "fsdp"}, "optimizers.default.weight_decay": 0.5}
+
+
+@slow
+def test_heads_that_only_some_samples_use_train_as_on_one_rank(tmp_path):
+    settings = HEADS | {"train.unused_parameters": True}
+    runs = (train(tmp_path / str(ranks), Heads, settings, ranks) for ranks in (1, 2))
+    torch.testing.assert_close(*(dict(last_checkpoint(run)["model"]) for run in runs))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("job", "unused", "message"),
+    [
+        (Heads, False, r"not on heads.*train.unused_parameters=true"),
+        (HeadsAsBlocks, True, r"forward runs heads.\d. Leave .* out of blocks"),
+        pytest.param(AllHeadsRun, False, r"the loss leaves out heads", marks=pytest.mark.long),
+    ],
+)
+def test_what_fsdp_would_mix_up_is_refused(run, job, unused, message):
+    with pytest.raises(RuntimeError, match=f"UserError.*{message}"):
+        train(run, job, HEADS | {"train.unused_parameters": unused}, ranks=2)
+
+
 class Distilled(Tied):
     def __init__(self, params):
         super().__init__(params)

@@ -24,6 +24,8 @@ class Hooks:
             callback.job, callback.is_first_rank, callback._logged = job, logged is not None, self.logged
         self.users_callbacks = [each for each in self.callbacks if type(each) not in SHIPPED.values()]
         self.watching: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around each call
+        self.before_first_batch: list[Callable[[], None]] = []  # of this attempt
+        self.after_first_step: list[Callable[[], None]] = []
         job_has_hooks = overrides(job, "before_step") or overrides(job, "after_step")
         self.has_users_code = job_has_hooks or bool(self.users_callbacks)
         self._has_any = job_has_hooks or bool(self.callbacks)
@@ -42,12 +44,16 @@ class Hooks:
             with self._running(Moment.BEFORE_STEP):
                 start_step(self.callbacks, starts_epoch)
                 self._job.before_step()
+        while self.before_first_batch:
+            self.before_first_batch.pop()()
 
     def after_step(self, ends_epoch: bool) -> None:
         if self._has_any:
             with self._running(Moment.AFTER_STEP):
                 self._job.after_step()
                 end_step(self.callbacks, ends_epoch)
+        while self.after_first_step:
+            self.after_first_step.pop()()
 
     def validation_start(self) -> None:
         with self._running(Moment.BETWEEN_STEPS):

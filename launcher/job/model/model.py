@@ -17,10 +17,11 @@ from launcher.core.random_state import Generator, set_state, states_of
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, state_of
 from launcher.core.torch_internals import saved_buffers
-from launcher.errors import listed
+from launcher.core.watch import Watch
 from launcher.job.callbacks import Ema
 from launcher.job.data.settings import DatasetSettings
 from launcher.job.holders import generators_in, holders_in
+from launcher.job.model.attributes import attributes_of
 from launcher.job.model.building import (
     build_job,
     checkpoint_activations,
@@ -31,7 +32,6 @@ from launcher.job.model.building import (
 from launcher.job.model.hooks import Hooks
 from launcher.job.model.modes import Modes
 from launcher.job.model.parameters import JobParameters, regrow
-from launcher.job.objects.changes import LooseNumbers
 from launcher.job.seeding import Use, mix, seed_all
 from launcher.job.step.precision import set_up_arithmetic
 from launcher.job.weights.frozen import frozen_base, outline_of
@@ -80,7 +80,7 @@ class Model:
         self.hooks = Hooks(
             self.job, config, self._rank.run.code(), world.device, self._rank.lines.values if world.is_first else None
         )
-        self.settings = DatasetSettings(datasets)
+        self.settings = DatasetSettings(datasets, config.checkpoint.leave_out)
         if self.hooks.has_users_code:
             self.hooks.watching = self.settings.around_hooks
         self.modes = Modes(self.job)
@@ -89,7 +89,7 @@ class Model:
         self._base_at_start = None if config.train.init_from else outline_of(frozen_base(self.job))
         self.parameters = JobParameters(self.job)
         cleanup.callback(self.parameters.close)
-        self._loose_numbers = LooseNumbers(self.job)
+        self.attributes = attributes_of(self.job, self.hooks.users_callbacks, world, config.checkpoint.leave_out)
 
     def register_and_restore(self, train_data: Callable[[], Dataset]) -> None:
         rank, saved, callbacks = self._rank, self._rank.saved, self.hooks.callbacks
@@ -119,19 +119,28 @@ class Model:
         rank.register("generators", _with_generators(self.generators, states_of, self._load_generators), Scope.PER_RANK)
         about_the_run: dict[str, Callable[[], Any]] = {
             "averages": lambda: [index for index, callback in enumerate(callbacks) if isinstance(callback, Ema)],
-            "unsaved": lambda: {
-                "job": self._loose_numbers.changed(reads_gpus=not (rank.rescue and rank.rescue.is_saving)),
-                "dataset": self.settings.unsaved(),
-            },
+            "unsaved": lambda: {"dataset": self.settings.unsaved()},
             "base_at_start": lambda: self._base_at_start,
             "torch": lambda: str(torch.__version__),
         }
         for key, read in about_the_run.items():
             rank.register(key, State(read), Scope.RUN)
         rank.restore()
+        self._register_attributes()
         self.modes.check(is_resumed=bool(saved))
         if saved and rank.world.is_first:
             self._remark_on_what_differs(saved)
+
+    def _register_attributes(self) -> None:
+        """What cannot be saved must have been set again when it is first needed."""
+        rank, watch = self._rank, Watch(self._rank, self.attributes)
+        if saved := rank.saved.get("attributes"):
+            watch.load(saved)
+        rank.register("attributes", watch.state(), Scope.PER_RANK)
+        if rank.saved:
+            self.settings.expect(rank.saved["unsaved"]["dataset"])
+        self.hooks.before_first_batch.append(lambda: self.settings.check("train_data()"))
+        self.hooks.after_first_step.append(watch.check)
 
     def follow_job(self) -> None:
         """After it has made parameters, which a hook makes on the CPU: a job knows no device."""
@@ -179,13 +188,6 @@ class Model:
             remark(f"The last attempt had torch {saved['torch']}, and this has {torch.__version__}. Bits may differ.")
         if "base" in saved and saved["base_at_start"] != self._base_at_start:
             remark("The frozen base that the job builds has changed. The run goes on with its own copy of the old one.")
-        lost = self._loose_numbers.lost(saved["unsaved"]["job"])
-        lost += saved["unsaved"]["dataset"]
-        if lost:
-            remark(
-                f"{listed(lost)} changed while the job trained, but no checkpoint holds that. Unless before_step() "
-                "sets it from self.progress, it has started over: keep it in a buffer or in get_extra_state()."
-            )
 
 
 def _with_generators(

@@ -36,7 +36,8 @@ class JobParameters:
         self._list()
         self.trainable_at_start = {parameter for parameter in self.all if parameter.requires_grad}
         self._flags_at_start = {name: each.requires_grad for name, each in job.named_parameters()}
-        self.growth: list[tuple[int, Place]] = []  # where the job has made parameters or buffers
+        self.growth: list[tuple[int, Place]] = []  # where the job has made parameters, buffers or modules
+        self._swapped: dict[str, str] = {}  # the modules that it has replaced with another class, by name
         self._has_registered = False
         self._handles = [
             torch_modules.register_module_parameter_registration_hook(self._note_registration),
@@ -53,9 +54,12 @@ class JobParameters:
             return False
         self._has_registered = False
         before = list(map(id, self.all)), self._buffer_names
+        classes = self._classes
         self._list()
         has_grown = before != (list(map(id, self.all)), self._buffer_names)
-        if has_grown and place:
+        if place and (has_grown or classes != self._classes):
+            swapped = {name: kind for name, kind in self._classes.items() if classes.get(name, kind) != kind}
+            self._swapped = {name: self._classes[name] for name in self._swapped | swapped if name in self._classes}
             self.growth.append((step, place))
         return has_grown or has_materialised or not has_same_flags
 
@@ -63,12 +67,12 @@ class JobParameters:
         """Only the flags that have changed since the start, so that new code can choose the rest."""
         flags = {name: parameter.requires_grad for name, parameter in self._job.named_parameters()}
         changed = {name: flag for name, flag in flags.items() if flag != self._flags_at_start.get(name)}
-        return {"growth": self.growth, "requires_grad": changed}
+        return {"growth": self.growth, "requires_grad": changed, "swapped": self._swapped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, parameter in self._job.named_parameters():
             parameter.requires_grad = state["requires_grad"].get(name, parameter.requires_grad)
-        self.growth = list(state["growth"])
+        self.growth, self._swapped = list(state["growth"]), state.get("swapped", {})
         self._list()
 
     def close(self) -> None:
@@ -84,6 +88,7 @@ class JobParameters:
     def _list(self) -> None:
         self.revision[0] += 1
         self.all = list(self._job.parameters())
+        self._classes = _classes_in(self._job)
         self._flags = [parameter.requires_grad for parameter in self.all]
         self._lazy = list(filter(nn.parameter.is_lazy, self.all))
         self._registries = registries(self._job)
@@ -142,6 +147,13 @@ def regrow(
             "The job made parameters while it trained. To resume, that code runs again, with no gradients and no "
             f"earlier step, and it has raised {errors[0]!r}. Let it make them before that."
         ) from errors[0]
+    classes = _classes_in(job)
+    for name, kind in checkpoint["parameters"].get("swapped", {}).items():
+        if classes.get(name) != kind:
+            raise UserError(
+                f"The job had replaced {name} with a {kind}. To resume, that code runs again with the progress of its "
+                "time, and it has not done so. Let it decide from self.progress alone."
+            ) from (errors[0] if errors else None)
     if growth_in(checkpoint):
         _resize(job, checkpoint["model"])
         hooks.logged.clear()
@@ -152,16 +164,22 @@ def regrow(
 
 def _run_until_grown(job: Job, makers: list[Callable[[], None]]) -> list[Exception]:
     """Returns what they have raised. Out of their time, they may lack gradients or an earlier hook's work."""
-    before, errors = job.state_dict(keep_vars=True), []
+    before, classes, errors = job.state_dict(keep_vars=True), _classes_in(job), []
     for make in makers:
         try:
             make()
         except Exception as error:
             log.warning("Run again to make the job's parameters, step %d has raised %r.", job.progress.step, error)
             errors.append(error)
-        if _has_new_tensors(job, before):
+        if _has_new_tensors(job, before) or _classes_in(job) != classes:
             break
     return errors
+
+
+def _classes_in(job: nn.Module) -> dict[str, str]:
+    """A lazy module counts as what it will become."""
+    modules = job.named_modules(remove_duplicate=False)
+    return {name: (getattr(module, "cls_to_become", None) or type(module)).__name__ for name, module in modules}
 
 
 def _resize(job: Job, saved: Mapping[str, Any]) -> None:

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from launcher.core.attributes import Attributes, name_of
 from launcher.core.lines import as_number
+from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.data.loading import moved
-from launcher.job.holders import holders_in, path_of
+from launcher.job.holders import holders_in
 from launcher.job.job import Job
-from launcher.job.objects.changes import Changes
+from launcher.job.validation.bookmark import changes_in
 from launcher.job.validation.torchmetrics_internals import is_metric, merge_states, never_sync
 
 States = dict[str, dict[str, Any]]  # of each metric, by its path in the evaluator
@@ -25,13 +27,15 @@ _NOT_ITS_OWN = Job, Dataset
 
 
 class Evaluator:
-    def __init__(self, metric: Any, name: str, device: torch.device) -> None:
+    def __init__(self, metric: Any, name: str, world: World) -> None:
+        device = world.device
         self._metric, self._name, self._device = metric.to(device), name, device
         metric.reset()
         for part in self._parts().values():
             part.to(device).reset()  # those in a plain dict or list are not submodules
             never_sync(part)
-        self._changes = Changes(metric, "the evaluator", _NOT_ITS_OWN)
+        parts = {f"the evaluator.{path}".rstrip("."): part for path, part in ({"": metric} | self._parts()).items()}
+        self._attributes = Attributes(world, lambda: parts, dict, tuple, passed_over=_NOT_ITS_OWN)
 
     def update(self, batch: Any, output: Any) -> None:
         self._metric.update(batch, output)
@@ -56,15 +60,14 @@ class Evaluator:
     def changes(self) -> dict[str, Any]:
         """What its updates have changed, metric states or not. Raises a `UserError` if that cannot be saved."""
         holders = set(map(id, holders_in(self._metric, _NOT_ITS_OWN).values()))
-        for (path, name), value in self._changes.attributes().items():
-            if id(value) not in holders and _is_opaque(value):
-                raise UserError(
-                    f"the evaluator.{path_of(path, name)} is a {type(value).__name__}, which may change unseen"
-                )
-        return self._changes.so_far()
+        for place, mark in self._attributes.marks().items():
+            if id(mark.value) not in holders and _is_opaque(mark.value):
+                raise UserError(f"{name_of(place)} is a {type(mark.value).__name__}, which may change unseen")
+        return changes_in(self._attributes)
 
     def go_on_from(self, changes: dict[str, Any]) -> None:
-        self._changes.apply(changes, self._device)
+        if changes:
+            self._attributes.load(changes)
 
     def _parts(self) -> dict[str, Any]:
         return {path: each for path, each in holders_in(self._metric, skip=Job).items() if is_metric(each)}

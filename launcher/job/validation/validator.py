@@ -99,7 +99,7 @@ class Validator:
     ) -> Results | None:
         world = self._world
         metric = self._job.evaluator(name)
-        evaluator = None if metric is None else Evaluator(metric, name, world.device)
+        evaluator = None if metric is None else Evaluator(metric, name, world)
         start = bookmark.take_place() if bookmark else START
         if evaluator:
             evaluator.go_on_from(start.evaluator)

@@ -9,8 +9,10 @@ import safetensors.torch
 import torch
 
 from launcher.config.stored import read_stored
+from launcher.core.world import World
 from launcher.errors import UserError, listed
 from launcher.job.job import Job, Progress
+from launcher.job.model.attributes import attributes_of, load_attributes
 from launcher.job.model.building import build_job, fill_whole, load_weights
 from launcher.job.model.hooks import Hooks
 from launcher.job.model.parameters import growth_in, regrow
@@ -103,10 +105,13 @@ def load_job(run: str | Path, device: str | torch.device = "cpu") -> Job:
         job = build_job(state["config"]["job"], params, code)
         fill_whole(job)
         job.train()  # as it was when it was saved
+        attributes = attributes_of(job, [], world := World())
         if growth_in(state):
             config, cpu = read_stored(state["config"], path), torch.device("cpu")
             regrow(job, Hooks(job, config, code, cpu, None), state, job.train_data, config.train, cpu)
     load_weights(job, evaluation_weights(state), path)
+    world.device = torch.empty(0, device=device).device  # with its index
+    load_attributes(attributes, state)
     job.progress = Progress(*state["progress"])
     job.to(device).eval()
     return job
