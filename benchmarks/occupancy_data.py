@@ -26,7 +26,7 @@ from jobs.occupancy_flow.simulate import simulate_scene, write_scenes
 from jobs.occupancy_flow.task import TaskConfig
 
 TURN_SECONDS = 0.2
-SAMPLES = Path(__file__).parents[1] / os.environ.get("WOMD_SAMPLES", "../shared/womd")
+SAMPLES = os.environ.get("WOMD_SAMPLES")
 # Another start time is left out: it mostly cuts the future short, which would make the sample cheaper.
 AUGMENT = AugmentParams(flip=1.0, other_ego=1.0, turn_degrees=30.0, shift_meters=5.0)
 INPUT_SETS = {
@@ -38,9 +38,8 @@ INPUT_SETS = {
 
 def one_record(folder: Path) -> tuple[Path, str]:
     """A file of one scene, and what kind of scene that is."""
-    real = SAMPLES / "motion_data_one_example.tfrecord"
-    if real.exists():
-        return real, "Waymo's real test scene (128 agents)"
+    if SAMPLES:
+        return Path(SAMPLES, "motion_data_one_example.tfrecord"), "Waymo's real test scene (128 agents)"
     scene = simulate_scene(seed=0, number=1)
     kind = f"a simulated scene ({len(scene.agent_types)} agents; real ones are busier, see WOMD_SAMPLES)"
     return write_scenes(folder / "scene.tfrecord", [scene], road_points=20_000), kind
@@ -53,7 +52,7 @@ def megabytes(tensors: list[object]) -> str:
 def richer_samples(record: Path, config: TaskConfig) -> Iterator[tuple[str, Callable[[], object], str]]:
     """Each call takes the file's next scene."""
     np.random.seed(0)
-    scenarios = sorted(SAMPLES.glob("scenes/train/*.gz"))[:2]
+    scenarios = sorted(Path(SAMPLES).glob("scenes/train/*.gz"))[:2] if SAMPLES else []
     for kind, paths in [("tf.Example", [record]), *([("Gzipped Scenario", scenarios)] if scenarios else [])]:
         for name, inputs in INPUT_SETS.items():
             scenes = SceneDataset(paths, config, inputs=inputs, augment=AUGMENT)

@@ -113,8 +113,9 @@ def check(python: Path, folder: Path) -> bool:
     print("Waymo's own classes agree with our schema, task config, submission and Scenario reader.\n")
 
     cases = [(name, simulate_scene(1, number)) for number, name in enumerate(list(CONFIGS) * SCENES_PER_CONFIG)]
-    samples = CHECKOUT / os.environ.get("WOMD_SAMPLES", "../shared/womd") / "motion_data_one_example.tfrecord"
-    real = [(name, scene) for scene in read_scenes(samples) for name in list(CONFIGS)[:4]] if samples.exists() else []
+    samples = os.environ.get("WOMD_SAMPLES")
+    scenes = read_scenes(Path(samples, "motion_data_one_example.tfrecord")) if samples else []
+    real = [(name, scene) for scene in scenes for name in list(CONFIGS)[:4]]
     print(f"{len(cases)} simulated scenes, and {len(real)} cases of a real one")
     cases += real
     print(f"{'config':18}{'scene':18}{'non-zero values':>16}{'different':>11}{'metric error':>14}")

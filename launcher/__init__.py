@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from launcher.runs.logger import Logger
     from launcher.session import Session
 
-__version__ = "0.1.0"  # pyproject.toml reads it from here, so a submission's copy knows its own
+__version__ = "0.2.0"  # pyproject.toml reads it from here, so a submission's copy knows its own
 
 __all__ = [
     "Callback",

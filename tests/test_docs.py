@@ -1,10 +1,8 @@
 """The docs and the shipped configs must match the code."""
 
-import os
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -191,7 +189,6 @@ def project(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
 def call(name, *words):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from launcher import __version__
-from launcher.cli import inspect, results, start, verify
+from launcher.cli import examples, inspect, results, start, verify
 from launcher.errors import UserError
 from launcher.runs.protocol import EXIT_BAD_USAGE, EXIT_CTRL_C
 
@@ -35,6 +35,7 @@ app.command()(results.report)
 app.command()(results.export)
 app.command()(results.clean)
 app.command()(inspect.doctor)
+app.command()(examples.examples)
 app.command()(start.sync)
 app.command()(start.create)
 app.command()(start.worker)

@@ -318,6 +318,8 @@ def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(tmp_path, 
     done = subprocess.run(command, cwd=home, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert ("vehicles_observed_auc" if source == "wheel" else "val/same/loss") in done.stdout
+    subprocess.run([python, "-m", "launcher", "examples"], cwd=home, check=True)
+    assert (home / "examples" / "plain.py").is_file()
 
 
 @slow

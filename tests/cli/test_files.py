@@ -29,7 +29,6 @@ TOKEN = "made-up-token-123"
 def project(tmp_path, monkeypatch):
     (folder := tmp_path / "project").mkdir()
     monkeypatch.chdir(folder)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     return folder
 
 

@@ -11,10 +11,9 @@ CHECKOUT = Path(__file__).parents[2]
 @pytest.fixture(scope="session")
 def womd():
     """Waymo's three public test scenes and official results for them. Their licence keeps them out of this project."""
-    folder = (CHECKOUT / os.environ.get("WOMD_SAMPLES", "../shared/womd")).resolve()
-    if not (folder / "motion_data_one_example.tfrecord").is_file():
-        pytest.skip(f"no real Waymo scenes in {folder}; set WOMD_SAMPLES to a folder that has them")
-    return folder
+    if not (folder := os.environ.get("WOMD_SAMPLES")):
+        pytest.skip("set WOMD_SAMPLES to a folder of real Waymo scenes")
+    return (CHECKOUT / folder).resolve()
 
 
 @pytest.fixture(scope="session")

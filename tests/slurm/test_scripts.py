@@ -57,7 +57,6 @@ def test_an_example_is_preempted_loses_a_rank_and_completes(cluster, run, cli, t
     script = shutil.copy(EXAMPLES / command.split()[-1], tmp_path)
     write_files(tmp_path, {".pauses/sitecustomize.py": PAUSES})
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/.pauses:{os.environ['PYTHONPATH']}")
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     cli("run", *flags.split(), "--run-dir", run, "--", *command.split(), "--out", "out")
     Path(script).write_text("raise SystemExit('edited after submission')")
 

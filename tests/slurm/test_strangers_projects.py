@@ -140,7 +140,6 @@ def written(folder, files):
 def test_a_sweep_ends_with_the_files_of_plain_python(
     files, settings, command, wheel, cluster, cli, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.setenv("PYTHONPATH", str(wheel))
     write_files(project := tmp_path / "home" / "project", files)
     for rate in RATES:

@@ -187,7 +187,6 @@ def test_submitting_and_evaluating_from_inside_another_job(cluster, run, tmp_pat
 
 def test_the_plain_sbatch_example_survives_a_warning(cluster, run, orders, undisturbed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     orders.give("step-5", "await_signal")
     make_run(run, {"train.device": "cpu"})
     script = shutil.copy(ROOT / "slurm" / "worker.sbatch", tmp_path)
