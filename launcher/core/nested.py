@@ -30,7 +30,8 @@ def walk(value: Any, visit: Callable[[Any, Key], Any], key: Key = ()) -> Any:
     if (result := visit(value, key)) is not INSIDE:
         return result
     if isinstance(value, Mapping):
-        items = {name: walk(item, visit, (*key, name)) for name, item in value.items()}
+        # A list of them, since a script's other threads may be adding to it.
+        items = {name: walk(item, visit, (*key, name)) for name, item in list(value.items())}
         if type(value) is dict or not isinstance(value, MutableMapping):
             return items
         mapping = copy.copy(value)  # keeps a subclass, and the versions that a state dict carries
