@@ -187,17 +187,23 @@ def loop_with_a_dict():
     torch.cuda.set_device(device := torch.device("cuda", rank))
     dist.init_process_group("nccl", device_id=device)
     stats = {"same": torch.zeros(2, device=device), "own": [torch.zeros(2, device=device)], "count": torch.zeros(())}
+    variable = torch.zeros(2, device=device)
     for step in launcher.Session(stats=stats).steps(4):
         stats.update(same=stats["same"] + 1, own=[stats["own"][0] + rank], count=stats["count"] + 1)
+        variable = variable + rank + 1
         if step == 1:
             term()
     dist.destroy_process_group()
-    return [(str(each.device), each.sum().item()) for each in (stats["same"], stats["own"][0], stats["count"])]
+    return [
+        (str(each.device), each.sum().item()) for each in (stats["same"], stats["own"][0], stats["count"], variable)
+    ]
 
 
-def test_tensors_in_a_sessions_dict_come_back_on_their_ranks_device(run, two_gpus):
+def test_tensors_in_a_sessions_dict_and_variables_come_back_on_their_ranks_device(run, two_gpus):
     assert attempt_on(2, new_run(run), loop_with_a_dict) == [STOPPED] * 2
-    expected = [[(f"cuda:{rank}", 8), (f"cuda:{rank}", 8 * rank), ("cpu", 4)] for rank in (0, 1)]
+    expected = [
+        [(f"cuda:{rank}", 8), (f"cuda:{rank}", 8 * rank), ("cpu", 4), (f"cuda:{rank}", 8 * rank + 8)] for rank in (0, 1)
+    ]
     assert attempt_on(2, run, loop_with_a_dict) == expected
 
 
