@@ -195,7 +195,6 @@ class Rank:
             schedule.next_vote = step  # so that a stop does not depend on the clock
         if step >= schedule.next_line:
             self.lines.end(step)
-            schedule.plan_line(step)
         every_epochs = self.config.checkpoint.every_epochs
         if step >= schedule.next_save or (every_epochs and epoch is not None and epoch % every_epochs == 0):
             self._save_is_due = self.checkpointer.is_regular = True

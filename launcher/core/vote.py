@@ -82,13 +82,9 @@ class Schedule:
     def plan(self, step: int, stride: int) -> None:
         """Sets those steps after the vote at `step`. `stride` is the agreed number of steps until the next vote."""
         self._step, self._time, self._stride = step, time.perf_counter(), stride
-        self.plan_line(step)
-        self.next_save = _next_multiple(step, self._save_every)
-        self.next_vote = min(step + stride, self.next_save)
-
-    def plan_line(self, step: int) -> None:
-        """A line ends without a vote."""
         self.next_line = _next_multiple(step, self._log_every)
+        self.next_save = _next_multiple(step, self._save_every)
+        self.next_vote = min(step + stride, self.next_line, self.next_save)
 
     def proposed_stride(self, step: int) -> int:
         steps_per_second = (step - self._step) / (time.perf_counter() - self._time)
