@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State
 from launcher.job.data.feed import Feed
-from launcher.job.data.fingerprint import compare_data, describe_files
+from launcher.job.data.fingerprint import compare_data, describe_files, describe_making
 from launcher.job.data.indexed import IndexedFeed
 from launcher.job.data.stream import StreamFeed
 from launcher.job.job import Progress
@@ -46,6 +46,7 @@ class Training:
             self.feed = IndexedFeed(job, dataset, config.train, world, model.settings, model.hooks.has_users_code)
         cleanup.callback(self.feed.close)
         data = world.from_first(lambda: self.feed.describe() | describe_files(job, saved.get("data"), start_ns))
+        data |= describe_making(config.params, rank.run.code())
         self.state = state = LoopState(**saved.get("loop", {}))
         job.progress = self.feed.progress(0)
         if saved:

@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+import json
 import os
 import random
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 import launcher
 from launcher import Callback, UserError
 from launcher.job.data import fingerprint
+from launcher.runs.files import write_json
 from tests.support.extras import Line
 from tests.support.runs import EXTRAS, LINE, make_run
 from tests.support.training import accept_changed_data, column, named, train
@@ -204,6 +206,21 @@ def test_data_that_has_changed_stops_the_run_until_that_is_accepted(tmp_path, ru
         with pytest.raises(UserError, match=f"{problem}.*train.accept_changed_data=true"):
             trainer()
     accept_changed_data(run) if problem else trainer()
+    assert len(column(run, "train/loss")) == 8
+
+
+class Shifted(Line):
+    def train_data(self):
+        return TensorDataset(torch.arange(12.0) + self.params.report)
+
+
+def test_samples_may_differ_where_a_resume_has_changed_a_param(run):
+    stop = [{"name": f"{EXTRAS}:StopAt", "steps": [2]}]
+    trainer = launcher.Trainer(make_run(run, {"job": named(Shifted), "callbacks": stop}, LINE))
+    with pytest.raises(SystemExit):
+        trainer()
+    write_json(run / "config.json", json.loads((run / "config.json").read_text()) | {"params": {"report": False}})
+    trainer()
     assert len(column(run, "train/loss")) == 8
 
 

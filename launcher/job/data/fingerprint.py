@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from launcher.config.section import dotted, paths_in
-from launcher.core.digest import digest_of_numbers
+from launcher.core.digest import digest, digest_of_numbers
 from launcher.errors import UserError
 from launcher.job.data.loading import load_one
 from launcher.job.data.sampler import size_of
@@ -37,19 +37,20 @@ def describe_samples(dataset: Dataset, workers: int) -> Description:
         return digest_of_numbers(samples)  # text often holds the path itself
 
     sample_digest = load_one(digest_of, sorted({0, size // 2, size - 1}), workers, torch.device("cpu"))
-    arithmetic = f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
     repeats = not generators_for_samples(dataset, skip=Job)
-    return {"samples": size, "digest": sample_digest, "repeats": repeats, "arithmetic": arithmetic}
+    return {"samples": size, "digest": sample_digest, "repeats": repeats}
+
+
+def describe_making(params: Any, code: Path) -> Description:
+    """With other params or code the samples are meant to differ, and on another processor their last bits may."""
+    return {"making": digest([params, code.name, str(torch.__version__), torch.backends.cpu.get_cpu_capability()])}
 
 
 def describe_files(job: Job, before: Description | None, start_ns: int) -> Description:
     """Those that were there at the run's start. What has been written since `start_ns` may be the job's own."""
     paths = {dotted(key): path for key, path in paths_in(job.params).items()}
-    known = (
-        {key: files for key, files in _listings(before).items() if before["paths"][key] == str(paths.get(key))}
-        if before
-        else {}
-    )
+    before = before or {}
+    known = {key: files for key, files in _listings(before).items() if before["paths"][key] == str(paths.get(key))}
     listings = {key: _files_at(path, known.get(key), start_ns) for key, path in paths.items()}
     # As one value, which a save need not walk through.
     return {"paths": {key: str(path) for key, path in paths.items()}, "listings": json.dumps(listings)}
@@ -67,8 +68,8 @@ def compare_data(now: Description, before: Description, is_accepted: bool) -> No
         )
     if is_accepted:
         return
-    rounds_alike = now.get("arithmetic") == before.get("arithmetic")
-    if now["repeats"] and now["digest"] != before["digest"] and (moved or rounds_alike):
+    is_made_alike = now.get("making") == before.get("making")
+    if now["repeats"] and now["digest"] != before["digest"] and (moved or is_made_alike):
         raise UserError(f"{problem} other samples. Resume with the same data. {ACCEPT}")
     listings = _listings(now)
     for key, files in _listings(before).items():
