@@ -187,8 +187,7 @@ def test_each_rank_gets_its_own_state_back(tmp_path):
     stopped = train(tmp_path / "stopped", Baseline, settings, ranks=2, stops=[2, 4])
     assert_same_bits(stopped, train(tmp_path / "straight", Baseline, settings, ranks=2))
     first, second = last_checkpoint(stopped)["rank_differences"]
-    differing = {path[-1] if path[0] == "callbacks" else path[1] for path, _ in second}
-    differing -= {"values"}  # the attributes behind these
+    differing = {path[-1] if path[0] == "callbacks" else path[1] for path, _ in second if path[0] != "attributes"}
     assert not first and differing == {"_extra_state", "seen", "generators.0", "generators.2"}
 
 
