@@ -68,7 +68,7 @@ conformance: venv
 DEVICE ?= cpu
 bench: venv
 	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
-	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding recovery status scale long_runs goodput usage snapshot resume_data; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding sharded_save recovery restart status scale long_runs goodput usage snapshot resume_data; do $(BIN)/python -m benchmarks.$$name; done
 
 # With no .venv it uses the Python on the PATH, since a GPU machine often has its own build of torch.
 test-gpu:
