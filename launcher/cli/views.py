@@ -94,8 +94,8 @@ def _sweep(plan: Plan) -> list[tuple[str, object]]:
     pace = "one after another" if plan.is_local and pack == 1 else f"at most {at_once} at once"
     rows: list[tuple[str, object]] = [("runs", f"{len(plan.runs):,}, {pace}; the first one is shown")]
     if pack > 1:
-        gpus = plural(config.resources.gpus_for(pack), "GPU")
-        rows.append(("pack", f"{pack} runs share {'this machine' if plan.is_local else 'a job'}, with {gpus}"))
+        gpus = f", with {plural(count, 'GPU')}" if (count := config.resources.gpus_for(pack)) else ""
+        rows.append(("pack", f"{pack} runs share {'this machine' if plan.is_local else 'a job'}{gpus}"))
     if prune.key:
         start = f"step {prune.first_step:,}" if prune.first_step else "an early result (prune.first_step)"
         best = "highest" if prune.mode == "max" else "lowest"

@@ -14,7 +14,6 @@ from launcher.errors import UserError
 from launcher.runs.adoption import adopt_checkpoint
 from launcher.runs.directory import Run, read_versioned
 from launcher.runs.files import Record, write_json
-from launcher.runs.ranking import best_run
 from launcher.runs.snapshot import share_snapshot
 from launcher.runs.workspace import inherit_writes
 
@@ -39,6 +38,8 @@ class Wait(msgspec.Struct, frozen=True):
         return f"{self.folder}/{BEST}"
 
     def best(self) -> Run:
+        from launcher.runs.ranking import best_run  # too slow to import for `status`
+
         return best_run(self.runs) if self.is_for_sweep else self.runs[0]
 
     @property

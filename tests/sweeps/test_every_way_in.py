@@ -10,7 +10,7 @@ from launcher.runs.files import write_json
 from launcher.runs.rungs import Rungs
 from tests.contract.trials import EVERY_WAY, JOB, LENGTH, Trial
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 SAVE = "checkpoint.every_steps=7"  # the lines of quick steps are written together, and at the latest with a save
 AWAIT_NOTICE = """
