@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from launcher.config.overrides import Override
 from launcher.config.placeholders import BEST, replaced
 from launcher.config.secrets import texts_in
+from launcher.config.section import Key, leaves
 from launcher.config.tree import Tree
 from launcher.errors import UserError
 from launcher.runs.directory import Run
@@ -20,6 +22,12 @@ from launcher.slurm.waiting import look
 
 _INHERITED = {"job", "command", "params", "train", "optimizers", "callbacks", "validation", "checkpoint"}
 _AS_A_PATH = re.compile(r"(^|=)\{best\}(/|$)")  # elsewhere, the braces may be a script's own
+
+
+def keys_of(overrides: Sequence[Override]) -> list[Key]:
+    """Those that they set. A list is one value."""
+    found = (key for each in overrides for key, _ in leaves(each.layer.values))
+    return [tuple(takewhile(lambda part: isinstance(part, str), key)) for key in found]
 
 
 class After:
@@ -56,7 +64,7 @@ class After:
         self,
         name: str | Path,
         parent: Run,
-        own: Sequence[Override],
+        typed: Sequence[Key],
         has_own_code: bool = False,
         checkpoint: Literal["last", "best"] | None = None,
     ) -> Wait | None:
@@ -64,7 +72,7 @@ class After:
         if self.wait is None or str(parent.path) not in self.wait.identities:
             return self.wait
         settings = Tree(parent.config().model_dump(mode="json", include=_INHERITED))
-        for key in (tuple(each.key.split(".")) for each in own):
+        for key in typed:
             if settings.get(key) is not None:
                 settings.put(key, "typed")  # unlike its own value, which then counts as no copy
         code = None if has_own_code else parent.code().name

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from launcher.actions.after import After
+from launcher.actions.after import After, keys_of
 from launcher.actions.command_code import check_command
 from launcher.actions.drafts import draft_from_stored
 from launcher.actions.loggers import check_loggers
@@ -38,9 +38,8 @@ def plan_rerun(
     label = f"{awaited.wait.name}-best" if awaited.wait and name == BEST else parent.name
     planned = PlannedRun(Run(new_folder(run_dir, RUNS, f"{label}-rerun")), old, parent=parent)
     plan = Plan(planned.run.path, [planned])
-    swept = old.command.values if old.command else {}
-    own = [each._replace(key=f"command.values.{each.key}") if each.key in swept else each for each in changes]
-    plan.wait_for(awaited.wait_as_heir(name, parent, own))
+    typed = [*keys_of(changes), *(("command", "values", each.key) for each in changes)]
+    plan.wait_for(awaited.wait_as_heir(name, parent, typed))
     if old.command:
         if planned.wait and planned.wait.heir and not parent.folder_link.is_symlink():
             raise UserError(f"--after: {parent.name} may yet write to the project. Rerun it once it has completed.")

@@ -4,7 +4,7 @@ import os
 from itertools import zip_longest
 from pathlib import Path
 
-from launcher.actions.after import After
+from launcher.actions.after import After, keys_of
 from launcher.actions.command_code import check_command, command_sources
 from launcher.actions.comparing import best_checkpoint
 from launcher.actions.drafts import Draft, draft_from_stored
@@ -112,7 +112,7 @@ def plan_eval(
         old, best = parent.config(), best or _names_the_best(name)
         if best and not old.checkpoint.best:
             raise UserError(f"{parent.path} keeps no best checkpoint, since checkpoint.best is not set. Drop --best.")
-        wait = awaited.wait_as_heir(typed_name, parent, changes, new_code, "best" if best else "last")
+        wait = awaited.wait_as_heir(typed_name, parent, keys_of(changes), new_code, "best" if best else "last")
     else:
         from launcher.job.weights.files import read_checkpoint  # imports torch
 

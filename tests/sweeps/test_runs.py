@@ -109,6 +109,7 @@ def test_a_local_pack_outlives_a_failure_and_a_cancel_and_saves_all_on_a_signal(
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_runs_that_wait_for_the_best_job_get_its_settings_and_clean_keeps_what_they_name(sweep):
     settings = {"checkpoint": {"every_steps": 2, "keep": 9}, "optimizers.default.lr": 0.01}
     runs = [Run(make_run(sweep / f"{n}-run", settings | {"train.seed": n}, LINE)) for n in range(2)]
@@ -119,7 +120,7 @@ def test_runs_that_wait_for_the_best_job_get_its_settings_and_clean_keeps_what_t
     config.write_text(config.read_text().replace('"lr": 0.01', '"lr": 0.05'))
     plans = [
         plan_eval("{best}", [], Flags(), "eval", False, after=sweep),
-        plan_rerun("{best}", ["train.seed=0"], Flags(), "again", after=sweep),
+        plan_rerun("{best}", ["train={seed: 0}"], Flags(), "again", after=sweep),
         plan_run(["cat", "{best}/checkpoints/step-000000002.pt"], [], Flags(), "far/away", after=sweep),
     ]
     for plan in plans:
