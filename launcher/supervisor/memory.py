@@ -1,5 +1,6 @@
 """How much memory a run could still take on this node, by every limit that could end it."""
 
+import functools
 import math
 import os
 import time
@@ -11,7 +12,7 @@ import psutil
 
 from launcher.supervisor.sampling import Allocated
 
-CPU_SHARE = 0.002  # of one core, at most, for watching
+CPU_SHARE = 0.005  # of one core, at most, for watching
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # For cgroups v2 and v1: the folder, the files of the limits and of the use, and how memory.stat begins its names.
@@ -72,10 +73,16 @@ def _resident_bytes(marks: tuple[str, ...]) -> int:
     total = 0
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            variables = process.environ()
-            if all(variables.get(name) == os.environ.get(name) for name in marks):
-                total += process.memory_info().rss
+            total += process.memory_info().rss if _has_marks(process, marks) else 0
     return total
+
+
+@functools.lru_cache(maxsize=2**14)
+def _has_marks(process: psutil.Process, marks: tuple[str, ...]) -> bool:
+    with suppress(psutil.AccessDenied):
+        variables = process.environ()
+        return all(variables.get(name) == os.environ.get(name) for name in marks)
+    return False
 
 
 def _counts(path: Path) -> dict[str, int]:

@@ -71,7 +71,7 @@ class StandbyKeeper:
         if GATE not in os.environ:
             return None
         spare_bytes, marks = json.loads(os.environ.pop(SPARE))
-        return cls(int(os.environ.pop(GATE)), MemoryWatch(allocated._replace(marks=marks), spare_bytes))
+        return cls(int(os.environ.pop(GATE)), MemoryWatch(allocated._replace(marks=tuple(marks)), spare_bytes))
 
     def wait(self, live: FirstStep | None, fork_rank: ForkRank) -> dict[str, str] | None:
         """Returns the attempt's last variables once it has begun, or None if it never will. Signals wait till then."""

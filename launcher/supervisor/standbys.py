@@ -20,7 +20,7 @@ from launcher.supervisor.ranks import Gate, Process, Ranks
 from launcher.supervisor.standby_keeper import SPARE, read_first_step
 
 BYTES_TO_START, BYTES_TO_STAY = 3 * 2**29, 2**29  # free for each rank on a node
-QUIET_SECONDS = 2.0  # for which the CPUs are watched
+QUIET_SECONDS = 1.0  # for which the CPUs are watched
 IDLE_CPUS = 0.6  # for each rank on a node, at which standbys cost the training nothing
 BUSY_STARTS, MAX_BUSY_SECONDS = 3, 60  # otherwise it first trains so many times as long as it took to start
 LEAVE_SECONDS = 3.0

@@ -182,6 +182,15 @@ def test_only_a_python_that_runs_our_sitecustomize_first_is_started_early(words,
     assert can_be_held(words.split(), os.path.realpath(sys.executable)) == expected
 
 
+def test_a_rank_that_has_lost_a_peer_still_closes_its_files(tmp_path, monkeypatch):
+    monkeypatch.setenv(probes.WAITS, "")
+    script = (
+        "log = open('made', 'w')\nlog.write('kept')\ndef cycle(): pass\nraise RuntimeError('[/gloo/pair.cc] reset')"
+    )
+    python = Python(tmp_path, {"train.py": script})
+    assert ending(python.start())[0] == 1 and (python.folder / "made").read_text() == "kept"
+
+
 def test_a_short_run_pays_for_standbys_only_with_idle_cpus():
     assert is_due(3, 2, idle_cpus_per_rank=0.9) and not is_due(3, 8, idle_cpus_per_rank=0.3)
     assert is_due(3, 9, idle_cpus_per_rank=0) and is_due(600, 60, idle_cpus_per_rank=0)
