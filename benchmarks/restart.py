@@ -136,7 +136,8 @@ class Training:
         return ready, self.first_steps()[0][0] - kill_time
 
     def end(self):
-        self.process.terminate()
+        if self.process.poll() is None:
+            self.process.terminate()
         self.process.wait()
 
     def _standbys(self):
