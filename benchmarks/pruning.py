@@ -22,6 +22,7 @@ from launcher.config.schema import Prune
 from launcher.runs.directory import SWEEP_FILE, Run
 from launcher.runs.events import write_progress
 from launcher.runs.protocol import ProgressRecord
+from launcher.runs.rungs import Rungs
 from launcher.supervisor.pruning import DEFAULT_RUNGS, Pruner
 
 # The defaults of --prune were chosen on the seeds 0 to 7.
@@ -33,6 +34,7 @@ SPACE = (  # the rate, the weight decay and the width
     Distribution("lograndint", 16, 128),
 )
 AT_ONCE = (1, 16)  # as with --local, and with the default slurm.max_parallel
+LAST_RUNS = 50
 DEFAULTS = Prune(key="val/loss", mode="min")
 
 
@@ -128,39 +130,39 @@ def savings():
             yield seed, at_once, f"{ours[0]:.1%}", ours[1], f"{theirs[0]:.1%}", theirs[1]
 
 
-def decide_all(sweep, size):
-    """Every decision of a whole sweep. Prints the seconds of each."""
-    chance, seconds = random.Random(0), []
-    for index in range(size):
-        (run, pruner), quality = member(sweep, index), chance.random()
+def decide_last(sweep, size):
+    """Prints the seconds of each decision of the sweep's last runs, which meet the fullest rungs."""
+    seconds = []
+    for index in range(size - LAST_RUNS, size):
+        run, pruner = member(sweep, index)
         for step in (30, 90):
-            log(run, step, quality + chance.gauss(0, 0.1))
+            log(run, step, -index)  # the best so far, so that it makes every comparison
             start = time.perf_counter()
-            is_pruned = pruner.look()
+            assert not pruner.look()
             seconds.append(time.perf_counter() - start)
-            if is_pruned:
-                break
     print(json.dumps(seconds))
+
+
+def sweep_with_results(sweep, size):
+    """Of all runs but the last at the first rung, and of every third at the second."""
+    for index in range(size - LAST_RUNS):
+        for rung in range(1 if index % 3 else 2):
+            Rungs(sweep, DEFAULTS, index).add(rung, random.random())
+    return sweep
 
 
 def decisions():
     for size in (1000, 10_000):
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "benchmarks.pruning", "decide", size]
-            seconds = json.loads(subprocess.check_output([*map(str, command), f"{folder}/timed"]))
-            trace = ["strace", "--decode-fds=path", "--trace=%file,%desc", "-o", f"{folder}/trace"]
-            subprocess.check_output([*trace, *map(str, command), f"{folder}/sweep"])
-            with open(f"{folder}/trace") as lines:
-                calls = [line for line in lines if f"{folder}/sweep" in line and "execve" not in line]
-        shared = [line for line in calls if "/rungs" in line]
-        entries = sum(int(line.partition("/* ")[2].split()[0]) for line in shared if line.startswith("getdents"))
+            timed, traced = (sweep_with_results(Path(folder, name), size) for name in ("timed", "sweep"))
+            command = [sys.executable, "-m", "benchmarks.pruning", "decide", str(size)]
+            seconds = json.loads(subprocess.check_output([*command, timed]))
+            trace = ["strace", "--decode-fds=path", "--trace=%file,%desc", "-o", f"{folder}/log"]
+            subprocess.check_output([*trace, *command, traced])
+            calls = [line for line in Path(folder, "log").read_text().splitlines() if "/sweep/rungs" in line]
+        entries = sum(int(line.partition("/* ")[2].split()[0]) for line in calls if line.startswith("getdents"))
         times = (f"{1000 * each(seconds):.1f}" for each in (statistics.median, max))
-        yield (
-            f"{size:,}",
-            f"{len(seconds):,}",
-            *times,
-            *(f"{each / size:.1f}" for each in (len(calls), len(shared), entries)),
-        )
+        yield f"{size:,}", *times, *(f"{each / len(seconds):.1f}" for each in (len(calls), entries))
 
 
 def main(parts):
@@ -170,12 +172,12 @@ def main(parts):
         columns = ("seed", "at once", "steps", "winner's place", "Optuna's steps", "Optuna's winner's place")
         print_table(f"{SAMPLES} runs of {STEPS} steps", columns, savings())
     if "decisions" in parts:
-        columns = ("runs", "decisions", "median ms", "longest ms", "calls a run", "of them on rungs", "entries a run")
-        print_table("decisions", columns, decisions())
+        columns = ("runs", "median ms", "longest ms", "calls on shared files", "entries listed")
+        print_table("a decision", columns, decisions())
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["decide"]:
-        decide_all(Path(sys.argv[3]), int(sys.argv[2]))
+        decide_last(Path(sys.argv[3]), int(sys.argv[2]))
     else:
         main(sys.argv[1:] or ("savings", "decisions"))

@@ -24,15 +24,18 @@ class Rungs:
         self.folder, self.member = sweep / "rungs" / self.name, member
         self.sign = -1 if settings.mode == "max" else 1
 
-    def place(self, rung: int, value: float | None) -> tuple[int, int]:
-        """Adds the run's result, which is None if it has diverged. Returns its place, and among how many."""
+    def add(self, rung: int, value: float | None) -> Path:
+        """Leaves the run's result, which is None if it has diverged. Returns the folder of those beside it."""
         folder = self.folder / f"{rung}-{self.member // (GROUP_RUNS * REDUCTION**rung)}"
         folder.mkdir(parents=True, exist_ok=True)
-        own = math.nan if value is None else float(value)
-        (folder / f"{self.member}_{own!r}").touch()
-        others = _results(folder)
+        (folder / f"{self.member}_{math.nan if value is None else float(value)!r}").touch()
+        return folder
+
+    def place(self, rung: int, value: float | None) -> tuple[int, int]:
+        """Adds the result. Returns its place, and among how many."""
+        others = _results(self.add(rung, value))
         others.pop(self.member, None)
-        ahead = len(others) if value is None else sum(self.sign * each < self.sign * own for each in others.values())
+        ahead = len(others) if value is None else sum(self.sign * each < self.sign * value for each in others.values())
         return 1 + ahead, 1 + len(others)
 
 
