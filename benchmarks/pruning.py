@@ -131,7 +131,7 @@ def savings():
 
 
 def decide_last(sweep, size):
-    """Prints the seconds of each decision of the sweep's last runs, which meet the fullest rungs."""
+    """Prints the seconds of each decision of the sweep's last runs, which meet a full first rung."""
     seconds = []
     for index in range(size - LAST_RUNS, size):
         run, pruner = member(sweep, index)
