@@ -1,9 +1,12 @@
 """The one place that knows the checkpoints of earlier releases. It turns them into today's as they are read."""
 
 import marshal
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from launcher.core.nested import TYPE, to_bytes
+from launcher.errors import UserError
 
 FORMAT = 3
 JOB = "a Job"  # a checkpoint's `kind`
@@ -73,6 +76,8 @@ def _of_a_script(old: Checkpoint) -> Checkpoint:
         [*(((key,), value) for key, value in values.items()), *_changed_objects(part, old)]
         for part, values in zip(ranks[1:], own[1:], strict=True)
     ]
+    if "lightning" in saved:  # it has rank 0's place in the data, which Lightning would give to all
+        saved["lightning"]["loops"]["fit_loop"]["state_dict"] = {}
     return saved | own[0] | {"rank_differences": [[], *differences]}
 
 
@@ -115,3 +120,21 @@ def _changed_objects(part: Checkpoint, old: Checkpoint) -> list[tuple[tuple[Any,
             holder = ("objects", name, "values") if TYPE in old["objects"][name] else ("objects", name)
             changes += [((*holder, key), value) for key, value in difference["changed"].items()]
     return changes
+
+
+def is_lightnings_alone(saved: Checkpoint) -> bool:
+    """Whether it has only what Lightning itself saves, which Lightning then has to restore."""
+    return "fit" not in saved
+
+
+def place_lightnings_loaders(rank: Any, combined: Any, start: Callable[[], None]) -> None:
+    """For such a one. It knew the place only of a loader with a state of its own, and generators as of the stop."""
+    if not rank.saved["is_between_epochs"]:
+        if (states := rank.saved_value("loaders")) and not rank.has_same_ranks:
+            file, count = rank.run.checkpoint(rank.step), len(rank.saved["rank_differences"])
+            raise UserError(f"{file} has a loader's place for each of {count} ranks. Resume on {count}.")
+        combined._load_state_dicts(states)
+        start()
+    for name, generator in rank.saved_value("random")["own"].items() if rank.has_same_ranks else ():
+        index, _, path = name.split(".", 2)  # such as 0.loader.sampler.generator
+        attrgetter(path)(combined.flattened[int(index)]).set_state(generator)

@@ -31,11 +31,11 @@ class LauncherCallback(*_BASES):  # type: ignore[misc]
             rank = ScriptRank.join("Lightning")
             self._fit = Fit(rank, trainer) if rank else None
         if self._fit:
-            self._fit.set_up()
+            self._fit.state.set_up()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.watch()
+            self._fit.state.watch()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:

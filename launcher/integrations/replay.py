@@ -1,16 +1,20 @@
 """Brings a trainer that has just started back to where it was, in all that its library's checkpoint does not hold."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from launcher.core.attributes import Attributes, Mark, Marks
+from launcher.core.ddp_buckets import DdpBuckets
 from launcher.core.nested import as_plain, from_plain, map_tensors
 from launcher.core.objects import Modes
-from launcher.core.random_state import Generator, get_random_state, set_random_state
-from launcher.core.registry import State, is_stateful
+from launcher.core.random_state import Generator, get_random_state, random_state, set_random_state
+from launcher.core.registry import Scope, State, is_stateful
 from launcher.core.script import ScriptRank
+from launcher.integrations.wrapping import keeping_files
 
 _LATEST = "latest"
 
@@ -31,15 +35,22 @@ class Replay:
         parts: Callable[[], Mapping[str, Any]],
     ) -> None:
         """`position` is the trainer's counters. `parts` are its objects that a hook may replace."""
-        self._rank, self._model, self._attributes, self._position, self._parts = (
-            rank,
-            model,
-            attributes,
-            position,
-            parts,
-        )
+        self._rank, self._model, self._attributes = rank, model, attributes
+        self._position, self._parts = position, parts
+        self._ddp: DistributedDataParallel | None = None
         self._modes = Modes({"model": model})
         self._calls: list[dict[str, Any]] = []  # in their order, each with what it is kept for
+
+    def begin(self, wrapped: nn.Module) -> AbstractContextManager[None]:
+        """Registers what both trainers have, and restores DDP's buckets. The training runs inside what it returns."""
+        rank, buckets = self._rank, DdpBuckets({"model": wrapped})
+        self._ddp = wrapped if isinstance(wrapped, DistributedDataParallel) else None
+        self._attributes.marks()  # of the loaders, which are new
+        rank.register("buckets", buckets.state(), Scope.FIRST_RANK)
+        rank.register("random", random_state(dict), Scope.PER_RANK)
+        rank.register("replay", State(self._state_dict, places_tensors=True), Scope.PER_RANK)
+        rank.restore()
+        return buckets.watching()
 
     def record(self, name: str, call: Callable[[], Any]) -> Any:
         before, objects = self._attributes.marks(), self._objects()
@@ -59,22 +70,31 @@ class Replay:
         self._calls.append({"name": name, "before": state, "values": values, "made": sorted(made)})
         return result
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"calls": self._calls, "now": self._state(self._attributes.marks(), is_lasting=False)}
-
-    def repeat(self, saved: Mapping[str, Any], calls: Mapping[str, Callable[[], Any]], is_in_epoch: bool) -> None:
-        """It takes the plain form."""
-        self._calls = map_tensors(lambda tensor, key: tensor.clone(), saved["calls"])  # out of the checkpoint's file
+    def repeat(self, calls: Mapping[str, Callable[[], Any]], is_in_epoch: bool) -> None:
+        saved = self._rank.saved["replay"]["calls"]
+        self._calls = map_tensors(lambda tensor, key: tensor.clone(), saved)  # out of the checkpoint's file
         for each in self._calls:
             if is_in_epoch or each["made"] != [f"{_LATEST} {each['name']}"]:
                 self._load(each["before"])
                 set_random_state(from_plain(each["before"]["random"]))
-                calls[each["name"]]()
+                with keeping_files():
+                    calls[each["name"]]()
                 self._attributes.load(each["values"])
                 self._rank.progress.tick()
 
-    def finish(self, saved: Mapping[str, Any], is_strict: bool = True) -> None:
+    def finish(self, is_strict: bool = True) -> None:
+        saved = self._rank.saved["replay"]
         self._load(saved["now"], is_strict)
+        if self._ddp:
+            self._ddp.require_forward_param_sync = saved["sends_buffers"]
+
+    def _state_dict(self) -> dict[str, Any]:
+        now = self._state(self._attributes.marks(), is_lasting=False)
+        return {
+            "calls": self._calls,
+            "now": now,
+            "sends_buffers": getattr(self._ddp, "require_forward_param_sync", True),
+        }
 
     def _state(self, marks: Marks, is_lasting: bool) -> dict[str, Any]:
         position = as_plain(self._position.read(), convert=lambda tensor, key: tensor.detach().to("cpu", copy=True))

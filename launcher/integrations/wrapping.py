@@ -1,8 +1,15 @@
 """Neither library has a hook at the moments that matter here, so the callbacks add their own."""
 
+import builtins
+import io
+import os
+import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+import torch
 
 
 @contextmanager
@@ -35,3 +42,36 @@ def after(owner: Any, method: str, hook: Callable[[], None]) -> AbstractContextM
 
 def nothing(*arguments: Any, **keywords: Any) -> None:
     pass
+
+
+@contextmanager
+def keeping_files() -> Iterator[None]:
+    """For a hook that is called a second time. A file that was there stays as the first call wrote it."""
+    start, own = time.time(), set[str]()
+
+    def is_kept(file: Any) -> bool:
+        if not isinstance(file, str | os.PathLike) or (path := os.path.abspath(file)) in own:
+            return False
+        if os.path.isfile(path) and os.path.getsize(path) and os.path.getmtime(path) < start:
+            return True
+        own.add(path)
+        return False
+
+    def opening(original: Callable[..., Any], file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
+        return original(os.devnull if {*mode} & {*"wa"} and is_kept(file) else file, mode, *rest, **options)
+
+    def saving(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        file = arguments[1] if len(arguments) > 1 else options.get("f")
+        return None if is_kept(file) else original(*arguments, **options)
+
+    def moving(original: Callable[..., Any], src: Any, dst: Any, **options: Any) -> None:
+        return os.remove(src) if not options and is_kept(dst) else original(src, dst, **options)
+
+    with ExitStack() as patches:
+        wrappers = [(builtins, "open", opening), (io, "open", opening), (torch, "save", saving)]
+        wrappers += [(os, "rename", moving), (os, "replace", moving)]
+        if safetensors := sys.modules.get("safetensors.torch"):
+            wrappers += [(safetensors, "serialize_file", saving)]
+        for owner, name, wrapper in wrappers:
+            patches.enter_context(around(owner, name, wrapper))
+        yield
