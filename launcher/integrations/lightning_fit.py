@@ -44,6 +44,7 @@ class Fit:
         self.is_starting = False
         patch(overwriting_lost_steps(rank, trainer))
         self.state.begin()
+        goes_on_in_an_epoch = rank.saved and not self.state.is_between_epochs
         rank.step = trainer.global_step
         total = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else -1
         rank.begin(int(total) if 0 <= total < math.inf else None, survivors_save=False)
@@ -55,7 +56,7 @@ class Fit:
         patch(after(loop.epoch_loop, "on_advance_end", self._after_batch))
         patch(after(loop, "on_advance_end", self._after_epoch))
         patch(around(loop, "on_run_end", self.finish))
-        if rank.saved and not self.state.is_between_epochs:
+        if goes_on_in_an_epoch:
             self._skip_the_epochs_start()
 
     def start_validation(self) -> None:

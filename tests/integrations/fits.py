@@ -21,9 +21,13 @@ LOADERS = ["shuffled", "workers", "persistent", "stateful", "stream", "stateful-
 OTHERS = ["accumulate", "often", "limited", "max-steps", "plateau", "finetune", "schedules", "ema", "best", "early"]
 
 
+def ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 class Noisy(Dataset):
     def __init__(self, length=8, level=0):
-        self.length, self.level, self.generator = length, level, np.random.default_rng(0)
+        self.length, self.level, self.generator = length * ranks(), level, np.random.default_rng(0)
 
     def __len__(self):
         return self.length
@@ -35,7 +39,7 @@ class Noisy(Dataset):
 class Stream(IterableDataset):
     def __iter__(self):
         assert not get_worker_info()
-        return (torch.tensor([float(index)]) for index in range(8))
+        return (torch.tensor([index + int(os.environ.get("RANK", 0)) / 2]) for index in range(8))
 
 
 class Meter:
@@ -54,7 +58,7 @@ class Module(L.LightningModule):
         self.temperature, self.diary, self.noise = 1.0, [], torch.Generator().manual_seed(3)
         self.is_set_up, self.helper = False, None
         self.data = Noisy()
-        self.sampler = WeightedRandomSampler(torch.ones(8), 8)
+        self.sampler = WeightedRandomSampler(torch.ones(8), 8 * ranks())
         self.automatic_optimization = "manual" not in parts
 
     def train_dataloader(self):
@@ -138,18 +142,19 @@ class Finetuning(builtin.BaseFinetuning):
             self.unfreeze_and_add_param_group(module.backbone, optimizer)
 
 
-def fit(words, folder, stop=False, crash_at=None):
-    """With `stop`, it gets a signal in its first batch."""
+def fit(words, folder, stop=None, crash_at=None):
+    """The last rank gets a signal once `stop` steps are done."""
 
     def at_batch(trainer):
         if trainer.global_step == crash_at:
             raise MemoryError
-        if stop and trainer.global_rank == trainer.world_size - 1:
+        if stop is not None and trainer.global_step >= stop and trainer.global_rank == trainer.world_size - 1:
             term()
 
     parts = set(words.split())
     L.seed_everything(0, verbose=False)
     module = Module(parts, at_batch)
+    L.seed_everything(int(os.environ.get("RANK", 0)), verbose=False)
     callbacks = {
         "finetune": Finetuning(),
         "ema": builtin.EMAWeightAveraging(decay=0.5),
@@ -168,7 +173,7 @@ def fit(words, folder, stop=False, crash_at=None):
     trainer = L.Trainer(
         max_epochs=4,
         accelerator="cpu",
-        devices=int(os.environ.get("WORLD_SIZE", 1)),
+        devices=ranks(),
         callbacks=[LauncherCallback(), *(each for name, each in callbacks.items() if name in parts)],
         logger="best" in parts and CSVLogger(folder),
         enable_checkpointing="best" in parts,

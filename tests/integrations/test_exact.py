@@ -1,13 +1,16 @@
 """Stopped after every step, a script ends as it does without launcher. FRAMEWORK_SEEDS sets how many are drawn."""
 
+import multiprocessing
 import os
 import random
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from numpy.testing import assert_equal
 
 from tests.integrations import fits, trainings
-from tests.support.attempts import STOPPED, attempt, new_run
+from tests.support import attempts
+from tests.support.attempts import STOPPED, attempt, attempt_on, new_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -18,7 +21,7 @@ def long(*scripts):
 
 def assert_exact(run, script, words):
     plain, stops = script(words, run.with_name("plain")), 0
-    while (result := attempt(run, script, words, run.with_name("own"), stop=True)) == STOPPED:
+    while (result := attempt(run, script, words, run.with_name("own"), stop=0)) == STOPPED:
         stops += 1
         assert stops < 40
     assert stops >= 3
@@ -58,16 +61,43 @@ def test_files_of_steps_that_a_crash_has_undone_are_written_again_under_their_na
     plain, folder = fits.fit("shuffled best", run.with_name("plain")), run.with_name("own")
     new_run(run, recovery={"checkpoints": False})
     for _ in range(5):
-        assert attempt(run, fits.fit, "shuffled best", folder, stop=True) == STOPPED
+        assert attempt(run, fits.fit, "shuffled best", folder, stop=0) == STOPPED
     with pytest.raises(MemoryError):
         attempt(run, fits.fit, "shuffled best", folder, crash_at=10)
     assert attempt(run, fits.fit, "shuffled best", folder) == plain
 
 
+def fork_the_ranks():
+    attempts._FORKS = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(scope="module")
+def parent_of_ranks():
+    """A process that imports the libraries once, and never trains, so that it is safe to fork."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), fork_the_ranks) as pool:
+        yield pool
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FRAMEWORK_SEEDS", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FRAMEWORK_SEEDS", 4))))
 @pytest.mark.parametrize("parts", [fits, trainings], ids=["lightning", "trainer"])
-def test_a_script_of_random_parts(run, parts, seed):
-    draw = random.Random(seed)
-    words = " ".join([draw.choice(parts.LOADERS), *draw.sample(parts.OTHERS, 3)])
-    assert_exact(run, fits.fit if parts is fits else trainings.train, words)
+def test_a_script_of_random_parts(run, parts, seed, parent_of_ranks):
+    """On several ranks, where an attempt is dear, it stops three times."""
+    draw, script = random.Random(seed), fits.fit if parts is fits else trainings.train
+    words, ranks = " ".join([draw.choice(parts.LOADERS), *draw.sample(parts.OTHERS, 3)]), 3 - seed % 3
+    stops = [draw.randrange(2), *sorted(draw.sample(range(2, 12), 2)), None]
+    print(words, ranks, stops)
+    if ranks == 1:
+        return assert_exact(run, script, words)
+
+    def on_all_ranks(where, folder, stop=None):
+        results = parent_of_ranks.submit(attempt_on, ranks, where, script, words, run.with_name(folder), stop).result()
+        assert not any(isinstance(each, Exception) for each in results), results
+        return results
+
+    plain = on_all_ranks(None, "plain")
+    new_run(run, log={"every_steps": 1})  # so that the ranks vote after each step
+    assert on_all_ranks(run, "own", stops.pop(0)) == [STOPPED] * ranks
+    while (results := on_all_ranks(run, "own", stops.pop(0))) == [STOPPED] * ranks:
+        pass
+    assert_equal(results, plain)

@@ -1,5 +1,6 @@
 """A script for the Hugging Face Trainer, made of parts that real ones have. Each part is a word."""
 
+import os
 import random
 from pathlib import Path
 
@@ -17,7 +18,7 @@ OTHERS = ["accumulate", "eval-first", "schedules", "early", "lora", "often"]
 
 class Noisy(Dataset):
     def __len__(self):
-        return 8
+        return 8 * int(os.environ.get("WORLD_SIZE", 1))
 
     def __getitem__(self, index):
         return {"x": torch.tensor([index + torch.rand(()).item()]), "labels": 1.0}
@@ -25,7 +26,7 @@ class Noisy(Dataset):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        return ({"x": torch.tensor([float(index)]), "labels": 1.0} for index in range(8))
+        return ({"x": torch.tensor([float(index)]), "labels": 1.0} for index in range(len(Noisy())))
 
 
 def masked(rows):
@@ -65,12 +66,12 @@ class Schedules(TrainerCallback):
             self.model.dropout.p = 0.1
 
 
-def train(words, folder, stop=False):
-    """With `stop`, it gets a signal in its first step."""
+def train(words, folder, stop=None):
+    """The last rank gets a signal once `stop` steps are done."""
 
     class Stop(TrainerCallback):
         def on_step_begin(self, args, state, control, **others):
-            if stop and args.process_index == args.world_size - 1:
+            if stop is not None and state.global_step >= stop and args.process_index == args.world_size - 1:
                 term()
 
     parts = set(words.split())
