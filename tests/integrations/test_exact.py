@@ -88,7 +88,8 @@ def test_a_script_of_random_parts(run, parts, seed, parent_of_ranks):
     stops = [draw.randrange(2), *sorted(draw.sample(range(2, 12), 2)), None]
     print(words, ranks, stops)
     if ranks == 1:
-        return assert_exact(run, script, words)
+        assert_exact(run, script, words)
+        return
 
     def on_all_ranks(where, folder, stop=None):
         results = parent_of_ranks.submit(attempt_on, ranks, where, script, words, run.with_name(folder), stop).result()

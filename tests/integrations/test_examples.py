@@ -12,6 +12,7 @@ import torch
 
 import launcher
 from tests.contract.commands import curves, exported, results
+from tests.integrations.conftest import has_been_signalled
 from tests.support.runs import attempts, processes_of, wait_for_state
 from tests.support.scripts import ending, log_of, start_run
 from tests.support.waiting import wait_until
@@ -20,39 +21,6 @@ pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-
-
-class Pauses:
-    """The test's side of pauses/sitecustomize.py."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def arrival(self, update, is_live):
-        def has_arrived():
-            assert is_live()
-            return (self.folder / f"paused-{update}").exists()
-
-        wait_until(has_arrived, f"update {update}", pause=0.3)
-        return int((self.folder / f"paused-{update}.passed").read_text())
-
-    def release(self, update):
-        (self.folder / f"paused-{update}").unlink()
-
-    def updates(self, rank):
-        return [int(line) for line in (self.folder / f"updates-{rank}").read_text().split()]
-
-
-@pytest.fixture
-def pauses(tmp_path, monkeypatch):
-    (folder := tmp_path / "pauses").mkdir()
-    monkeypatch.setenv("PAUSES", str(folder))
-    monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).with_name('pauses')}:{os.environ['PYTHONPATH']}")
-    return Pauses(folder)
-
-
-def has_been_signalled(run):
-    return "SIGTERM" in "".join(path.read_text() for path in run.glob("**/events/attempt-0001.rank-keeper-0.jsonl"))
 
 
 def assert_same_bits(run, reference):

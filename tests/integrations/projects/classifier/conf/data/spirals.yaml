@@ -1,0 +1,3 @@
+_target_: src.data.Spirals
+batch_size: 8
+num_workers: 1
