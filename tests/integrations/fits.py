@@ -73,7 +73,7 @@ class Module(L.LightningModule):
             return DataLoader(self.data, 2, sampler=self.sampler)
         workers = {"num_workers": 2, "persistent_workers": "persistent" in parts}
         kind = StatefulDataLoader if "stateful" in parts else DataLoader
-        return kind(self.data, 2, shuffle=True, **workers if {"workers", "persistent"} & parts else {})
+        return kind(self.data, batch_size=2, shuffle=True, **workers if {"workers", "persistent"} & parts else {})
 
     def val_dataloader(self):
         workers = {"num_workers": 1, "persistent_workers": True} if "persistent" in self.parts else {}
