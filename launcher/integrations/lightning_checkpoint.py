@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from launcher.core import upgrade
-from launcher.core.attributes import Attributes, by_class
+from launcher.core.owners import by_class
 from launcher.core.random_state import set_random_state
 from launcher.core.registry import Scope, State
 from launcher.core.script import ScriptRank
 from launcher.data.loaders import Loaders
 from launcher.integrations import lightning_state as state
+from launcher.integrations.attributes import TrainerAttributes
 from launcher.integrations.lightning_data import TrainingData
+from launcher.integrations.lost import MODEL
 from launcher.integrations.replay import Replay
 from launcher.integrations.weights import UnsyncedWeights, groups_of, regroup
 from launcher.integrations.wrapping import changed, nothing
@@ -60,7 +62,7 @@ class FitState:
         if module.device.type == "cuda":  # Lightning lets DDP broadcast the weights on a stream that nothing waits for
             torch.cuda.synchronize(module.device)
         self._weights = UnsyncedWeights(module) if rank.world.size > 1 else None
-        attributes = Attributes(rank.world, self._owners, self._data_owners, self._saved_by_lightning, _LEFT_OUT)
+        attributes = TrainerAttributes(rank, self._owners, self._data_owners, self._saved_by_lightning, _LEFT_OUT)
         self.data.attributes = attributes
         position = State(lambda: state.position_of(trainer), lambda saved: state.set_position(trainer, saved))
         self.replay = Replay(rank, module, attributes, position, self._parts)
@@ -74,7 +76,7 @@ class FitState:
         rank.register("should_stop", State(lambda: trainer.should_stop), Scope.REPLICATED)
         rank.register("is_between_epochs", State(lambda: self.is_between_epochs), Scope.REPLICATED)
         rank.register("fit", State(self._rest, places_tensors=True), Scope.PER_RANK)
-        self._patches.enter_context(self.replay.begin(trainer.strategy.model))
+        self._patches.enter_context(self.replay.training(trainer.strategy.model))
         if not rank.saved:
             return
         trainer.should_stop = rank.saved["should_stop"]
@@ -156,7 +158,7 @@ class FitState:
     def _owners(self) -> dict[str, Any]:
         callbacks = state.part_of_lightning(self._trainer, "callbacks")
         left_out = callbacks.ProgressBar | callbacks.Timer
-        return {"module": self._module} | by_class(
+        return {MODEL: self._module} | by_class(
             each for each in self._trainer.callbacks if not isinstance(each, left_out)
         )
 

@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.core.attributes import Attributes
 from launcher.core.random_state import pack_global, unpack_global
 from launcher.core.registry import is_stateful
 from launcher.data.held import Held
 from launcher.data.loaders import Loaders
 from launcher.data.passes import length_of
+from launcher.integrations.attributes import TrainerAttributes
 from launcher.integrations.lightning_state import part_of_lightning
 from launcher.integrations.wrapping import around, changed
 
@@ -22,7 +22,7 @@ class TrainingData:
         self._shuffles: dict[str, Any] = {}  # what each wrapped sampler has drawn this pass's order from
         self._validating: set[str] = set()
         self._at_resume: dict[str, Any] = {}  # each loader, until its next pass
-        self.attributes: Attributes | None = None
+        self.attributes: TrainerAttributes | None = None
         self._first_epoch: int | None = None  # of the first attempt, once this one has resumed
         self._is_going_on = False
         self.is_followed = True  # not while a resume repeats the start

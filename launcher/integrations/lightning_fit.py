@@ -112,6 +112,7 @@ class Fit:
         rank, trainer = self.rank, self._trainer
         self.state.is_between_epochs = False
         self.state.data.end_validation()
+        self.state.replay.lost.check()
         rank.stopwatch.switch("compute")
         rank.log(self._new_metrics())
         if trainer.global_step > rank.step:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
-from launcher.core.attributes import Attributes
 from launcher.data.loaders import Loaders
+from launcher.integrations.attributes import TrainerAttributes
 from launcher.integrations.wrapping import changed, nothing
 
 
 class TrainingData:
-    def __init__(self, loaders: Loaders, trainer: Any, attributes: Attributes) -> None:
+    def __init__(self, loaders: Loaders, trainer: Any, attributes: TrainerAttributes) -> None:
         self._loaders, self._trainer, self._attributes = loaders, trainer, attributes
         self._pass: Any = None
         self._skipped = 0  # batches of this epoch, by the Trainer's own resume from the script's checkpoint

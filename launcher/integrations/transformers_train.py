@@ -12,12 +12,14 @@ from typing import Any
 from transformers import ProgressCallback
 from transformers.trainer_utils import TrainOutput
 
-from launcher.core.attributes import Attributes, by_class
+from launcher.core.owners import by_class
 from launcher.core.random_state import set_random_state
 from launcher.core.registry import Scope, State
 from launcher.core.script import ScriptRank
 from launcher.data.loaders import Loaders
 from launcher.errors import UserError
+from launcher.integrations.attributes import TrainerAttributes
+from launcher.integrations.lost import MODEL
 from launcher.integrations.replay import Replay
 from launcher.integrations.transformers_data import TrainingData
 from launcher.integrations.transformers_files import TrainerFiles
@@ -93,11 +95,11 @@ class Training:
             self._epoch, batches = saved["epoch"], saved["data"]["skipped"] + saved["data"]["batches"]
         return self._epoch, batches
 
-    def _watch(self) -> Attributes:
+    def _watch(self) -> TrainerAttributes:
         """From here on, what changes is saved."""
         trainer, rank = self._trainer, self._rank
         self._weights = OtherWeights(trainer.model)
-        attributes = Attributes(rank.world, self._owners, self._data_owners, self._saved_by_the_trainer)
+        attributes = TrainerAttributes(rank, self._owners, self._data_owners, self._saved_by_the_trainer)
         position = State(self._position, lambda saved: vars(trainer.state).update(saved))
         self._replay = Replay(rank, trainer.model, attributes, position, self._parts)
         return attributes
@@ -109,7 +111,7 @@ class Training:
         self._data = TrainingData(loaders, trainer, self._watch())
         trainer.control = original(*arguments)
         rank.register("training", State(self._rest, places_tensors=True), Scope.PER_RANK)
-        self._patches.enter_context(self._replay.begin(trainer.model_wrapped))
+        self._patches.enter_context(self._replay.training(trainer.model_wrapped))
         if self._saved:
             self._restore(self._saved)
         if rank.saved:
@@ -168,6 +170,7 @@ class Training:
         rank, state, control = self._rank, self._trainer.state, self._trainer.control
         rank.step = state.global_step
         rank.stopwatch.switch("compute")
+        self._replay.lost.check()
         if control.should_training_stop:  # resumed from here, the Trainer would take one step too many
             return
         if self._is_between_epochs:
@@ -187,6 +190,7 @@ class Training:
             self._watch()
             self._weights.load_state_dict(self._saved["weights"])
             self._replay.finish(is_strict=False)  # no hook has run
+            self._replay.lost.close()
             if rank.has_same_ranks:
                 set_random_state(rank.saved_value("random"))
         rank.begin(rank.step, survivors_save=False)
@@ -219,7 +223,7 @@ class Training:
 
     def _owners(self) -> dict[str, Any]:
         own = (each for each in self._trainer.callback_handler.callbacks if not isinstance(each, ProgressCallback))
-        return {"model": self._trainer.model, "trainer": self._trainer} | by_class(own)
+        return {MODEL: self._trainer.model, "trainer": self._trainer} | by_class(own)
 
     def _data_owners(self) -> dict[str, Any]:
         return {name: getattr(self._trainer, name) for name in ("train_dataset", "eval_dataset", "data_collator")}

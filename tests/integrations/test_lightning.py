@@ -202,3 +202,65 @@ def test_resume_changes_the_rate_once(run):
     assert attempt(run, fit, stop_at=2) == STOPPED
     change(run, "optimizers.default.lr=0.5")
     assert resumed(run, [10])["lr"] == pytest.approx(0.5 * fit()["lr"] / 0.05)  # the plateau's reductions stay
+
+
+COUNTS = {"epochs": 0}
+
+
+def hidden(folder, stop_at=None, loses=None):
+    """It keeps state in all the places where no checkpoint of Lightning's looks."""
+    COUNTS["epochs"], calls = 0, 0
+
+    class Mined(Numbers):
+        def __init__(self):
+            self.order, self.transform = list(range(8)), abs
+
+        def __getitem__(self, index):
+            return super().__getitem__(self.transform(self.order[index]))
+
+    class Hiding(Module):
+        scale, extra = 1.0, None
+
+        def training_step(self, batch, batch_idx):
+            nonlocal calls
+            calls, Hiding.scale, self.noise = calls + 1, Hiding.scale * 0.9, torch.distributions.Normal(0, 1)
+            loss = super().training_step(batch, batch_idx) + self.noise.sample()
+            return (self.extra(loss) if self.extra else loss) * (calls + COUNTS["epochs"] + Hiding.scale)
+
+        def on_train_epoch_start(self):
+            torch.save(self.state_dict(), folder / f"{self.current_epoch}.pt")
+            with (folder / "epochs.txt").open("a") as file:
+                print(self.current_epoch, file=file)
+
+        def on_train_epoch_end(self):
+            COUNTS["epochs"] += 1
+            data.order.append(data.order.pop(0))
+            if loses == "transform":
+                data.transform = lambda number: -number
+            elif loses == "extra":
+                self.extra = torch.sqrt
+            elif loses == "network.1":
+                self.network[1] = nn.Dropout(0.1)
+
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    module, data = Hiding(None, stop_at), Mined()
+    trainer = L.Trainer(max_epochs=3, callbacks=[LauncherCallback()], **QUIET)
+    trainer.fit(module, DataLoader(data, 2), DataLoader(Numbers(), 8))
+    starts = [torch.load(folder / f"{epoch}.pt")["network.2.weight"].tolist() for epoch in range(3)]
+    return module.diary["batches"], module.network[2].weight.tolist(), starts, (folder / "epochs.txt").read_text()
+
+
+def test_globals_closures_classes_data_and_files_come_out_as_without_a_stop(run, tmp_path):
+    for stop in (2, 6, 8):
+        assert attempt(run, hidden, tmp_path / "own", stop) == STOPPED
+    assert attempt(run, hidden, tmp_path / "own") == hidden(tmp_path / "plain")
+    assert any(name.endswith("COUNTS") for name in launcher.status(run)["kept"])
+
+
+@pytest.mark.parametrize("name", ["transform", "extra", "network.1"])
+def test_an_object_that_a_resume_cannot_make_again_is_refused_by_name_when_it_is_used(run, tmp_path, name):
+    assert attempt(run, hidden, tmp_path / "own", 6, name) == STOPPED
+    with pytest.raises(launcher.UserError, match=f"{name} was assigned"):
+        attempt(run, hidden, tmp_path / "own", None, name)
+    assert checkpoint_steps(run) == [6]
