@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from enum import Enum
 from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from launcher.core.cuda import gpus_of
 from launcher.core.nested import INSIDE, TYPE, from_plain, tensors_in, walk, with_its_gpu
@@ -162,27 +161,6 @@ class Attributes:
         self._set_ups |= (earlier := dict(set_ups))
         self._made_again = {*replaced, *chain(*earlier.values())}
         self._held_back = lacking
-
-    def of_datasets(self) -> Values:
-        marks = {place: mark for place, mark in self.marks().items() if isinstance(mark.owner, Dataset)}
-        return self.values(marks, self.changed, is_lasting=True)
-
-    @contextmanager
-    def datasets_as(self, then: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
-        """As `of_datasets` once gave them, for workers that have been started then and have seen no change since."""
-        now = {
-            place: mark
-            for place, mark in self.marks().items()
-            if isinstance(mark.owner, Dataset)
-            and place in self.changed
-            and self._first.get(place, mark).value is not mark.value
-        }
-        for place, mark in now.items():
-            vars(mark.owner)[place[1]] = self._first[place].value
-        self.load({path: {name: then[path][name] for name in then[path] if (path, name) in now} for path in then})
-        yield
-        for place, mark in now.items():
-            vars(mark.owner)[place[1]] = mark.value
 
     def was_empty(self, place: Place) -> bool:
         return place not in self._first or self._first[place].value is None

@@ -17,7 +17,7 @@ class ScriptState:
 
     def __init__(self, objects: Iterable[Any]) -> None:
         self._owners: dict[str, Namespace] = {}
-        waiting = deque(sys.modules.get(vars(each)["__name__"]) for each in script_globals().values())
+        waiting = deque[Any](sys.modules.get(vars(each)["__name__"]) for each in script_globals().values())
         for each in objects:
             waiting += (type(each), *getattr(each, "__dict__", {}).values())
         seen: dict[int, Any] = {}

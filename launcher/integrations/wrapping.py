@@ -65,7 +65,10 @@ def keeping_files() -> Iterator[None]:
         return None if is_kept(file) else original(*arguments, **options)
 
     def moving(original: Callable[..., Any], src: Any, dst: Any, **options: Any) -> None:
-        return os.remove(src) if not options and is_kept(dst) else original(src, dst, **options)
+        if not options and is_kept(dst):
+            os.remove(src)
+        else:
+            original(src, dst, **options)
 
     with ExitStack() as patches:
         wrappers = [(builtins, "open", opening), (io, "open", opening), (torch, "save", saving)]
