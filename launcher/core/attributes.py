@@ -182,6 +182,8 @@ class Attributes:
         def is_saved_whole(value: Any) -> bool:
             if self._is_elsewhere(value):
                 return not isinstance(value, nn.Module)
+            if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
+                return False  # such as a metric, whose sums are in no state dict
             return has_state(value) or digest(value) is not None
 
         return walk_owners(owners, data, self._left_out, is_saved_whole, self._passed_over)

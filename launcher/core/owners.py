@@ -68,6 +68,8 @@ def walk_owners(
         children = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
         for name, each in (children | attributes).items():
             each = each if name in children else unwrapped(each)
+            if isinstance(each, DataLoader) and not is_named(path, name, left_out):
+                name, each = f"{name}.dataset", each.dataset
             if id(each) in seen or isinstance(each, passed_over) or is_named(path, name, left_out):
                 continue
             if name in children or (_is_open(each, packages, is_data) and not is_saved_whole(each)):

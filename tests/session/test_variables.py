@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from tqdm import tqdm
 
 import launcher
@@ -88,6 +89,24 @@ def fetches_ahead(script):
         batch, pair = torch.randn(4, 2), type(pair)(random.random(), 0.0)
         named, mapping = Batch(torch.rand(2)), UserDict(x=torch.rand(2))
     return total
+
+
+class Levelled(Dataset):
+    level = 0
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return torch.ones(2) * self.level
+
+
+def a_metric_and_a_loaders_dataset(script):
+    mean, loader = torchmetrics.MeanMetric(), DataLoader(Levelled())
+    for _ in script.session.steps(STEPS):
+        loader.dataset.level += 1
+        mean.update(script.update(loader.dataset[0]))
+    return mean.compute(), loader.dataset.level
 
 
 @dataclasses.dataclass
@@ -197,7 +216,13 @@ def over_data_of_its_own(script):
 
 
 LOOPS = [
-    *(numbers_and_containers, fetches_ahead, first_assigned_in_the_loop, objects_and_globals),
+    *(
+        numbers_and_containers,
+        a_metric_and_a_loaders_dataset,
+        fetches_ahead,
+        first_assigned_in_the_loop,
+        objects_and_globals,
+    ),
     *(keeps_the_best_weights, sets_up_once, in_epochs, over_data_of_its_own),
 ]
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import launcher
-from tests.integrations.test_examples import TORCHRUN, pauses  # noqa: F401
+from tests.integrations.conftest import has_been_signalled
+from tests.integrations.test_examples import TORCHRUN
 from tests.support.runs import attempts, wait_for_state
 from tests.support.waiting import wait_until
 
@@ -19,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 @pytest.fixture
 def script(tmp_path):
-    return shutil.copy(Path(__file__).with_name("programs") / "gpt.py", tmp_path)
+    return shutil.copy(Path(__file__).with_name("projects") / "gpt.py", tmp_path)
 
 
 def test_it_passes_verify(cli, script):
@@ -27,14 +28,13 @@ def test_it_passes_verify(cli, script):
 
 
 @pytest.mark.slurm
-def test_it_ends_with_the_same_bits_through_preemptions(cluster, run, cli, tmp_path, script, pauses):  # noqa: F811
+def test_it_ends_with_the_same_bits_through_preemptions(cluster, run, cli, tmp_path, script, pauses):
     words = script, "--iters", "48", "--out"
     cli("run", "--nodes", 2, "--partition", "grace", "--run-dir", run, "--", sys.executable, *words, "out")
     for attempt, update in enumerate((20, 45), 1):
         pauses.arrival(update, lambda: launcher.status(run)["state"] in ("pending", "running"))
         cluster.preempt()
-        events = run / ".launcher" / "events" / f"attempt-{attempt:04}.rank-keeper-0.jsonl"
-        wait_until(lambda events=events: events.exists() and "SIGTERM" in events.read_text(), "SLURM's signal")
+        wait_until(lambda attempt=attempt: has_been_signalled(run, attempt), "SLURM's signal")
         pauses.release(update)
     wait_for_state(run, "completed")
     assert [reason for _, _, reason in attempts(run)] == ["preempted", "preempted", "completed"]
