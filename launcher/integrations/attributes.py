@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from launcher.core.attributes import Attributes, Marks, Place, Values
-from launcher.core.owners import get
 from launcher.core.plain_values import digest_of
 from launcher.core.script import ScriptRank
 from launcher.integrations.lost import MODEL
@@ -42,11 +41,13 @@ class TrainerAttributes(Attributes):
         self.changed |= found
         return found
 
-    def _load_one(self, owner: Any, place: Place, saved: Mapping[str, Any], is_strict: bool) -> None:
-        super()._load_one(owner, place, saved, is_strict)
-        if saved["kind"] == "in place" and place in self._first and not isinstance(owner, Dataset):
-            # The library's own resume may have replaced it, which is no assignment of the script's.
-            self._first[place] = self._first[place]._replace(value=get(owner, place[1]))
+    def settle(self, values: Values) -> None:
+        """After a resume that gave it these. What the library has replaced on its way was not assigned."""
+        for (path, name), mark in (marks := self.marks()).items():
+            is_assigned = values.get(path, {}).get(name, {}).get("kind", "in place") != "in place"
+            if mark.digest and not is_assigned and (first := self._first.get((path, name))):
+                self._first[path, name] = first._replace(value=mark.value)
+        self.compare_data(marks)
 
     def keep_as_made(self, values: Values) -> None:
         """Before a resume repeats the changes that led to these."""

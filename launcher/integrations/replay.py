@@ -96,7 +96,7 @@ class Replay:
     def finish(self, is_strict: bool = True) -> None:
         saved = self._rank.saved["replay"]
         self._load(saved["now"], is_strict)
-        self._attributes.compare_data(self._attributes.marks())
+        self._attributes.settle(saved["now"]["attributes"]["values"])
         if self._ddp:
             self._ddp.require_forward_param_sync = saved["sends_buffers"]
 
