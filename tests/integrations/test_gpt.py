@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 @pytest.fixture
 def script(tmp_path):
-    return shutil.copy(Path(__file__).with_name("projects") / "gpt.py", tmp_path)
+    return shutil.copy(Path(__file__).parents[1] / "verify" / "programs" / "gpt.py", tmp_path)
 
 
 def test_it_passes_verify(cli, script):
