@@ -65,7 +65,11 @@ def test_three_ranks_lose_no_step_and_change_no_bit(run, orders, how):
     for step, (place, rank) in sorted(faults):
         assert strike(run, orders, 3, f"{place}-{step}", how, rank) == step, (place, rank)
     assert_same_bits(complete_on_ranks(run, 3), reference)
-    ours, theirs = (last_checkpoint(each)["rank_differences"] for each in (run, reference))
+    # Diary's load_state_dict() assigns its attributes, so those count as changed only after a resume.
+    ours, theirs = (
+        [[(key, value) for key, value in own if key[:3] != ("attributes", "values", "Diary")] for own in ranks]
+        for ranks in (last_checkpoint(each)["rank_differences"] for each in (run, reference))
+    )
     assert repr(ours) == repr(theirs) and "level" in repr(ours)
     assert os.listdir(run / "checkpoints") == ["step-000000018.pt"]
 
