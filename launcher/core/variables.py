@@ -19,14 +19,16 @@ class Variables(Namespace):
     All others are a step's temporaries.
     """
 
-    __slots__ = ("_frame", "_names")
+    __slots__ = ("_all_names", "_frame", "_is_copied", "_names")
 
     def __init__(self, frame: FrameType, with_existing: bool) -> None:
         self._frame, self._names = frame, set[str]()
         self.package = str(frame.f_globals.get("__name__")).partition(".")[0]
         self.is_made_anew = not with_existing
+        self._is_copied = not (_WRITES_THROUGH or _is_module(frame))
+        self._all_names = (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars)
         if with_existing:
-            self._names.update(self._read())
+            self._names.update(frame.f_locals)
         self.add_live()
 
     def add_live(self) -> None:
@@ -38,25 +40,20 @@ class Variables(Namespace):
         self.refresh()
 
     def refresh(self) -> None:
-        found = self._read()
-        vars(self).clear()
-        vars(self).update({name: found[name] for name in self._names if name in found})
+        found, own = self._frame.f_locals, self.__dict__
+        own.clear()
+        for name in self._names:
+            if name in found:
+                own[name] = found[name]
+        # Left there, the last step's activations would outlive their variables. The script may hold its `locals()`.
+        if self._is_copied and sys.getrefcount(found) <= 3:
+            for name in self._all_names:
+                found.pop(name, None)
 
     def put(self, name: str, value: Any) -> None:
         vars(self)[name] = self._frame.f_locals[name] = value
-        if not (_WRITES_THROUGH or _is_module(self._frame)):
+        if self._is_copied:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self._frame), ctypes.c_int(0))
-
-    def _read(self) -> dict[str, Any]:
-        found = self._frame.f_locals
-        if _WRITES_THROUGH or _is_module(self._frame):
-            return found
-        copy = found.copy()
-        # Left there, the last step's activations would outlive their variables. The script may hold its `locals()`.
-        if sys.getrefcount(found) <= 3:
-            for name in filter(str.isidentifier, copy):
-                del found[name]
-        return copy
 
 
 class Globals(Namespace):

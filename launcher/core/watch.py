@@ -1,5 +1,6 @@
 """Follows variables and attributes from step to step, cheaply enough for survivors' saves."""
 
+import gc
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -31,12 +32,12 @@ NOTHING: dict[str, Any] = {"values": {}, "unsaved": {}, _TENSORS: {}, "unseen": 
 class Look:
     """Tells that containers hold the same objects, and that readers give the same numbers."""
 
-    def __init__(self, views: list[Iterable[Any]], readers: list[Callable[[], Any]]) -> None:
-        self.views, self.readers = views, readers
-        self._objects, self._numbers = [*chain(*views)], [*map(operator.call, readers)]
+    def __init__(self, containers: list[Any], readers: list[Callable[[], Any]]) -> None:
+        self.containers, self.readers = containers, readers
+        self._objects, self._numbers = gc.get_referents(*containers), [*map(operator.call, readers)]
 
     def holds(self) -> bool:
-        objects = [*chain(*self.views)]
+        objects = gc.get_referents(*self.containers)
         is_alike = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
         return is_alike and [*map(operator.call, self.readers)] == self._numbers
 
@@ -151,12 +152,12 @@ class Watch:
             and (mark.digest or mark.has_state)
             and not isinstance(mark.value, SCALARS)
         }
-        self._getters = [_getter(owner, attributes.changed) for owner in owners]
+        self._getters = [getter for owner in owners if (getter := _getter(owner, attributes.changed))]
         self._bindings = [*chain.from_iterable(map(operator.call, self._getters))]
         sizes = [_contents(owner.thing).__len__ for owner in owners]
         looks = self._inside.values()
         self._all = Look(
-            [view for look in looks for view in look.views],
+            [each for look in looks for each in look.containers],
             [*sizes, *(each for look in looks for each in look.readers)],
         )
         self._unsaved = attributes.unsaved()
@@ -226,7 +227,7 @@ def _has(owner: Any, name: str) -> bool:
     return not isinstance(owner, Namespace) or name in vars(owner)
 
 
-def _getter(owner: Owner, changed: set[Place]) -> Callable[[], Iterable[Any]]:
+def _getter(owner: Owner, changed: set[Place]) -> Callable[[], Iterable[Any]] | None:
     """Of what has not changed. An iterator's pass must end when the script drops it."""
     contents = _contents(owner.thing)
     names = [
@@ -235,17 +236,17 @@ def _getter(owner: Owner, changed: set[Place]) -> Callable[[], Iterable[Any]]:
         if (owner.path, name) not in changed and not isinstance(value, Iterator | DataLoader)
     ]
     names = [name for name in names if isinstance(name, int) or name in contents]
-    return partial(operator.itemgetter(*names, names[0]), contents) if names else tuple
+    return partial(operator.itemgetter(*names, names[0]), contents) if names else None
 
 
-def _inside(value: Any) -> tuple[list[Iterable[Any]], list[Callable[[], Any]]]:
-    """What shows a change in place."""
-    views: list[Iterable[Any]] = []
+def _inside(value: Any) -> tuple[list[Any], list[Callable[[], Any]]]:
+    """The containers and readers that show a change in place."""
+    containers: list[Any] = []
     readers: list[Callable[[], Any]] = []
     waiting, room = deque([value]), MAX_ITEMS
     if has_state(value):
         waiting = deque(tensors_in(value.state_dict()).values())
-        views.append(getattr(value, "__dict__", {}).values())
+        containers.append(getattr(value, "__dict__", {}))
     while waiting:
         each = waiting.popleft()
         if isinstance(each, Tensor) and not each.is_inference():
@@ -255,9 +256,10 @@ def _inside(value: Any) -> tuple[list[Iterable[Any]], list[Callable[[], Any]]]:
         elif isinstance(each, Generator):
             readers.append(partial(pack, each))
         elif isinstance(each, dict | list | tuple | set | deque):
-            readers.append(each.__len__)
-            if len(each) <= room:
-                room -= len(each)
-                views.append(items := each.values() if isinstance(each, dict) else each)
-                waiting += items
-    return views, readers
+            if len(each) > room:
+                readers.append(each.__len__)
+                continue
+            room -= len(each)
+            containers.append(each)
+            waiting += each.values() if isinstance(each, dict) else each
+    return containers, readers
