@@ -67,8 +67,9 @@ conformance: venv
 # DEVICE=cuda measures the model on a GPU.
 DEVICE ?= cpu
 bench: venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
-	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding sharded_save recovery restart status scale long_runs goodput usage snapshot resume_data; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding sharded_save recovery restart status scale long_runs pruning goodput usage snapshot resume_data; do $(BIN)/python -m benchmarks.$$name; done
 
 # With no .venv it uses the Python on the PATH, since a GPU machine often has its own build of torch.
 test-gpu:
