@@ -27,7 +27,7 @@ _SETTINGS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", 
 # Lightning's own attributes that hold addresses or clocks, or that it saves or makes again by itself.
 _LEFT_OUT = (
     *("_current_fx_name", "_metric_attributes", "_last_time_checked", "_train_start_time", "_last_val_time"),
-    *("_average_model", "_sampler_list", "val_check_batch", "_iterator"),
+    *("_average_model", "best_k_models", "_sampler_list", "val_check_batch", "_iterator"),
     *("fit_loop", "validate_loop", "test_loop", "predict_loop"),
 )
 
