@@ -17,7 +17,8 @@ from stat import S_ISREG
 from typing import Any
 
 MODULES = (".py", *EXTENSION_SUFFIXES)
-LISTING = ".listing.json"  # for each folder's place, the files that it had at the submission, as `/a/b/`
+# By each folder's place, the files that it had at the submission, as `/a/b/`. By `PLACE/`, a hidden file's digest.
+LISTING = ".listing.json"
 # A script that rewrites one of these once has edited its source, which is as submitted again at the next start.
 _SOURCE = (*MODULES, ".sh", ".yaml", ".yml", ".toml")
 
@@ -28,7 +29,7 @@ _stat, _realpath, _open = os.stat, os.path.realpath, open
 def advice(path: str) -> str:
     return (
         f"{path} has changed since the run was submitted, and the run cannot take it from its copy. "
-        "Undo the change and resume, or take today's files with `launcher resume RUN --new-code`."
+        "Take today's files with `launcher resume RUN --new-code`."
     )
 
 
@@ -41,6 +42,13 @@ def is_text(path: str | os.PathLike[str]) -> bool:
             return b"\0" not in file.read(8000)
     except (OSError, ValueError):
         return False
+
+
+def digest_of(path: str | os.PathLike[str]) -> str:
+    from hashlib import sha256
+
+    with _open(path, "rb") as file:
+        return sha256(file.read()).hexdigest()
 
 
 class AsSubmitted:
@@ -117,7 +125,10 @@ class AsSubmitted:
         except (OSError, ValueError):
             return False
         place = self._find(path, self._was_there)
-        return place is not None and place not in self.files and not self._is_own(path, place) and is_text(path)
+        if place is None or place in self.files or self._is_own(path, place) or not is_text(path):
+            return False
+        known = (self._listing or {}).get(f"{place}/")
+        return known is None or known != digest_of(path)
 
     def has_changed(self, path: str) -> bool:
         """For a file that cannot be served."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from launcher.runs.as_submitted import LISTING, MODULES
+from launcher.runs.as_submitted import LISTING, MODULES, digest_of, is_text
 from launcher.runs.files import Record, write_json
 from launcher.runs.redirect import ORIGINS
 from launcher.runs.sources import Sources, git, tracked_files
@@ -58,6 +58,10 @@ def take_snapshot(sources: Sources, folder: Path) -> None:
         origins["time_ns"] = sources.time_ns
         (folder / LISTING).touch(0o600)  # it has the names in closed folders too
         names = {place: f"/{'/'.join(names)}/" for place, (_, names) in sources.listing.items()}
+        for place in {".", *(os.path.dirname(each) for each in sources.files)} & sources.listing.keys():
+            path, others = sources.listing[place]
+            for name in (name for name in others if name[0] == "." and is_text(path / name)):
+                names[f"{os.path.normpath(f'{place}/{name}')}/"] = digest_of(path / name)
         (folder / LISTING).write_text(json.dumps(names))
     write_json(folder / ORIGINS, origins, durable=False)
     home = sources.folder or next(iter(sources.files.values()), Path.cwd() / "_").parent

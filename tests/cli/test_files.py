@@ -181,6 +181,7 @@ def test_only_what_a_shell_writes_is_an_output():
 
 STARTS_PYTHON = """
 import os, subprocess, sys
+open(".env").close()
 subprocess.run([sys.executable, "child.py", sys.argv[1]], env={"PYTHONPATH": "."})
 os.environ["PYTHONPATH"] = "."
 os.system("python child.py linked/b.cfg")
@@ -195,10 +196,10 @@ exit(1)
 
 def test_the_copy_reaches_a_python_that_the_script_starts_and_configs_outside_the_project(project, run):
     edited = {"child.py": "import sys; print('V', open(sys.argv[1]).read())", "../a.cfg": "V", "../far/b.cfg": "V"}
-    write_files(project, edited | {"train.py": STARTS_PYTHON, "state.yaml": "0", "1.log": "0"})
+    write_files(project, edited | {"train.py": STARTS_PYTHON, "state.yaml": "0", "1.log": "0", ".env": "the same"})
     (project / "linked").symlink_to("../far")
     queue(run, "python", "train.py", "../a.cfg", settings=["command.checkpoints=none"])
-    write_files(project, dict.fromkeys(edited, "edited"))
+    write_files(project, dict.fromkeys(edited, "edited") | {".env": "the same"})
     assert start(run) == "V V\nV V\n0+ 0+\n" and start(run).endswith("0+++ 0++\n")
 
 
