@@ -85,7 +85,7 @@ class Loaders:
         inner = _inside(loader)[0] if type(loader) is enumerate else loader
         if workers.is_plain_iterator(inner):
             inner = self._adopt(inner)
-        place = inner.batches.place if type(inner) is Handle else self._place_of(loader, name)
+        place = inner.batches.place if type(inner) is Handle else self._place_of(loader, name, bool(saved_place))
         if (earlier := self._fed.get(name)) and earlier is not place:
             earlier.is_fed = False
         self._fed[name], place.is_fed = place, True
@@ -346,7 +346,7 @@ class Loaders:
         is_finished = saved["has_ended"] or saved["outer"] == saved["start"]["form"]["batches"]
         return self._rank.step == self._first_step and not (is_finished or earlier["is_renewed"])
 
-    def _place_of(self, loader: Any, site: str) -> Place:
+    def _place_of(self, loader: Any, site: str, was_fed: bool = False) -> Place:
         if place := self._places.get(id(loader)):
             return place
         if not can_follow(loader):
@@ -358,6 +358,8 @@ class Loaders:
         description, taken = description_of(loader), {each.name for each in self._places.values()}
         names = (description + f", number {number}" * (number > 1) for number in itertools.count(1))
         free = list(itertools.islice((name for name in names if name not in taken), len(self._saved_places) + 1))
+        if was_fed:  # so none of the other saved places is its own, even if that has the same description
+            free = [name for name in free if name not in self._saved_places]
         name = next((name for name in free if self._saved_places.get(name, {}).get("site") == site), free[0])
         place = self._places[id(loader)] = Place(name, loader, site, self._firsts, self._rank.progress.tick)
         weakref.finalize(loader, self._places.pop, id(loader), None).atexit = False

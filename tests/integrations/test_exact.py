@@ -49,7 +49,7 @@ def test_lightning(run, words):
     [
         "shuffled eval-first schedules early",
         "stream accumulate often",
-        *long("shuffled lora", "workers accumulate", "persistent often"),
+        *long("shuffled lora", "workers accumulate", "persistent often", "persistent eval-first"),
     ],
 )
 def test_the_trainer(run, words):
