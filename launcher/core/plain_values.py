@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from launcher.core.digest import exact_digest
+from launcher.core.digest import exact_digest, quick_digest
 from launcher.core.nested import INSIDE, TYPE, as_plain, walk
 from launcher.core.owners import MAX_ITEMS, get, has_state, put
 from launcher.core.random_state import Generator, set_state, state_of
@@ -79,7 +79,7 @@ def digest_of(value: Any) -> str | None:
     if isinstance(value, SCALARS):
         return repr(value)
     with suppress(RecursionError):
-        if plain := plain_form(value if has_state(value) else walk(value, _without_bulk)):
+        if plain := plain_form(value if has_state(value) else walk(value, _without_bulk), _stand_in):
             return exact_digest(plain)
     return None
 
@@ -134,12 +134,17 @@ def _without_bulk(value: Any, key: object) -> Any:
         return object()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return value.shape, value.dtype.str, value.flags.writeable and zlib.crc32(np.ascontiguousarray(value).data)
-    if type(value) is Tensor and value.layout is torch.strided and value.nbytes > MAPPED_BYTES:
-        return INSIDE if value.untyped_storage().resizable() else (value.shape, value._version)
     if type(value) in (list, tuple, dict, set) and len(value) > MAX_ITEMS:
         with suppress(ValueError):
             return zlib.crc32(marshal.dumps(value, 2))
-    return INSIDE
+    return INSIDE if type(value) in (list, tuple, dict) else value  # another mapping may compute or load its items
+
+
+def _stand_in(tensor: Tensor) -> Any:
+    if tensor.layout is not torch.strided:
+        return quick_digest(tensor)
+    is_mapped = type(tensor) is Tensor and tensor.nbytes > MAPPED_BYTES and not tensor.untyped_storage().resizable()
+    return (tensor.shape, tensor.is_inference() or tensor._version) if is_mapped else tensor.detach()
 
 
 def _new_generator(kind: str, state: Any) -> Any:

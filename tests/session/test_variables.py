@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import math
 import random
+import sys
 import weakref
 from collections import UserDict, namedtuple
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
+from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from tqdm import tqdm
@@ -255,6 +257,24 @@ def test_what_has_not_changed_is_not_kept_and_no_temporary_outlives_its_variable
 
     attempt(run, script)
     assert launcher.status(run)["kept"] == []
+
+
+def test_what_else_a_script_has_in_its_variables_is_left_alone(run, tmp_path):
+    np.savez(tmp_path / "arrays.npz", objects=np.array([print]))
+    np.zeros(4).tofile(tmp_path / "tokens.bin")
+
+    def script():
+        config = OmegaConf.create({"missing": "???", "broken": "${nowhere}"}, flags={"readonly": True})
+        graph = torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6), check_invariants=True)
+        with np.load(tmp_path / "arrays.npz") as archive, torch.inference_mode():
+            others = {"version": sys.version_info, "tokens": np.memmap(tmp_path / "tokens.bin"), "mask": torch.ones(2)}
+            others["itself"], count = others, 0
+            for _ in launcher.Session().steps(2):
+                count += 1
+        return config, graph, archive, count
+
+    assert attempt(run, script)[-1] == 2
+    assert [each.rpartition(".")[2] for each in launcher.status(run)["kept"]] == ["count"]
 
 
 def test_a_function_that_the_loop_has_replaced_stops_the_resume(run):
