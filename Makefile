@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
-# Runs a command with stand-in GPUs: see docs/gpus.md.
+# Runs a command with stand-in GPUs: see docs/development.md.
 STANDIN := $(BIN)/python -m tests.standin
 
 .PHONY: venv demo test test-long test-newer-slurm test-hosts test-browser quick lint chaos plain-loop any-loop conformance bench test-gpu

@@ -1,4 +1,4 @@
-# The job of docs/your-own-job.md. It trains in seconds on a CPU.
+# The job of docs/jobs.md. It trains in seconds on a CPU.
 job: jobs.digits:Digits
 train: {batch_size: 64, epochs: 3}
 optimizers:

@@ -23,6 +23,7 @@ from launcher.config.tree import Tree
 from launcher.config.validation import _model_in, validate
 from launcher.job.importing import import_class
 from launcher.job.preflight import answer
+from tests.support.manual import section
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -80,19 +81,19 @@ def test_the_config_page_has_every_key_and_no_other():
     rows = [
         line.split("|")[1] for line in (ROOT / "docs" / "config.md").read_text().splitlines() if line.startswith("| `")
     ]
-    assert set(re.findall(r"`([\w.]+)`", " ".join(rows))) - {"ema", "early_stopping"} == set(keys_of(Config))
+    assert set(re.findall(r"`([\w.]+)`", " ".join(rows))) == set(keys_of(Config))
 
 
 @pytest.mark.parametrize(
-    ("job", "page"),
+    ("job", "page", "title"),
     [
-        ("jobs.occupancy_flow:OccupancyFlow", "occupancy-job.md"),
-        ("jobs.radiance_field:RadianceField", "radiance-field.md"),
-        ("jobs.language_model:LanguageModel", "language-model.md"),
+        ("jobs.occupancy_flow:OccupancyFlow", "occupancy-flow.md", "The job"),
+        ("jobs.radiance_field:RadianceField", "example-jobs.md", "Radiance field"),
+        ("jobs.language_model:LanguageModel", "example-jobs.md", "Language model"),
     ],
 )
-def test_the_jobs_params_are_documented(job, page):
-    text = (ROOT / "docs" / page).read_text()
+def test_the_jobs_params_are_documented(job, page, title):
+    text = section(page, title)
     keys = keys_of(import_class(job, launcher.Job).Params)
     assert not [key for key in keys if not re.search(rf"`([\w.]+\.)?{key.rpartition('.')[2]}`", text)]
 
@@ -176,12 +177,12 @@ def test_configs_have_real_keys(text, tmp_path):
 def project(tmp_path, monkeypatch):
     """A reader's folder, with the files that the docs name. Its train.py lacks its data."""
     docs = ROOT / "docs"
-    [tutorial] = blocks_in(docs / "your-own-job.md", "yaml")
+    [tutorial] = blocks_in(docs / "jobs.md", "yaml")
     files = {
         "my.yaml": tutorial,
         "tune.yaml": tutorial,
         "my_job.py": (ROOT / "jobs" / "digits.py").read_text(),
-        "mine.py": blocks_in(docs / "occupancy-own-model.md", "python")[0],
+        "mine.py": blocks_in(docs / "occupancy-flow.md", "python")[0],
         "train.py": 'print("loading")\nopen("data/train.csv")\n',
         "plot.py": "",
     }

@@ -23,9 +23,10 @@ from launcher.config.validation import validate
 from tests.occupancy_flow.helpers import scene, write_numbered
 from tests.occupancy_flow.test_commands import shards_of
 from tests.occupancy_flow.test_job import evaluate, make_batch, make_job, make_params
+from tests.support.manual import section
 
 CHECKOUT = Path(__file__).parents[2]
-PAGE = (CHECKOUT / "docs" / "occupancy-own-model.md").read_text()
+PAGE = section("occupancy-flow.md", "Your own model")
 EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[0]
 RETURN = "return x[..., :2] - 4, x[..., 2:]"
 
@@ -156,7 +157,7 @@ def test_prepared_scenes_are_refused_for_what_needs_the_records(tmp_path, params
 def test_every_argument_and_every_shipped_models_key_is_documented():
     assert [name for name in ARGUMENTS if f"| `{name.removesuffix('_valid')}`" not in PAGE] == []
     for name in SHIPPED:
-        page = (CHECKOUT / "docs" / f"{name.removesuffix('_small')}.md").read_text()
+        page = section("occupancy-flow.md", {"strajnet": "STrajNet", "rollout": "Rollout"}[name.removesuffix("_small")])
         assert [key for key in model_class(name).Params.model_fields if f"`model.{key}`" not in page] == []
 
 

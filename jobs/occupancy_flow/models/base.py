@@ -15,7 +15,7 @@ from launcher import Job, UserError
 
 
 class Model(nn.Module):
-    """Predicts occupancy and flow. docs/occupancy-own-model.md describes the tensors.
+    """Predicts occupancy and flow. docs/occupancy-flow.md describes the tensors.
 
     `forward` asks for its inputs by the names of its arguments. It returns logits (observed, occluded) and flow
     (dx, dy, in cells), both [B, K, H, W, 2]. A third item, if there is one, goes to `auxiliary_loss`.

@@ -26,7 +26,7 @@ Sample = dict[str, Any]
     true_occupancy   uint8    [3, K, H, W / 8]    observed, occluded, flow origin; absent in the test split
     true_flow        float32  [K, H, W, 2]        likewise
 
-Those are the standard inputs, which every kind of data has. docs/occupancy-own-model.md lists the others.
+Those are the standard inputs, which every kind of data has. docs/occupancy-flow.md lists the others.
 """
 Inputs = Collection[str]
 STANDARD_INPUTS = ("history", "flow", "map", "actors")

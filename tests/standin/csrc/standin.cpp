@@ -1,4 +1,4 @@
-// A stand-in for libtorch_cuda: it takes the CUDA dispatch key in a CPU build of torch. See docs/gpus.md.
+// A stand-in for libtorch_cuda: it takes the CUDA dispatch key in a CPU build of torch. See docs/development.md.
 //
 // The parts are headers of this one translation unit, since torch's own headers take most of the time to compile.
 #include <pthread.h>
