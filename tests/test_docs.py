@@ -180,7 +180,6 @@ def project(tmp_path, monkeypatch):
     [tutorial] = blocks_in(docs / "jobs.md", "yaml")
     files = {
         "my.yaml": tutorial,
-        "tune.yaml": tutorial,
         "my_job.py": (ROOT / "jobs" / "digits.py").read_text(),
         "mine.py": blocks_in(docs / "occupancy-flow.md", "python")[0],
         "train.py": 'print("loading")\nopen("data/train.csv")\n',
