@@ -71,7 +71,9 @@ class Sources:
             self.add_texts(self.others(names))
         for original, place in self.copies.items():
             tracked = tracked_files(Path(original)) if place in self.listing else ()
-            self.add_texts({f"{place}/{name}": f"{original}/{name}" for name in tracked})
+            # What is not listed lies in an environment, a run or a hidden folder.
+            listed = (name for name in tracked if os.path.normpath(f"{place}/{name}/..") in self.listing)
+            self.add_texts({f"{place}/{name}": f"{original}/{name}" for name in listed})
         if self.has_links:  # nothing checks a file that is read through one
             self.add_texts(self.others(names, is_named=False))
 

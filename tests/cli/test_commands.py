@@ -279,7 +279,7 @@ def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(tmp_path, 
     import venv
 
     checkout, home, python = tmp_path / "checkout", tmp_path / "home", tmp_path / "env" / "bin" / "python"
-    for name in ("launcher", "jobs", "configs"):
+    for name in ("launcher", "jobs", "configs", "examples"):
         shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, checkout)
