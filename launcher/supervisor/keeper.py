@@ -85,7 +85,7 @@ class Keeper:
 
     def _stand_by(self, standby: StandbyKeeper) -> int | None:
         """The rank's process once the attempt has begun: the standby, or else a fresh one. None if it never does."""
-        variables = standby.wait(read_first_step(self.run, self.attempt - 1, self.rank), self._fork_rank)
+        variables = standby.wait(lambda: read_first_step(self.run, self.attempt - 1, self.rank), self._fork_rank)
         if variables is None:
             return None
         self._note_start()

@@ -73,8 +73,11 @@ class StandbyKeeper:
         spare_bytes, marks = json.loads(os.environ.pop(SPARE))
         return cls(int(os.environ.pop(GATE)), MemoryWatch(allocated._replace(marks=tuple(marks)), spare_bytes))
 
-    def wait(self, live: FirstStep | None, fork_rank: ForkRank) -> dict[str, str] | None:
+    def wait(self, read_live: Callable[[], FirstStep | None], fork_rank: ForkRank) -> dict[str, str] | None:
         """Returns the attempt's last variables once it has begun, or None if it never will. Signals wait till then."""
+        # Its own live rank may come to the first step later than rank 0 has.
+        while not (live := read_live()) and not select.select([self._gate], [], [], 4 * LOOK_SECONDS)[0]:
+            pass
         if live:
             self._start(live, fork_rank)
         while not select.select([self._gate], [], [], LOOK_SECONDS)[0]:
