@@ -218,6 +218,7 @@ def test_a_run_keeps_its_code_until_resume_asks_for_todays(cli, tmp_path, run):
 
 
 @slow
+@pytest.mark.long
 def test_resume_takes_the_same_data_at_another_path_and_no_other(tmp_path, run, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, shift in (("first", "0.5"), ("moved", "0.5"), ("other", "0.7")):
@@ -241,6 +242,7 @@ def test_resume_takes_the_same_data_at_another_path_and_no_other(tmp_path, run, 
 
 
 @slow
+@pytest.mark.long
 def test_more_steps_a_branch_an_evaluation_and_an_export(cli, tmp_path, run):
     settings = {"checkpoint": {"every_steps": 3, "keep": 9}, "log.every_steps": 1}
     launcher.submit(LINE, {**settings, "train.steps": 6}, local=True, run_dir=run)

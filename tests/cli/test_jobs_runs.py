@@ -39,6 +39,7 @@ class Mine(Job):
 """
 
 
+@pytest.mark.long
 def test_a_job_with_a_token_fails_aloud_resumes_is_rerun_and_is_cleaned(run, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (job := tmp_path / "job.py").write_text(JOB)

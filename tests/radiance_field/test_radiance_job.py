@@ -21,6 +21,7 @@ def checkpoint(run, step):
     return torch.load(run / f"checkpoints/step-{step:09d}.pt", weights_only=True)
 
 
+@pytest.mark.long
 def test_it_learns_and_resumes_exactly(cli, tmp_path):
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     cli("submit", "radiance_field/demo", *SMALL, "--local", "--procs", 3, "--run-dir", whole)

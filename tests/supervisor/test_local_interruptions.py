@@ -110,6 +110,7 @@ def test_the_same_error_twice_fails_with_the_real_traceback(run, orders, cli):
     assert not processes_of(run)
 
 
+@pytest.mark.long
 def test_the_watchdog_restarts_a_stuck_loader_and_dumps_its_stack(run, orders, undisturbed):
     orders.give("step-0", "hold")
     command = start(run, "train.workers=2", "recovery.hang_timeout=10s")

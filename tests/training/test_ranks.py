@@ -71,6 +71,7 @@ def test_ranks_agree_on_the_dynamic_batch(tmp_path, run):
     torch.testing.assert_close(last_checkpoint(run)["model"], last_checkpoint(reference)["model"])
 
 
+@pytest.mark.long
 def test_unused_parameters_are_named_and_then_allowed(tmp_path, run, caplog):
     settings = {"job": f"{EXTRAS}:Branches", "optimizers.default.name": "adamw", "callbacks": STOP_AT_5}
     with pytest.raises(RuntimeError, match="has failed"):
@@ -84,6 +85,7 @@ def test_unused_parameters_are_named_and_then_allowed(tmp_path, run, caplog):
     assert "train.unused_parameters=true" in caplog.text
 
 
+@pytest.mark.long
 def test_worker_under_torchrun(run, undisturbed, cli):
     assert cli("create", TOY, "--run-dir", run).stdout == f"{run}\n"
     torchrun = [
