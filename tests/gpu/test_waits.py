@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from launcher import UserError
+from tests.contract.trials import Program, Trial
 from tests.gpu import test_training
 from tests.standin.cuda_standin import WAITS
 
@@ -28,6 +29,7 @@ TESTS = [  # the quickest first
     lambda folder: test_training.test_validation_and_logged_means_equal_those_on_the_cpu(folder, gpus=1),
     test_training.test_a_checkpoint_that_is_copied_beside_the_next_step_is_that_of_a_stop,
     lambda folder: test_training.test_validation_and_logged_means_equal_those_on_the_cpu(folder, gpus=2),
+    lambda folder: Trial(Program("fit.py", ranks=2, device="cuda"), folder).start(),
 ]
 
 
