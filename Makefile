@@ -41,7 +41,7 @@ test-browser: venv
 	PYTHONPATH=$(abspath $(VENV)/browser) $(BIN)/pytest -m browser
 
 quick: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not slurm and not gpu and not browser'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not long and not slurm and not gpu and not browser'
 
 lint: venv
 	$(BIN)/ruff check .
