@@ -116,9 +116,8 @@ class _Loop:
         self._modes, self._buckets = Modes(objects.modules), DdpBuckets(objects.given)
         self._updates = objects.updates
         self._shape, self._number = "steps", 0
-        self._variables = LoopVariables(
-            rank, objects
-        )  # before the data, since it may hold an iterator for a step longer
+        # Before the data, since it may hold an iterator for a step longer.
+        self._variables = LoopVariables(rank, objects)
         self._data = Loaders(rank, objects.generators.values())
         self._feed: Feed | None = None
         self._top: dict[str, Any] | None = None  # of this epoch, for the script's lines above its inner loop

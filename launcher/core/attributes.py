@@ -22,7 +22,6 @@ from launcher.core.owners import (
     put,
     walk_owners,
 )
-from launcher.core.owners import by_class as by_class
 from launcher.core.plain_values import SCALARS, Weights, assign, description_of, digest_of, kind_of, plain_form
 from launcher.core.random_state import Generator
 from launcher.core.torch_internals import count_hooks
