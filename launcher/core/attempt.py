@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -28,6 +29,8 @@ from launcher.supervisor.status import Status
 if TYPE_CHECKING:
     from launcher.core.world import World
 
+ALL_STEPS = range(1, sys.maxsize)
+
 log = logging.getLogger(__name__)
 
 
@@ -41,10 +44,20 @@ class RankAttempt:
         self.number = int(os.environ.get(protocol.ATTEMPT, 0))
         self.is_supervised = self.number > 0
         self.has_failed = False
+        self.steps = ALL_STEPS  # those of the run that are this training's: see trainings.py
         self.nodes: list[str] = []  # of all ranks, where they are known
         self.waits_for_its_gpu: Callable[[], bool] = bool
         self._start_time = time.time()
         self._own: OpenAttempt | None = None
+
+    @property
+    def steps_before(self) -> int:
+        return self.steps.start - 1
+
+    @property
+    def is_repeating(self) -> bool:
+        """Whether a later training has begun. This one then only comes to its end again, and records nothing."""
+        return self.steps.stop != ALL_STEPS.stop
 
     def check_identity(self) -> None:
         if self.run.identity() != self.identity:
@@ -80,7 +93,9 @@ class RankAttempt:
         if self.run.identity() != self.identity:
             return
         if self.number:
-            failure = describe_failure(error, self.run, self.placement.rank, step)
+            failure = describe_failure(
+                error, self.run, self.placement.rank, None if step is None else self.steps_before + step
+            )
             self.record(failed_event(failure, sorted(self.signals.received())))
         self._close_own()
 

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from launcher.config.schema import Checkpoint
+from launcher.core.attempt import RankAttempt
 from launcher.core.world import World
-from launcher.runs.directory import Run
 from launcher.runs.metrics import finite
 from launcher.runs.results import Goal, best_and_last
 
 
 class Best:
-    def __init__(self, settings: Checkpoint, run: Run, world: World) -> None:
-        self.goal, self._run, self._world = Goal(settings.best or "", settings.best_mode), run, world
+    def __init__(self, settings: Checkpoint, attempt: RankAttempt, world: World) -> None:
+        self.goal, self._world = Goal(settings.best or "", settings.best_mode), world
+        self._run, self._steps_before = attempt.run, attempt.steps_before
         self.step: int | None = None
         self._value: float | None = None
 
@@ -32,7 +33,8 @@ class Best:
             steps = [each for each in self._run.checkpoint_steps() if each <= step]
             if saved["goal"] == [*self.goal] and saved["step"] in (None, *steps):
                 return saved["value"], saved["step"]
-            return best_and_last(self._run, self.goal, steps)[0] or (None, None)
+            best, _ = best_and_last(self._run, self.goal, [self._steps_before + each for each in steps])
+            return (best.value, int(best.step or 0) - self._steps_before) if best else (None, None)
 
         if self.goal.name:
             self._value, self.step = self._world.from_first(choose)

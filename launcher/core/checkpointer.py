@@ -25,6 +25,7 @@ from launcher.core.progress import ProgressReporter
 from launcher.core.registry import Registry, Scope, assembled
 from launcher.core.upgrade import FORMAT
 from launcher.core.world import World
+from launcher.runs.directory import Run
 from launcher.runs.files import is_disk_full, publishing
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class Checkpointer:
     ) -> None:
         self._attempt, self._run, self._world, self._registry = attempt, attempt.run, world, registry
         self._progress, self._settings, self._kind = progress, settings, kind
-        self.best = Best(settings, self._run, world)
+        self.best = Best(settings, attempt, world)
         self.clock: RecoveryClock | None = None  # on rank 0, if it keeps recovery checkpoints
         self.is_regular = False  # whether the next save is one that the user has asked for, and not for recovery
         self.without_base: Callable[[dict[str, Any]], dict[str, Any]] = lambda state: state
@@ -127,6 +128,8 @@ class Checkpointer:
 
     def save(self, step: int, is_last: bool, is_final: bool) -> None:
         """With `is_last`, nothing changes the state before `wait`, so it needs no copy. A final one is whole."""
+        if self._attempt.is_repeating or (self._attempt.steps_before and not step):  # that is the last one's file
+            return
         start, is_recovery, self.is_regular = time.monotonic(), not self.is_regular, False
         self.wait()
         state, shards = self._gather(step)
@@ -157,7 +160,7 @@ class Checkpointer:
     def save_final_weights(self, step: int, result: float | None) -> None:
         """Rank 0's state as a script exits. No other rank waits, and unless it has shards it need not call this."""
         is_best = self.best.judge(step, result)
-        if not (self._world.is_first or self._shard_writer):
+        if self._attempt.is_repeating or not (self._world.is_first or self._shard_writer):
             return
         shards = self._split(states := self._read(), "final")
         if state := self._with_parts(self._header(step) | assembled(states), shards):
@@ -201,7 +204,7 @@ class Checkpointer:
 
     def _gather(self, step: int) -> tuple[dict[str, Any], Shards | None]:
         """The state is empty except on rank 0. No rank returns before rank 0's last save has pruned the parts."""
-        shards = self._split(states := self._read(), f"step-{step:09}")
+        shards = self._split(states := self._read(), self._run.checkpoint(step).stem)
         differences = {"rank_differences": self._registry.gather_differences(states)}
         return self._header(step) | assembled(states) | differences if self._world.is_first else {}, shards
 
@@ -300,7 +303,7 @@ class Checkpointer:
         if not self._run.checkpoint_parts.is_dir():
             return
         needed: list[str] = []
-        for path in map(self._run.checkpoint, self._run.checkpoint_steps()):
+        for path in map((whole := Run(self._run.path)).checkpoint, whole.checkpoint_steps()):  # of all trainings
             try:
                 needed += parts_of(path)
             except Exception as error:  # damage can trip torch's reader in any way

@@ -12,6 +12,7 @@ from typing import Any
 import google_crc32c
 import torch
 
+from launcher.core.attempt import ALL_STEPS
 from launcher.core.nested import from_plain, tensors_in
 from launcher.core.upgrade import FORMAT, upgraded
 from launcher.errors import UserError
@@ -109,8 +110,11 @@ def _read(path: Path, mapped: bool = True) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
 
 
-def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
-    """The checkpoint to go on from, or None for a run that has never saved; and the newer ones that are damaged."""
+def newest_whole(run: Run, steps: range = ALL_STEPS) -> tuple[Path | None, dict[Path, str]]:
+    """The checkpoint to go on from, or None for a run that has never saved; and the newer ones that are damaged.
+
+    If the run is known to have saved one of these `steps`, there must be one.
+    """
     damaged: dict[Path, str] = {}
     for step in reversed(run.checkpoint_steps()):
         path = run.checkpoint(step)
@@ -119,7 +123,7 @@ def newest_whole(run: Run) -> tuple[Path | None, dict[Path, str]]:
             return path, damaged
         log.warning("%s is damaged: %s.", path, damage)
         damaged[path] = damage
-    if damaged or read_history(run).saved_step:
+    if damaged or read_history(run).saved_step in steps:
         found = "; ".join(f"{path.name}: {damage}" for path, damage in damaged.items()) or "the folder is empty"
         raise UserError(
             f"No whole checkpoint is left in {run.checkpoints} ({found}). Restore one, or submit a new run."
@@ -139,12 +143,12 @@ def _refuse_if_of_another_run(path: Path, run: Run) -> None:
         )
 
 
-def step_to_resume(run: Run) -> tuple[int | None, list[str]]:
+def step_to_resume(run: Run, steps: range = ALL_STEPS) -> tuple[int | None, list[str]]:
     """That of `newest_whole`, with a remark for `status` on any that were damaged.
 
     Those are set aside, so that they do not count among the ones kept.
     """
-    path, damaged = newest_whole(run)
+    path, damaged = newest_whole(run, steps)
     for broken in damaged:
         broken.replace(broken.with_suffix(".damaged"))
     step, names = run.checkpoint_steps()[-1] if path else None, ", ".join(broken.name for broken in damaged)

@@ -26,10 +26,13 @@ log = logging.getLogger(__name__)
 
 
 class MetricsWriter:
-    def __init__(self, run: Run, attempt: int, first_step: int) -> None:
+    def __init__(self, run: Run, attempt: int, first_step: int, steps_before: int = 0) -> None:
         """Drops what earlier attempts logged from `first_step` on, since that work was not kept."""
-        self._run = run
+        self._run, self._steps_before = run, steps_before
+        first_step = steps_before + max(first_step, 1) if steps_before else first_step
         self._last, self.latest = drop_steps_from(run, first_step)
+        if steps_before and first_step == steps_before + 1:
+            self.latest = {}  # they were another training's
         # Unbuffered, so that a kill loses nothing and a forked loader worker has nothing to flush.
         self._lines = run.metrics.open("ab", buffering=0)
         self._board: Logger = TensorBoard(attempt)
@@ -38,6 +41,7 @@ class MetricsWriter:
             self._board.start(LoggedRun(run.identity() or "", run.name, run.path, folder, settings, first_step))
 
     def write(self, lines: Mapping[int, Mapping[str, float]]) -> None:
+        lines = {self._steps_before + step: values for step, values in lines.items()}
         for step, values in lines.items():
             self._write_line(step, values)
         with self._board_errors():

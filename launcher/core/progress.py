@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from launcher.core.attempt import RankAttempt
 from launcher.errors import UserError
-from launcher.runs.events import write_progress
+from launcher.runs.events import read_progress, write_progress
 from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.protocol import ProgressRecord
 
@@ -31,6 +31,12 @@ class Stopwatch:
         now = time.perf_counter()
         self.seconds[self._phase] += now - self._since
         self._phase, self._since = phase, now
+
+    def take_over(self, earlier: Mapping[str, float]) -> None:
+        """The times of the attempt's earlier trainings, which so far have counted as this one's start-up."""
+        for phase in PHASES[1:]:
+            self.seconds[phase] += earlier.get(phase, 0.0)
+            self.seconds["start-up"] -= earlier.get(phase, 0.0)
 
     def read(self) -> dict[str, float]:
         """The seconds in each phase, up to now."""
@@ -73,11 +79,16 @@ class ProgressReporter:
         self._error: UserError | None = None
 
     def begin(self, step: int, total_steps: int | None, metrics: Mapping[str, float | None]) -> None:
-        record = self._record
-        record.start_step = record.end_step = record.saved_step = step
-        record.total_steps, record.metrics = total_steps, dict(metrics)
-        record.step_time = time.time()
-        self._has_begun = True
+        attempt, record = self._attempt, self._record
+        record.start_step = record.end_step = attempt.steps_before + step
+        record.saved_step = record.end_step if step else 0
+        record.total_steps = None if total_steps is None else attempt.steps_before + total_steps
+        record.metrics, record.step_time = dict(metrics), time.time()
+        if attempt.steps_before and self._is_first and (earlier := read_progress(attempt.run, attempt.number)):
+            record.start_step, record.saved_step = earlier.start_step, max(record.saved_step, earlier.saved_step)
+            record.remarks = [*earlier.remarks, *record.remarks]
+            self._stopwatch.take_over(earlier.seconds)
+        self._has_begun = not attempt.is_repeating
         self.report()
 
     def remark(self, text: str) -> None:
@@ -94,7 +105,7 @@ class ProgressReporter:
 
         That happens in a thread, since a file server that stalls one rank would stall them all.
         """
-        if step is not None and step != self._record.end_step:
+        if step is not None and (step := self._attempt.steps_before + step) != self._record.end_step:
             self._record.end_step, self._record.step_time = step, time.time()
         if time.perf_counter() < self._next_report:
             return
@@ -121,8 +132,8 @@ class ProgressReporter:
     def note_durable(self, step: int, is_recovery: bool) -> None:
         """Called by the checkpoint thread."""
         record = self._record
-        record.only_for_recovery = is_recovery and (record.only_for_recovery or record.saved_step == record.start_step)
-        record.saved_step = step
+        record.only_for_recovery = is_recovery and (record.only_for_recovery or record.saved_step <= record.start_step)
+        record.saved_step = self._attempt.steps_before + step
         self._publish()
         log.log(logging.DEBUG if is_recovery else logging.INFO, "Saved step %d.", step)
 

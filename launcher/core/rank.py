@@ -85,7 +85,7 @@ class Rank:
 
         def find() -> tuple[int | None, list[str]]:
             self.run.make_session_files()
-            return checkpoints.step_to_resume(self.run)
+            return checkpoints.step_to_resume(self.run, range(0) if self.attempt.is_repeating else self.attempt.steps)
 
         step, remarks = self.world.from_first(find)
         for remark in remarks:
@@ -141,17 +141,19 @@ class Rank:
         self._mapped.release()
         # What an earlier attempt has written beyond the checkpoint was not kept.
         first_to_write = world.gather_on_first(min(self.lines.ended, default=self.step + 1 if self.step else 0))
-        if world.is_first:
+        is_recorded = not self.attempt.is_repeating
+        if world.is_first and is_recorded:
             self.attempt.check_identity()
-            self._writer = MetricsWriter(self.run, self.attempt.number, min(first_to_write))
+            self._writer = MetricsWriter(self.run, self.attempt.number, min(first_to_write), self.attempt.steps_before)
         if world.device.type == "cuda":
             stream = torch.cuda.current_stream(world.device)
             self.attempt.waits_for_its_gpu = lambda: not stream.query()
-        self.checkpointer.begin(recovery.checkpoints)
+        if is_recorded:
+            self.checkpointer.begin(recovery.checkpoints)
         has_shards = any(is_sharded(each) or is_flattened(each) for each in self.registry.parameters())
-        if survivors_save and recovery.survivors_save and not has_shards:  # a dead rank's are gone
+        if is_recorded and survivors_save and recovery.survivors_save and not has_shards:  # a dead rank's are gone
             self.rescue = Rescue(self.attempt, world, self.registry, self.checkpointer, self.progress.remark, self.step)
-        if rehearsal.FOLDER in os.environ:
+        if is_recorded and rehearsal.FOLDER in os.environ:
             from launcher.core.rehearsal import Rehearsal  # which no other run need import
 
             self._rehearsal = Rehearsal(self)
@@ -292,9 +294,9 @@ class Rank:
             log.info("%s at step %d. Time: %s.", outcome, self.step, self.stopwatch.summary())
 
     def write_results(self, results: Mapping[str, float]) -> None:
-        if self.world.is_first:
+        if self.world.is_first and not self.attempt.is_repeating:
             self.attempt.check_identity()
-            self.run.write_results({"step": self.step, **finite_or_none(results)})
+            self.run.write_results({"step": self.attempt.steps_before + self.step, **finite_or_none(results)})
 
     def fail(self, error: BaseException) -> None:
         """Saves the last finished step if it can, and records the error. A write in flight is worth finishing too."""

@@ -44,7 +44,7 @@ class Rehearsal:
         self._rank, self._recorder = rank, Recorder(rank.world.rank)
         self._is_done = self._has_validated = False
         loaded = [entry for entry in self._entries() if entry.state.load and rank.step]
-        self._resume = {"restored": self._read(loaded), "restored_at": rank.step}
+        self._resume = {"restored": self._read(loaded), "restored_at": self._step()}
         train = nn.Module.train
 
         def noting_validation(module: nn.Module, mode: bool = True) -> nn.Module:
@@ -54,7 +54,7 @@ class Rehearsal:
         nn.Module.train = noting_validation  # type: ignore[assignment, method-assign]
 
     def after_step(self, epoch: int | None) -> None:
-        rank, step = self._rank, self._rank.step
+        rank, step = self._rank, self._step()
         facts = {"epoch": epoch, "is_accumulating": rank.is_accumulating(), "has_validated": self._has_validated}
         self._has_validated = False
         moment = f"step {step}, epoch {epoch}"
@@ -67,11 +67,14 @@ class Rehearsal:
     def at_end(self) -> None:
         self._record(END, is_end=True)
 
+    def _step(self) -> int:
+        return self._rank.attempt.steps_before + self._rank.step
+
     def _record(self, moment: str, **facts: Any) -> bool:
         if self._is_done:
             return False
         resume, self._resume = self._resume, {}
-        return self._recorder.record(moment, self._rank.step, self._read(self._entries()), **facts, **resume)
+        return self._recorder.record(moment, self._step(), self._read(self._entries()), **facts, **resume)
 
     def _entries(self) -> list[Entry]:
         return [entry for entry in self._rank.registry.entries.values() if entry.scope is not Scope.RUN]

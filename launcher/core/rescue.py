@@ -132,15 +132,14 @@ class Rescue:
                     log.log(
                         logging.INFO if is_final else logging.DEBUG, "Step %d could not be saved: %s.", step, why_not
                     )
-            self._record(
-                Rescued(rank=rank, step=step if why_not else self._saved_step, is_final=is_final, why_not=why_not)
-            )
+            step = self._attempt.steps_before + (step if why_not else self._saved_step)
+            self._record(Rescued(rank=rank, step=step, is_final=is_final, why_not=why_not))
 
     def resign(self, step: int) -> None:
         """The loop has saved its last step, so the supervisor need not wait for this rank after a later fault."""
         self.close()
         if self._is_saver:
-            self._record(Rescued(rank=self._world.rank, step=step, is_final=True))
+            self._record(Rescued(rank=self._world.rank, step=self._attempt.steps_before + step, is_final=True))
 
     def close(self) -> None:
         self._closed.set()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dis
 import logging
 import multiprocessing.util
 import os
 import sys
 import traceback
+import uuid
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -21,6 +21,7 @@ from launcher.config.durations import to_seconds
 from launcher.config.schema import Command, Config, Resources
 from launcher.core.attempt import RankAttempt
 from launcher.core.digest import exact_digest
+from launcher.core.exits import Exit
 from launcher.core.failures import RanksApart
 from launcher.core.hangs import HangReporter
 from launcher.core.lines import lines_of, means
@@ -30,22 +31,17 @@ from launcher.core.registry import Scope, State
 from launcher.core.signals import StopSignals, keeper_has_sent_term
 from launcher.core.steering import SteeredOptimizer
 from launcher.core.torch_internals import is_flattened, own_part
+from launcher.core.trainings import Training, TrainingFiles, Trainings, place_in_script
 from launcher.core.world import World
 from launcher.errors import UserError, suggestion
 from launcher.runs import protocol
 from launcher.runs.directory import Run
-from launcher.runs.events import read_events
 from launcher.runs.files import write_json
-from launcher.runs.protocol import Completed
 
 LEAVING_TIME = timedelta(seconds=30)  # for all ranks to leave a loop early
 
 _END_OF_EPOCH = "at the end of an epoch"
 _OUTSIDE = "outside its loop"
-_SECOND_TRAINING = (
-    "The command has started a second training, which would go on from the first one's checkpoint. "
-    "Give each a run of its own, as with `launcher run --sweep fold=1,2,3 -- python train.py {fold}`."
-)
 
 log = logging.getLogger(__name__)
 
@@ -54,26 +50,35 @@ class ScriptRank(Rank):
     """It does at once what is due after a step, and ends with `end_loop`, with `leave_loop`, or by raising."""
 
     current: ClassVar[ScriptRank | None] = None
+    start: ClassVar[str]  # of this process, whose trainings are attempts of their own if nothing supervises it
 
     def __init__(self, run: Run, kind: str) -> None:
         if ScriptRank.current:
-            raise UserError("A run has one Session or callback, and this process has made one. Give it all the state.")
+            ScriptRank.current._give_way()
+        else:
+            ScriptRank.start = uuid.uuid4().hex
         placement = _place_in_script()
         if protocol.ATTEMPT not in os.environ and placement.rank == 0:
             _make_if_missing(run)
         world = World.meet(run, placement)
         attempt = RankAttempt(run, StopSignals(), placement)
         attempt.open(world, even_if_completed=True)
+        if run.rank_file(attempt.number, placement.rank).exists():
+            attempt.record(protocol.Rejoined())
+        try:
+            self._take_up_training(attempt, world)
+        except Exception as error:
+            attempt.fail(error, None)
+            raise
         super().__init__(attempt, world, kind)
         self.has_ended = self._has_stopped = self._has_left_early = False
         self._steps_of_final_weights: int | None = None
-        self._end_of_another_training: int | None = None  # if no step is left to do
         self._last_result: tuple[float | None, str] = None, ""  # that nothing has judged, and its weights
         self.close_loop: Callable[[], None] = self.leave_loop  # for one that something still holds as the process exits
         if attempt.is_supervised:
             HangReporter(attempt, to_seconds(self.config.recovery.hang_timeout)).start()
         self.signals.listen(script_handlers=True)
-        self._messages, self._exit = _Messages(world.is_first), _Exit()
+        self._messages, self._exit = _Messages(world.is_first), Exit()
         ScriptRank.current = self
         # Like atexit, but also in a process that multiprocessing has started, and never in a forked child.
         self.at_exit = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
@@ -101,13 +106,11 @@ class ScriptRank(Rank):
                 f"The process group has {dist.get_world_size()} ranks, of which the Session knew nothing when it was "
                 "made. Make it after init_process_group()."
             )
-        if any(isinstance(event, Completed) for event in read_events(self.run.rank_file(self.attempt.number, 0))):
-            raise UserError(_SECOND_TRAINING)
-        # A shell loop that passes over its finished folds comes to the next one first.
-        before, now = self.saved.get("started_as"), self._started_as()
-        if self.world.is_first and before and before["command"] == now["command"] and before != now:
-            self._end_of_another_training = self.step
-        self.register("started_as", State(lambda: now), Scope.RUN)
+        if self.saved.get("steps_before", self.attempt.steps_before) != self.attempt.steps_before:
+            raise UserError(
+                f"{self.run.checkpoint(self.step)} is of a later training of its command, so no branch can start there."
+            )
+        self.register("steps_before", State(lambda: self.attempt.steps_before), Scope.RUN)
         super().begin(total_steps, survivors_save)
 
     def steer(self, optimizers: Mapping[str, Any], schedulers: Collection[Any]) -> None:
@@ -132,6 +135,11 @@ class ScriptRank(Rank):
 
     def end_step(self, epoch: int | None = None, moment: str | None = "step") -> None:
         """Logs and saves if due. After a signal to any rank, it saves and raises `SystemExit(75)`."""
+        if self.step > len(self.attempt.steps):
+            raise UserError(
+                f"A training that had ended after {len(self.attempt.steps)} steps goes on now, but later ones have "
+                "begun. Keep its length, or start a new run."
+            )
         write, save, stop = self.after_step(None, epoch, moment)
         if stop:
             self.signals.announce_stop()
@@ -159,14 +167,13 @@ class ScriptRank(Rank):
         if name and self.best.step is None and self.world.is_first:
             hint = suggestion(name, self.latest_metrics())
             self.progress.remark(f"checkpoint.best: the loop has logged no value of {name}. {hint}")
-        if self.step == self._end_of_another_training:
-            raise UserError(_SECOND_TRAINING)
         if save:
             self.save(is_last=True, is_final=True)
         if any(self.world.gather(self.signals.received())):
             self.signals.announce_stop()
             self._stop()
         self.finish(self.latest_metrics())
+        self._note_end(self.step)
         self.world.barrier()
         self.world.leave()
         self._let_go()
@@ -186,14 +193,46 @@ class ScriptRank(Rank):
             self._last_result = logged.get(self.best.goal.name), self._digest_of_weights()
         if self.rescue:  # now, since what the script does next may hang or change the state
             self.rescue.save(is_final=False)
+        with suppress(OSError):  # the error that has ended the loop must not be hidden
+            self._note_end(steps or self.step)
         self._end()
 
-    def _started_as(self) -> dict[str, str]:
-        """Digests, since a word may be a secret."""
-        command = self.config.command
-        are_fixed = command and self.attempt.is_supervised and not command.resume_with
-        words = [command.words, command.values, self.run.code().name] if command else []
-        return {"command": exact_digest(words), "arguments": exact_digest(sys.argv[1:] if are_fixed else [])}
+    def _take_up_training(self, attempt: RankAttempt, world: World) -> None:
+        """Finds out which of the command's trainings this is."""
+        command = attempt.run.config().command
+
+        def take_up() -> tuple[int, int]:
+            are_fixed = command and attempt.is_supervised and not command.resume_with
+            key = exact_digest([sys.argv if are_fixed else [], place_in_script()])
+            words = exact_digest([command.words, command.values, attempt.run.code().name] if command else [])
+            start = str(attempt.number if attempt.is_supervised else ScriptRank.start)
+            return Trainings(attempt.run).take_up(Training(key, words, start))
+
+        attempt.steps = range(*world.from_first(take_up))
+        attempt.run = TrainingFiles(attempt.run.path, attempt.steps)
+
+    def _note_end(self, step: int | None) -> None:
+        if self.world.is_first and not self.attempt.is_repeating and self.run.identity() == self.attempt.identity:
+            Trainings(self.run).note_end(None if step is None else self.attempt.steps_before + step)
+
+    def _give_way(self) -> None:
+        """To the process's next training. The attempt goes on, unless this process has opened it."""
+        if self._has_stopped or self.signals.noted:
+            raise SystemExit(protocol.EXIT_RESUMABLE)
+        if not self.has_ended:
+            raise UserError(
+                "A run has one Session or callback at a time, and this process has one whose loop has not ended. "
+                "Give it all the state."
+            )
+        self.at_exit.cancel()
+        self._exit.close()
+        self._write_alone()
+        self.checkpointer.wait()
+        self.close()
+        if not self.attempt.is_supervised:
+            self.attempt.end_alone(completed=True)
+        self._messages.hide()
+        ScriptRank.current = None
 
     def _meet_at(self, place: str) -> None:
         """Waits for the other ranks at the end of an epoch or of the loop, and writes that step's line."""
@@ -245,6 +284,8 @@ class ScriptRank(Rank):
             is_done = self.has_begun and is_sure and not (error or self._has_stopped)
             if is_done:
                 self._complete()
+            elif self._has_left_early:
+                self._note_end(None)
             if not isinstance(error, Exception):
                 self.checkpointer.wait()
                 self.progress.report()
@@ -281,43 +322,6 @@ class ScriptRank(Rank):
             self.voting.meet_at(_OUTSIDE, self.step, LEAVING_TIME)
             return True
         return False
-
-
-class _Exit:
-    """How the process is ending. Python tells nobody the code of a `SystemExit`, so `sys.exit` has to."""
-
-    def __init__(self) -> None:
-        *_, (self._outermost, _) = traceback.walk_stack(sys._getframe())
-        self._last_exit: SystemExit | None = None
-        self._plain_exit, sys.exit = sys.exit, self._exit
-
-    def _exit(self, code: Any = None) -> NoReturn:
-        leaving = SystemExit(code)
-        if any(frame is self._outermost for frame, _ in traceback.walk_stack(sys._getframe())):  # or it ends a thread
-            self._last_exit = leaving
-        raise leaving
-
-    def outcome(self) -> tuple[BaseException | None, bool]:
-        """What it has failed with, if that is known, and whether it is known to exit with 0."""
-        if sys.exit == self._exit:
-            sys.exit = self._plain_exit
-        frame = self._outermost
-        is_running = any(
-            each is frame for each, _ in traceback.walk_stack(sys._getframe())
-        )  # in multiprocessing's child
-        has_returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
-        error = (
-            sys.exception()
-            if is_running
-            else getattr(sys, "last_value", None) or (None if has_returned else self._last_exit)
-        )
-        if not isinstance(error, SystemExit):
-            return error, error is None and (is_running or has_returned)
-        if error.code in (0, None):
-            return None, True
-        if error.code == protocol.EXIT_RESUMABLE:
-            return error, False
-        return error.__context__ or RuntimeError(f"The script has called sys.exit({error.code!r})."), False
 
 
 class _Messages(logging.StreamHandler):

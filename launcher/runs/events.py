@@ -20,6 +20,7 @@ from launcher.runs.protocol import (
     Failure,
     ProgressRecord,
     RankEvent,
+    Rejoined,
     Rescued,
 )
 
@@ -103,7 +104,7 @@ def rank_events(run: Run, attempt: int) -> list[RankEvent]:
         for event in read_events(path):
             if isinstance(event, RankEvent) and not (has_ended and isinstance(event, Failed)):
                 events.append(event)
-            has_ended |= isinstance(event, CLEAN_ENDS)
+            has_ended = isinstance(event, CLEAN_ENDS) or (has_ended and not isinstance(event, Rejoined))
     return sorted(events, key=lambda event: event.time)
 
 

@@ -205,6 +205,10 @@ class Signalled(RankEvent):
     """The keeper has received a stop signal."""
 
 
+class Rejoined(RankEvent):
+    """The command has started another training, so a clean end before this was only that of the last one."""
+
+
 class Completed(RankEvent):
     """A clean end: the run is done."""
 
@@ -272,6 +276,6 @@ CLEAN_ENDS = (Completed, Stopped)
 AnyEvent = (
     (Submitted | Queued | Returned | Withdrawn)
     | (Started | Progressed | StacksRequested | NodesLost | Ending | Aborting | Ended | Compared)
-    | (Signalled | Completed | Stopped | Exited | Failed)
+    | (Signalled | Rejoined | Completed | Stopped | Exited | Failed)
     | (Stalled | CanRescue | Rescuing | Rescued)
 )

@@ -64,7 +64,7 @@ class ScriptKeeper(Keeper):
         self.events = self.run.keeper_file(self.attempt, place.rank)
         self.notice = signal.Signals[script.notice] if script.notice else None
         self.first_rank = place.rank * (script.ranks_per_node if script.per_node else 1)
-        self.is_stopping = False
+        self.is_stopping = self.has_ended_a_shell = False
         self.told: set[int] = set()  # the processes that have had the notice
         self.awaits_orphans = False
         self.has_handler = False  # whether any of its processes was ever seen to handle the notice
@@ -184,6 +184,7 @@ class ScriptKeeper(Keeper):
         shells = {each.pid for each in _with_commands_of_shells(self._children()) if _is_shell(each)}
         send({self.notice if self.notice and self.notice != signal.SIGINT else signal.SIGTERM}, shells - self.told)
         self.told |= shells
+        self.has_ended_a_shell |= bool(shells)
 
     def _children(self) -> list[psutil.Process]:
         return [child for child in psutil.Process().children() if child.pid != self.cleaner]
@@ -199,7 +200,7 @@ class ScriptKeeper(Keeper):
         progress = read_progress(self.run, self.attempt)
         # A script may skip Python's teardown with os._exit, and then its Session records nothing.
         loops_have_ended = said.count(Completed) >= len(self.listeners) or (progress and progress.has_saved_last_step)
-        if Stopped in said:
+        if Stopped in said or (self.has_ended_a_shell and self.listeners):  # it may have had more to start
             self._record(Exited(finished=False))
         elif Completed in said and loops_have_ended and code in (0, -signal.SIGABRT):  # gloo can abort at the exit
             self._record(Exited(finished=True))

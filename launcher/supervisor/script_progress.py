@@ -96,9 +96,9 @@ class ScriptProgress:
         return not self._find(self.command.checkpoints) or (self._has_ignored_checkpoint() and self._has_saved())
 
     def sign_of_life(self, tasks: int) -> float:
-        """When what command.watch names has last changed."""
+        """Changes with what command.watch names. A log that has only been made says nothing yet."""
         if self.command.watch == "output":
-            return max(modification_time(self.run.rank_log(task)) for task in range(tasks))
+            return sum(_size_of(self.run.rank_log(task)) for task in range(tasks))
         newest = max(self._files(self._find(self.command.watch, even_empty=True)), key=lambda f: f.time, default=None)
         return modification_time(Path(newest.path)) if newest else 0.0
 
@@ -166,6 +166,12 @@ def _newest(checkpoints: dict[str, list[File]]) -> str | None:
         return max(file.time for file in checkpoints[match]), [*map(int, re.findall(r"\d+", match))]
 
     return max(checkpoints, key=age, default=None)
+
+
+def _size_of(path: Path) -> int:
+    with suppress(OSError), path.open("rb") as file:  # opening makes NFS ask the server
+        return file.seek(0, os.SEEK_END)
+    return 0
 
 
 def _content(file: File) -> tuple[int, int, int] | None:

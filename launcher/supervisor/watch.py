@@ -143,11 +143,13 @@ class Watch:
 
     def _seconds_to_rescue(self, events: list[RankEvent]) -> float:
         """How long after the fault the survivors may still take, by how far they have got."""
+        begun = {event.rank: event.time for event in events if isinstance(event, CanRescue)}  # the latest training
+        events = [event for event in events if event.time >= begun.get(getattr(event, "rank", -1), 0)]
         rescues = [event for event in events if isinstance(event, Rescued) and event.is_final]
         if any(each.why_not is None for each in rescues):
             return 0
         done = {event.rank for event in events if isinstance(event, Failed)} | {each.rank for each in rescues}
-        awaited = {event.rank for event in events if isinstance(event, CanRescue)} - done
+        awaited = begun.keys() - done
         if any(isinstance(event, Rescuing) and event.rank in awaited for event in events):
             return RESCUE_SECONDS
         return ANSWER_SECONDS if awaited else 0
@@ -173,17 +175,19 @@ class Watch:
             return modification_time(self.run.heartbeat)
         if self._has_watchdog() and time.monotonic() >= self._next_signs:
             self._next_signs = time.monotonic() + self.hang_seconds / 20
-            progress = read_progress(self.run, self.attempt.number)
-            of_session = progress and (progress.end_step, modification_time(self.run.heartbeat))
-            self._signs = of_session, self.attempt.script.sign_of_life(self.attempt.tasks)
+            self._signs = modification_time(self.run.heartbeat), self.attempt.script.sign_of_life(self.attempt.tasks)
         return self._signs
 
     def _has_watchdog(self) -> bool:
         return self.command is None or self.command.watch is not None
 
     def _shows_no_progress(self) -> bool:
-        is_starting = None if self.command else not self.run.progress_file(self.attempt.number).exists()
-        return self._has_watchdog() and self.watchdog.has_tripped(is_starting)
+        if not self._has_watchdog():
+            return False
+        reports_steps = self.command is None or (self.run.home / "metrics.jsonl").exists()
+        return self.watchdog.has_tripped(
+            not self.run.progress_file(self.attempt.number).exists() if reports_steps else None
+        )
 
     def _is_in_the_debugger(self) -> bool:
         return self.attempt.allocation is None and Tail(self.run.rank_log(0)).read(100).endswith(DEBUGGER_PROMPT)

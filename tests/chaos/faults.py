@@ -141,7 +141,10 @@ class Faults:
                 signal_all(ranks.values(), signal.SIGKILL)
             case "node down":
                 node = self.cluster("scontrol", "show", "hostnames", self.cluster.job(job, "NodeList")).split()[victim]
+                self.cluster.kill_node(node)
                 self.cluster("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=chaos")
+                wait_until(lambda: self.cluster.job(job, "JobState") != "COMPLETING", "the other nodes", pause=0.3)
+                self.cluster.revive_nodes()
                 self.cluster("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)  # it may be back
 
     def order(self, point, rank):

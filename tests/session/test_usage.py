@@ -207,14 +207,3 @@ def test_updates_in_a_compiled_function_are_seen(run):
                 term()
 
     assert attempt(run, script) == STOPPED and Run(run).checkpoint_steps() == [4]
-
-
-@pytest.mark.slow
-def test_a_shell_loop_that_passes_over_a_finished_fold_does_not_give_it_to_the_next(cli, run, tmp_path):
-    loop = "import launcher, sys\nfor _ in launcher.Session().steps(2): pass\nopen(f'done-{sys.argv[1]}', 'w')"
-    (tmp_path / "train.py").write_text(loop)
-    # The first attempt ends between the folds.
-    (tmp_path / "folds.sh").write_text("if [ -e done-1 ]; then python train.py 2; else python train.py 1; exit 1; fi")
-    done = cli("run", "--local", "--run-dir", run, "--", "bash", "folds.sh", cwd=tmp_path, check=False)
-    assert launcher.status(run)["state"] == "failed" and "second training" in done.stdout + done.stderr
-    assert not (tmp_path / "done-2").exists()

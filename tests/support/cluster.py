@@ -93,9 +93,12 @@ class Cluster:
                     act(victim)
         self.dead_nodes.add(name)
 
-    def reset(self):
+    def revive_nodes(self):
         while self.dead_nodes:
             subprocess.run([SCRIPT, "start", self.dead_nodes.pop(), self.folder], check=True)
+
+    def reset(self):
+        self.revive_nodes()
 
         def is_idle():
             self("scancel", "--me", check=False)
