@@ -11,8 +11,8 @@ from torch.utils.data import Dataset, IterableDataset
 from launcher.core.attributes import Attributes, Marks, Place, Values
 from launcher.core.plain_values import digest_of
 from launcher.core.script import ScriptRank
+from launcher.core.script_state import ScriptState
 from launcher.integrations.lost import MODEL
-from launcher.integrations.script_state import ScriptState
 
 
 class TrainerAttributes(Attributes):

@@ -13,11 +13,12 @@ from launcher.core.variables import Globals, script_globals
 
 
 class ScriptState:
-    """All of the script's own that the callers of the training, and these objects, refer to as it starts."""
+    """All of the script's own that these objects, and perhaps the training's callers, refer to as it starts."""
 
-    def __init__(self, objects: Iterable[Any]) -> None:
+    def __init__(self, objects: Iterable[Any], with_callers: bool = True) -> None:
         self._owners: dict[str, Namespace] = {}
-        waiting = deque[Any](sys.modules.get(vars(each)["__name__"]) for each in script_globals().values())
+        callers = script_globals().values() if with_callers else ()
+        waiting = deque[Any](sys.modules.get(vars(each)["__name__"]) for each in callers)
         for each in objects:
             waiting += (type(each), *getattr(each, "__dict__", {}).values())
         seen: dict[int, Any] = {}
@@ -68,7 +69,9 @@ class _View(Namespace):
         self.refresh()
 
     def refresh(self) -> None:
-        self.__dict__ = self._read()
+        """In place, since a `Watch` holds the dict."""
+        self.__dict__.clear()
+        self.__dict__.update(self._read())
 
     def put(self, name: str, value: Any) -> None:
         self._write(name, value)
