@@ -31,7 +31,7 @@ from launcher.core.registry import Scope, State
 from launcher.core.signals import StopSignals, keeper_has_sent_term
 from launcher.core.steering import SteeredOptimizer
 from launcher.core.torch_internals import is_flattened, own_part
-from launcher.core.trainings import Training, TrainingFiles, Trainings, place_in_script
+from launcher.core.trainings import TrainingFiles, Trainings, this_training
 from launcher.core.world import World
 from launcher.errors import UserError, suggestion
 from launcher.runs import protocol
@@ -203,10 +203,9 @@ class ScriptRank(Rank):
 
         def take_up() -> tuple[int, int]:
             are_fixed = command and attempt.is_supervised and not command.resume_with
-            key = exact_digest([sys.argv if are_fixed else [], place_in_script()])
-            words = exact_digest([command.words, command.values, attempt.run.code().name] if command else [])
-            start = str(attempt.number if attempt.is_supervised else ScriptRank.start)
-            return Trainings(attempt.run).take_up(Training(key, words, start))
+            words = [command.words, command.values, attempt.run.code().name] if command else []
+            start = str(attempt.number) if attempt.is_supervised else ScriptRank.start
+            return Trainings(attempt.run).take_up(this_training(sys.argv if are_fixed else [], words, start))
 
         attempt.steps = range(*world.from_first(take_up))
         attempt.run = TrainingFiles(attempt.run.path, attempt.steps)

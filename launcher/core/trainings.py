@@ -107,10 +107,12 @@ class Trainings:
             link.symlink_to(files.checkpoint(step).name)
 
 
-def place_in_script() -> str:
-    """A digest of the lines that have led here, and of the variables of the `for` loops around them."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_of_the_script(frame))
-    return exact_digest([[*_line_of(frame), *_loop_values(frame)] for frame in frames])
+def this_training(arguments: list[str], command: list[Any], attempt: str) -> Training:
+    """The one that the caller is starting."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_of_the_script(frame)]
+    place = [[*_line_of(frame), *_loop_values(frame)] for frame in frames]
+    main_file = [linecache.getlines(frame.f_code.co_filename) for frame in frames[-1:]]
+    return Training(exact_digest([arguments, place]), exact_digest([command, main_file]), attempt)
 
 
 def _is_of_the_script(frame: FrameType) -> bool:

@@ -56,6 +56,21 @@ def test_the_trainer(run, words):
     assert_exact(run, trainings.train, words)
 
 
+def two_fits(words, folder, stop=None):
+    return {stage: fits.fit(f"{words} {stage}", folder / stage, stop) for stage in ("limited", "max-steps")}
+
+
+def two_trains(words, folder, stop=None):
+    return {stage: trainings.train(stage, folder / stage, stop) for stage in words.split()}
+
+
+@pytest.mark.parametrize(
+    ("script", "words"), [(two_fits, "shuffled"), pytest.param(two_trains, "shuffled stream", marks=pytest.mark.long)]
+)
+def test_two_trainings_in_one_script(run, script, words):
+    assert_exact(run, script, words)
+
+
 @pytest.mark.long
 def test_files_of_steps_that_a_crash_has_undone_are_written_again_under_their_names(run):
     plain, folder = fits.fit("shuffled best", run.with_name("plain")), run.with_name("own")

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from launcher.config.schema import Config
 from launcher.config.validation import parse
+from launcher.core import trainings
 from launcher.core.attempt import RankAttempt
 from launcher.core.placement import Placement
 from launcher.core.rank import Rank
@@ -46,6 +47,13 @@ def attempt(run, script, *arguments, **keywords):
         patch.delattr(sys, "last_value", raising=False)  # of an earlier test
         if run:
             patch.setenv("LAUNCHER_RUN", str(run))
+        of_the_test, is_of_the_script = (
+            [frame for frame, _ in traceback.walk_stack(sys._getframe())],
+            trainings._is_of_the_script,
+        )
+        patch.setattr(
+            trainings, "_is_of_the_script", lambda frame: frame not in of_the_test and is_of_the_script(frame)
+        )
         try:
             return script(*arguments, **keywords)
         except SystemExit as leaving:
