@@ -125,6 +125,7 @@ class Faults:
                 self.order(self.dice.choice(places) if kind == "exception" else "update", victim)
             case "kill":
                 ranks[victim].kill()
+                self.await_("its end", lambda: self.has_ended_despite_standbys(victim, ranks[victim]))
             case "freeze":
                 ranks[victim].suspend()
                 self.stall()
@@ -146,6 +147,12 @@ class Faults:
                 wait_until(lambda: self.cluster.job(job, "JobState") != "COMPLETING", "the other nodes", pause=0.3)
                 self.cluster.revive_nodes()
                 self.cluster("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)  # it may be back
+
+    def has_ended_despite_standbys(self, rank, killed):
+        """A standby that is killed just before it takes over is only replaced, so its successor is killed too."""
+        if (successor := self.ranks().get(rank, killed)) != killed:
+            signal_all([successor], signal.SIGKILL)
+        return self.run.attempt_file(self.attempt + 1).exists()
 
     def order(self, point, rank):
         """Each error has words of its own, since the same one twice would end the run."""
