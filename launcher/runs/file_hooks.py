@@ -223,8 +223,11 @@ class FileHooks:
 
     def _realpath(self, inner: Any, filename: Any, **options: Any) -> Any:
         """It follows no link of launcher's, or a write to the result would leave the run's folder."""
-        real, whole = inner(filename, **options), os.path.abspath(filename)
-        return whole if links.first_link(os.fsdecode(whole), self.run) else real
+        if not links.first_link(os.fsdecode(whole := os.path.abspath(filename)), self.run):
+            return inner(filename, **options)
+        if options.get("strict") is True:
+            os.stat(whole)
+        return whole
 
     def _checked(self, command: Any, folder: Any = None) -> Any:
         """Refuses to hand an edited file to a program other than Python, which would read it as it is now."""
