@@ -174,6 +174,8 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
             snapshot = _copy_code(plan.code, snapshot, run.code())
         elif planned.parent:
             share_snapshot(planned.parent.code(), run.code())
+        if planned.parent and planned.trains and planned.parent.threads.exists():
+            shutil.copyfile(planned.parent.threads, run.threads)
         register_as_reader(run)
         if planned.has_own_folder:
             workspace.give_own_folder(run, planned.left_out)

@@ -13,7 +13,7 @@ from launcher.config.interpreter import children_importing
 from launcher.config.schema import Resources
 from launcher.errors import UserError
 from launcher.runs import workspace
-from launcher.runs.directory import Run
+from launcher.runs.directory import THREADS, Run
 from launcher.runs.events import record_event
 from launcher.runs.protocol import Withdrawn
 from launcher.slurm.waiting import wait_here
@@ -40,6 +40,7 @@ def run_in_turns(plan: Plan, submissions: dict[Run, int], launcher_copy: Path | 
     try:
         for resources, members in groupby(plan.runs, lambda planned: planned.config.resources):
             runs = [planned.run for planned in members]
+            turns.settle_threads(runs, resources)
             if signals := turns.run_packed(runs, resources) if resources.pack > 1 else turns.run_singly(runs):
                 return signals[0]
         return None
@@ -55,9 +56,15 @@ class _Turns:
     def __init__(self, plan: Plan, submissions: dict[Run, int], launcher_copy: Path | None, display: Display) -> None:
         self.plan, self.submissions, self.launcher_copy, self.display = plan, submissions, launcher_copy, display
         self.identities = {run: run.identity() for run in submissions}
+        self.cpus, self.threads = os.sched_getaffinity(0), dict[Run, int]()
 
     def is_the_same(self, run: Run) -> bool:
         return run.identity() == self.identities[run]
+
+    def settle_threads(self, runs: list[Run], resources: Resources) -> None:
+        """Before any starts, so that all get the same, however many are left at a later resume."""
+        usual = len(self.cpus) // min(resources.pack, len(runs)) // resources.ranks
+        self.threads |= {run: run.keep_threads(f"local ranks: {resources.ranks}", usual) for run in runs}
 
     def run_singly(self, runs: list[Run]) -> list[int]:
         for run in filter(self._wait_for_start, runs):
@@ -73,9 +80,11 @@ class _Turns:
         waiting, pack = deque(filter(self._wait_for_start, runs)), Pack()
 
         def work(share: Share) -> None:
-            os.sched_setaffinity(0, share.cpus_among(os.sched_getaffinity(0)))  # for this thread, and what it starts
+            cpus = share.cpus_among(self.cpus)
             while not pack.signals and (run := _next_of(waiting)):
                 if self._is_wanted(run):
+                    fits = self.threads[run] * resources.ranks <= len(cpus)  # a library may start no more than that
+                    os.sched_setaffinity(0, cpus if fits else self.cpus)  # for this thread, and what it starts
                     self._supervise(run, pack.supervise, share.gpu_variables())
 
         pack([partial(work, share) for share in Share.all_of(resources, min(resources.pack, len(runs)))])
@@ -89,6 +98,7 @@ class _Turns:
 
     def _supervise(self, run: Run, call: Callable[[Supervisor], object], variables: dict[str, str]) -> Supervisor:
         config = run.config()  # the end of a wait may have filled it in
+        variables = variables | {THREADS: str(self.threads[run])}
         if config.command:
             workspace.prepare(run, config.command.folder)
         with self.display(run), children_importing(self.launcher_copy):

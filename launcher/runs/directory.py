@@ -23,6 +23,7 @@ SWEEP_FILE = "sweep.json"
 HOME = ".launcher"
 LAUNCHER_COPY = ".lib-"  # how the name of a submission's copy of launcher begins
 COMPILE_CACHE = ".compile-cache"
+THREADS = "OMP_NUM_THREADS"
 
 _CHECKPOINT = re.compile(r"step-(\d+)\.pt")
 
@@ -150,6 +151,10 @@ class Run:
         return self.events / "optimizers.json"
 
     @property
+    def threads(self) -> Path:
+        return self.events / "threads.json"
+
+    @property
     def wait_file(self) -> Path:
         """Exists for as long as the run waits for another."""
         return self.events / "after.json"
@@ -242,6 +247,16 @@ class Run:
         """The results of the validation that ended the run."""
         values = json.loads(self.results.read_bytes()) if self.results.exists() else {}
         return {key: float("nan") if value is None else value for key, value in values.items() if key != "step"}
+
+    def keep_threads(self, layout: str, usual: int) -> int:
+        """The threads of each rank, on which its last bits depend: as many as it has had in that layout before."""
+        kept = json.loads(self.threads.read_bytes()) if self.threads.exists() else {}
+        asked = os.environ.get(THREADS, "")
+        threads = int(asked) if asked.isdecimal() else kept.get(layout, max(1, usual))
+        if threads != kept.get(layout):
+            with suppress(OSError):  # a full disk is for the ranks to report
+                write_json(self.threads, kept | {layout: threads})
+        return threads
 
     def fill_reserve(self) -> None:
         # Random bytes, since a file system that compresses would give zeros no room.

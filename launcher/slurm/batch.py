@@ -16,7 +16,7 @@ from typing import Any
 from launcher.config.schema import Config
 from launcher.errors import UserError
 from launcher.runs import workspace
-from launcher.runs.directory import Run
+from launcher.runs.directory import THREADS, Run
 from launcher.runs.history import History, read_history
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE, Failure
 from launcher.slurm.allocation import SlurmAllocation, own_job_id
@@ -150,6 +150,8 @@ def _supervise_run(
         granted = granted.model_copy(update={"slurm": site})
     ranks = SrunRanks(run, granted, config.resources.is_a_range)
     program, variables = program_of(granted, run, config.resources.is_a_range), share.as_variables() if share else {}
+    threads = run.keep_threads(f"slurm.cpus_per_task: {config.slurm.cpus_per_task}", config.threads_per_rank)
+    variables[THREADS] = str(threads)
     decision = call(Supervisor(run, submission, program, ranks, allocation, remarks, variables))
     if decision.action in ("finish", "prune"):
         shutil.rmtree(run.compile_cache, ignore_errors=True)

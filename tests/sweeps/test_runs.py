@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from itertools import pairwise
@@ -58,6 +59,19 @@ def test_shares_of_cpus_and_gpus(monkeypatch):
     assert seen == [["4,5", "6,7"], ["4", "4"]]
     assert [Share(slot, 2, 0, 1).cpus_among({2, 3, 8, 9, 10}) for slot in range(2)] == [{2, 3}, {8, 9}]
     assert Share(2, 3, 0, 1).cpus_among({0, 1}) == {0, 1}
+
+
+def test_a_run_keeps_its_threads_whatever_is_packed_beside_it_and_hands_them_to_its_rerun(sweep, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda pid, cpus: None)
+    words = ["sh", "-c", "echo threads $OMP_NUM_THREADS; exit {end}"]
+    settings = ["resources.pack=2", "recovery.max_failures=1"]
+    launching.run_here(plan_run(words, settings, Flags(local=True), sweep, ["end=0,1"]))
+    launching.run_here(plan_resume(sweep, [], Flags()))
+    done, failed = find_runs(sweep)
+    launching.run_here(plan_rerun(done.path, [], Flags(), again := sweep.with_name("again")))
+    assert re.findall(r"threads (\d+)", log_of(failed.path) + log_of(again)) == ["4"] * 5
 
 
 @pytest.mark.slow
