@@ -1,5 +1,6 @@
 """`launcher.Session`, and the two shapes of its loop: steps, and epochs of batches."""
 
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from launcher.core.ddp_buckets import DdpBuckets
+from launcher.core.iterators import zipped_with
 from launcher.core.lines import Tally
 from launcher.core.loop_variables import LoopVariables
 from launcher.core.nested import as_plain
@@ -156,7 +158,9 @@ class _Loop:
 
     def steps(self, total: int | None) -> Iterator[int]:
         self._take_shape("steps")
-        return self._each_step(total)
+        steps = self._each_step(total)
+        self._steps = weakref.ref(steps)
+        return steps
 
     def epochs(self, total: int | None) -> Iterator[int]:
         """It saves only among an epoch's batches and at the loop's end, so resuming is simple."""
@@ -177,12 +181,11 @@ class _Loop:
     def _each_step(self, total: int | None) -> Iterator[int]:
         rank, first = self._rank, self._rank.step
         with self._running():
-            self._variables.begin()
+            self._variables.begin(zipped_with(self._steps()))
+            self._variables.wind_iterators()
             self._restore_again()
             for name in self._objects.loaders if self._saved_loop else ():
-                self._objects.states[
-                    name
-                ].read()  # makes a StatefulDataLoader draw its seed now, and not within the step
+                self._objects.states[name].read()  # so a StatefulDataLoader draws its seed now, and not in the step
             self._data.resume()
             self._variables.restore()
             self._begin(total)
@@ -198,7 +201,7 @@ class _Loop:
     def _each_epoch(self) -> Iterator[int]:
         rank, first, generators = self._rank, self._number, self._objects.generators
         with self._running():
-            self._variables.begin()
+            self._variables.begin({})
             if self._saved_top:
                 set_random_state(self._saved_top["random_at_top"], generators)
             self._variables.restore_as_at_top(self._rank.saved.get("epoch"), self._was_saved_at_its_end)
@@ -243,6 +246,7 @@ class _Loop:
             self._data.forget()
         feed = self._data.batches(loader)
         if not self._was_saved_at_its_end:
+            self._variables.wind_iterators()  # after the feed, which may have read them again
             self._variables.restore()
             self._restore_random_state()
         self._begin(self._total_steps(loader, feed.done))

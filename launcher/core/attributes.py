@@ -75,6 +75,7 @@ class Attributes:
         self.changed: set[Place] = set()  # one stays here even if it gets its first value back
         self.replaced: dict[Place, str] = {}  # with what cannot be saved, by its description
         self.walked: list[Owner] = []  # by the latest scan, if that was not thorough
+        self.iterators: list[tuple[Place, Any]] = []  # with their owners
         self._first: Marks = {}
         self._first_states: dict[Place, str | None] = {}  # a frozen teacher need not be in each checkpoint
         self._known: dict[str, Any] = {}  # the data
@@ -103,6 +104,7 @@ class Attributes:
                 else:
                     self._compare(place, mark, owner.is_data, is_thorough)
         self._note_set_ups(marks, walked)
+        self.iterators = [(place, each.owner) for place, each in marks.items() if hasattr(type(each.value), "__next__")]
         self.walked = [] if is_thorough else walked
         return marks
 

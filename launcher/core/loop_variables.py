@@ -1,20 +1,25 @@
 """Saves and restores what a Session's loop keeps in its variables, and in the objects that those lead to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import IterableDataset, Sampler
 
 from launcher.core.attributes import Attributes, name_of
+from launcher.core.iterators import Iterators
 from launcher.core.nested import tensors_in, value_at
 from launcher.core.objects import Objects
+from launcher.core.owners import is_named
+from launcher.core.random_state import without_drawing
 from launcher.core.registry import Scope, State
 from launcher.core.script import ScriptRank
+from launcher.core.script_state import ScriptState
 from launcher.core.variables import Frames
 from launcher.core.watch import NOTHING, Watch, completed, without_generators
 from launcher.errors import UserError
 
-KEY = "variables"
+KEY, ITERATORS = "variables", "iterators"
 
 
 class LoopVariables:
@@ -22,22 +27,49 @@ class LoopVariables:
         self._rank, self._objects = rank, objects
         self._frames: Frames | None = None
         self._watch: Watch | None = None
+        self._iterators: Iterators | None = None
         self._is_checked = False
         rank.register(KEY, State(lambda: NOTHING, is_copy=True), Scope.PER_RANK)
+        rank.register(ITERATORS, State(dict, is_copy=True), Scope.PER_RANK)
 
-    def begin(self) -> None:
-        """In the loop's first call for an item. What differs from now on has changed."""
+    def begin(self, beside: Mapping[str, Iterator[Any]]) -> None:
+        """In the loop's first call for an item. What differs from now on has changed. `beside` is zipped with it."""
         rank, self._frames = self._rank, (frames := Frames())
-        attributes = Attributes(
-            rank.world,
-            lambda: self._objects.modules | frames.owners(),
-            dict,
-            self._saved_elsewhere,
-            rank.config.checkpoint.leave_out,
-            passed_over=(IterableDataset, Sampler),  # they go on with their loader
-        )
-        self._watch = Watch(rank, attributes)
-        rank.register(KEY, self._watch.state(frames.owners), Scope.PER_RANK)
+        elsewhere = ScriptState(self._objects.all_saved).without_pure_code().owners
+        generators: Callable[[], Mapping[str, Any]] = dict
+
+        def follow() -> Attributes:
+            return Attributes(
+                rank.world,
+                lambda: {**self._objects.modules, **elsewhere(), **frames.owners(), **generators()},
+                dict,
+                self._saved_elsewhere,
+                rank.config.checkpoint.leave_out,
+                passed_over=(IterableDataset, Sampler),  # they go on with their loader
+            )
+
+        def variables_of_generators() -> Mapping[str, Any]:
+            iterators.update()
+            return iterators.owners
+
+        def refresh() -> None:
+            frames.owners(), elsewhere()
+            has_others = iterators.update()
+            watch.refresh()
+            if iterators.update() or has_others:
+                watch.search()
+
+        attributes = follow()
+        beside = {
+            name: each for name, each in beside.items() if not is_named("", name, rank.config.checkpoint.leave_out)
+        }
+        self._iterators = iterators = Iterators(rank, lambda: attributes.iterators, beside)
+        generators = variables_of_generators
+        if iterators.owners:  # so that their arguments count as unchanged
+            attributes = follow()
+        self._watch = watch = Watch(rank, attributes)
+        rank.register(KEY, replace(watch.state(), refresh=refresh), Scope.PER_RANK)
+        rank.register(ITERATORS, State(lambda: iterators.state, is_copy=True), Scope.PER_RANK)  # read after those
 
     def enter_batches(self) -> None:
         if self._frames and self._watch and self._frames.enter_inner():
@@ -48,9 +80,15 @@ class LoopVariables:
             self._watch.search()
 
     def copy(self) -> dict[str, Any]:
-        assert self._frames and self._watch
+        assert self._frames and self._watch and self._iterators
         self._frames.owners()
-        return self._watch.copy()
+        if self._iterators.update():
+            self._watch.search()
+        return self._watch.copy() | {ITERATORS: self._iterators.state}
+
+    def wind_iterators(self) -> None:
+        """Call it before the objects and variables are restored, since a generator may change them on its way."""
+        self._wind(self._rank.saved.get(ITERATORS), self._rank.saved.get(KEY, NOTHING))
 
     def restore(self) -> None:
         if saved := self._rank.saved.get(KEY):
@@ -61,9 +99,11 @@ class LoopVariables:
         """For the lines above the inner loop, which run again."""
         if saved := self._rank.saved.get(KEY):
             if is_between_epochs:
+                self.wind_iterators()
                 self._load(saved, is_strict=False)
             elif top:
-                self._load(completed(top["variables"], saved), is_strict=False)
+                self._wind(top["variables"].get(ITERATORS), at_top := completed(top["variables"], saved))
+                self._load(at_top, is_strict=False)
 
     def check_once(self) -> None:
         if self._watch and not self._is_checked:
@@ -71,7 +111,12 @@ class LoopVariables:
             self._watch.check()
 
     def close(self) -> None:
-        self._frames = self._watch = None
+        self._frames = self._watch = self._iterators = None
+
+    def _wind(self, positions: Mapping[str, Any] | None, variables: Mapping[str, Any]) -> None:
+        if self._iterators and positions:
+            with without_drawing(self._objects.generators.values()):
+                self._iterators.restore(positions, lambda: self._load(variables, is_strict=False))
 
     def _load(self, saved: Mapping[str, Any], is_strict: bool) -> None:
         assert self._watch

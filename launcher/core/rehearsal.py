@@ -31,6 +31,7 @@ _BOOKKEEPING = (
     f"{METRICS}.",
     "data.",
     "workers.",
+    "iterators.",
     "training.seconds.",
     "replay.calls.",
     "replay.now.attributes.gained.",

@@ -1,15 +1,20 @@
 """What a script keeps outside any object: in the globals of its modules, in its classes and in its closures."""
 
+import gc
+import inspect
+import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
-from types import CellType, FunctionType, ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, Self
 
 from launcher.core.owners import Namespace, is_library_file
 from launcher.core.variables import Globals, script_globals
+
+_CODE = (ModuleType, type, property, logging.Logger)
 
 
 class ScriptState:
@@ -17,8 +22,9 @@ class ScriptState:
 
     def __init__(self, objects: Iterable[Any], with_callers: bool = True) -> None:
         self._owners: dict[str, Namespace] = {}
+        self._closures: list[_Closure] = []
         callers = script_globals().values() if with_callers else ()
-        waiting = deque[Any](sys.modules.get(vars(each)["__name__"]) for each in callers)
+        waiting = deque[Any](sys.modules.get(vars(each).get("__name__", "")) for each in callers)
         for each in objects:
             waiting += (type(each), *getattr(each, "__dict__", {}).values())
         seen: dict[int, Any] = {}
@@ -27,10 +33,15 @@ class ScriptState:
                 seen[id(each)] = each
                 waiting += self._add(each)
 
+    def without_pure_code(self) -> Self:
+        """Leaves out the modules and classes that hold only functions and the like, to make each step's look short."""
+        self._owners = {path: each for path, each in self._owners.items() if _has_data(each)}
+        self._closures = [each for each in self._closures if _has_data(each)]
+        return self
+
     def owners(self) -> dict[str, Namespace]:
-        for each in self._owners.values():
-            if isinstance(each, _View):
-                each.refresh()
+        for each in self._closures:
+            _Closure.refresh(each)
         return self._owners
 
     def _add(self, thing: Any) -> Iterable[Any]:
@@ -46,44 +57,50 @@ class ScriptState:
         if thing is module:
             self._owners[name] = Globals(vars(module))
             return list(vars(module).values())
-        if isinstance(thing, type):
-            view = _View(
-                lambda: {} if issubclass(thing, Enum) else {**vars(thing)}, lambda *item: setattr(thing, *item)
-            )
-        else:
-            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-            view = _View(lambda: _contents(cells), lambda name, value: setattr(cells[name], "cell_contents", value))
+        view = _Class(thing) if isinstance(thing, type) else _Closure(thing)
         if vars(view):
             name = f"{name}:{thing.__qualname__}"
             while name in self._owners:
                 name += "'"
             self._owners[name] = view
+            self._closures += [view] if isinstance(view, _Closure) else []
         return [module, *getattr(thing, "__bases__", ()), *vars(view).values()]
 
 
-class _View(Namespace):
-    __slots__ = ("_read", "_write")
+class _Class(Namespace):
+    __slots__ = ("_class",)
 
-    def __init__(self, read: Callable[[], dict[str, Any]], write: Callable[[str, Any], None]) -> None:
-        self._read, self._write, self.package, self.is_made_anew = read, write, "", False
-        self.refresh()
+    def __init__(self, kind: type) -> None:
+        self._class, self.package, self.is_made_anew = kind, "", False
+        if not issubclass(kind, Enum):
+            [self.__dict__] = gc.get_referents(vars(kind))  # the dict behind the proxy, which never goes stale
+
+    def put(self, name: str, value: Any) -> None:
+        setattr(self._class, name, value)
+
+
+class _Closure(Namespace):
+    __slots__ = ("_cells",)
+
+    def __init__(self, function: FunctionType) -> None:
+        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        self._cells.pop("__class__", None)
+        self.package, self.is_made_anew = "", False
+        _Closure.refresh(self)
 
     def refresh(self) -> None:
         """In place, since a `Watch` holds the dict."""
-        self.__dict__.clear()
-        self.__dict__.update(self._read())
+        for name, cell in self._cells.items():
+            with suppress(ValueError):  # it has no value yet
+                self.__dict__[name] = cell.cell_contents
 
     def put(self, name: str, value: Any) -> None:
-        self._write(name, value)
-        self.refresh()
+        self.__dict__[name] = self._cells[name].cell_contents = value
 
 
-def _contents(cells: dict[str, CellType]) -> dict[str, Any]:
-    found = {}
-    for name, cell in cells.items():
-        with suppress(ValueError):  # it has no value yet
-            found[name] = cell.cell_contents
-    return found
+def _has_data(names: Namespace) -> bool:
+    values = (each for name, each in vars(names).items() if not name.startswith(("__", "_abc_")))
+    return not all(isinstance(each, _CODE) or inspect.isroutine(each) for each in values)
 
 
 def _is_own(module: ModuleType) -> bool:

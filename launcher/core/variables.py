@@ -16,7 +16,7 @@ _WRITES_THROUGH = sys.version_info >= (3, 13)  # before, `f_locals` is a copy th
 class Variables(Namespace):
     """Those of one frame that were there as the loop began, or that the code can read before it assigns them.
 
-    All others are a step's temporaries.
+    All others are a step's temporaries. Methods are called through the class, since a variable may have their name.
     """
 
     __slots__ = ("_all_names", "_frame", "_is_copied", "_names")
@@ -29,7 +29,7 @@ class Variables(Namespace):
         self._all_names = (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars)
         if with_existing:
             self._names.update(frame.f_locals)
-        self.add_live()
+        type(self).add_live(self)
 
     def add_live(self) -> None:
         """As seen from where the frame stands now."""
@@ -37,7 +37,7 @@ class Variables(Namespace):
         live = live_variables(code, self._frame.f_lasti)
         self._names |= live if _is_module(self._frame) else live & {*code.co_varnames, *code.co_cellvars}
         self._names.update(code.co_freevars, code.co_cellvars)  # another function may read them at any time
-        self.refresh()
+        Variables.refresh(self)
 
     def refresh(self) -> None:
         found, own = self._frame.f_locals, self.__dict__
@@ -74,7 +74,7 @@ class Frames:
 
     def owners(self) -> dict[str, Namespace]:
         for variables in self._frames.values():
-            variables.refresh()
+            Variables.refresh(variables)
         return self._owners
 
     def enter_inner(self) -> bool:
@@ -91,7 +91,7 @@ class Frames:
         added = []
         for frame in _iterating_frames():
             if frame in self._frames:
-                self._frames[frame].add_live()
+                Variables.add_live(self._frames[frame])
                 continue
             added.append(frame)
             self._frames[frame] = variables = Variables(frame, with_existing)

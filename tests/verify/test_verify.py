@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 long = pytest.mark.long
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+LEFT_OUT = "checkpoint.leave_out=[CALLS]"
 SAME = "The same, bit for bit"
 
 
@@ -63,12 +64,12 @@ def assert_says(outcome, code, *texts):
     ],
 )
 def test_a_fault_in_a_loop_is_named(verify, fault, texts):
-    assert_says(verify("--steps", 16, *python("loop.py", fault)), 1, *texts)
+    assert_says(verify("--steps", 16, LEFT_OUT, *python("loop.py", fault)), 1, *texts)
 
 
 @long
 def test_a_fault_on_another_rank_is_named(verify):
-    outcome = verify("--procs", 2, "--steps", 8, *python("loop.py", "last_rank"))
+    outcome = verify("--procs", 2, "--steps", 8, LEFT_OUT, *python("loop.py", "last_rank"))
     assert_says(outcome, 1, "on rank 1", "average.value", "CALLS in loop.py")
 
 

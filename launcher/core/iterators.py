@@ -1,0 +1,255 @@
+"""Puts the iterators and generators in a loop's variables back in their places. Loaders are not among them.
+
+None can be saved. So each is wound on until it stands where it stood, and a generator gets its variables back.
+"""
+
+import copy
+import dis
+import gc
+import io
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from types import CodeType, GeneratorType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from launcher.core.attributes import Place, name_of
+from launcher.core.owners import get, has_state, is_library_file
+from launcher.core.plain_values import SCALARS, digest_of
+from launcher.core.rank import Rank
+from launcher.core.variables import Variables
+from launcher.errors import UserError
+
+# A list. For a sequence it has the number of items left, and a sign of what they are. For a generator it has the
+# number of its `yield`, and the positions of its own iterators. For others, their counts and those positions.
+Position = Any
+
+ENDED, UNKNOWN = [0, "ended"], [-1, "unknown"]
+MAX_ITEMS_PER_STEP = 1024  # past this, an endless one is taken never to come to its place
+
+_INSIDE = "/"  # in the path of a generator's variables
+_OF_LOADERS = ("launcher.", "torch.utils.data", "torchdata.")
+_RANGE = type(iter(range(0)))
+
+
+class _GoesOnByItself(Exception):
+    """There is a loader in it, an object with a state dict, or the loop itself."""
+
+
+class Iterators:
+    """`holders` gives the variables that have one. `others` are those that have no variable, by name."""
+
+    def __init__(
+        self, rank: Rank, holders: Callable[[], Iterable[tuple[Place, Any]]], others: Mapping[str, Iterator[Any]]
+    ) -> None:
+        self._rank, self._holders, self._others = rank, holders, others
+        self.owners: dict[str, _GeneratorVariables] = {}  # the generators' variables
+        self.state: dict[str, tuple[str | None, Position]] = {}  # it is replaced, and never changed
+        self._generators: dict[str, Any] = {}
+        self._contents: dict[Any, str | None] = {}  # by iterator, for as long as that is in use
+        self._earlier_contents: dict[Any, str | None] = {}
+        self._starts: dict[str, str | None] = {}
+        self._placed_by_script: set[str] = set()
+        self.update()
+        for name, (_, position) in self.state.items():
+            own = (vars(each) for path, each in self.owners.items() if path.startswith(f"{name}{_INSIDE}"))
+            numbers = [sorted(each for each in names.items() if isinstance(each[1], SCALARS)) for names in own]
+            self._starts[name] = digest_of([position, numbers])
+
+    def update(self) -> bool:
+        """Returns whether there are other generators than before."""
+        if not ((found := self._found()) or self.state):
+            return False
+        generators: dict[str, Any] = {}
+        self.state, self._earlier_contents, self._contents = {}, self._contents, {}
+        for name, iterator in found.items():
+            with suppress(_GoesOnByItself):
+                if (position := self._position_of(iterator)) != UNKNOWN or type(iterator).__module__ == "itertools":
+                    self.state[name] = self._starts.get(name), position
+                    own = () if name in self._placed_by_script else _own_generators(iterator)
+                    generators |= {f"{name}{_INSIDE}{index}": each for index, each in enumerate(own)}
+        earlier, self._generators = self._generators, generators
+        self.owners = {
+            path: self.owners[path] if earlier.get(path) is each else _GeneratorVariables(each)
+            for path, each in generators.items()
+        }
+        for each in self.owners.values():
+            _GeneratorVariables.add_live(each)
+        return generators != earlier
+
+    def restore(self, saved: Mapping[str, Any], restore_variables: Callable[[], None]) -> None:
+        """It calls `restore_variables` in between, since a generator may be going through one that it has shuffled."""
+        found, moved = self._found(), {}
+        for name, (start, position) in saved.items():
+            if start and self._starts.get(name, start) != start:  # as with `batches(first=session.step)`
+                self._placed_by_script.add(name)
+            elif name in found:
+                moved[name] = position
+            elif position[0]:
+                raise self._refusal(name)
+        for act in (self._run_to_its_yield, self._wind) if moved else ():
+            for name, position in moved.items():
+                with suppress(_GoesOnByItself):
+                    if not act(found[name], position):
+                        raise self._refusal(name)
+            self.update()
+            restore_variables()
+            self._contents, self._earlier_contents = {}, {}
+        self.update()
+
+    def _refusal(self, name: str) -> UserError:
+        rank = self._rank
+        if not rank.has_same_ranks:
+            ranks = len(rank.saved["rank_differences"])
+            return UserError(
+                f"{name} is an iterator, whose rest other ranks cannot share out. Resume on {ranks} ranks."
+            )
+        return UserError(
+            f"{name} is an iterator that cannot be brought back to where it was after step {rank.step}. Make it above "
+            "the loop and keep any shuffled order in a variable, or use a DataLoader. If it finds its place by "
+            f"itself, resume with checkpoint.leave_out=[{name.rpartition('.')[2]}]."
+        )
+
+    def _found(self) -> dict[str, Any]:
+        held = {name_of(place): get(owner, place[1]) for place, owner in self._holders() if _INSIDE not in place[0]}
+        return {name: each for name, each in held.items() if _is_iterator(each)} | {**self._others}
+
+    def _run_to_its_yield(self, iterator: Any, position: Position) -> bool:
+        """Only the script's generators. The rest of their way is skipped, since their variables come back anyway."""
+        if not _is_own_generator(iterator) or position == ENDED:
+            return True
+        return self._advance(iterator, lambda now: self._can_reach(iterator, position))
+
+    def _can_reach(self, iterator: Any, position: Position) -> bool:
+        """Whether winding on is all that is left to do."""
+        if not isinstance(iterator, GeneratorType) or position == ENDED:
+            return not _is_sized(iterator) or operator.length_hint(iterator) >= position[0]
+        now = self._position_of(iterator)
+        is_at_its_yield = now != ENDED and (now[0], len(now)) == (position[0], len(position))
+        return is_at_its_yield and all(map(self._can_reach, _inner(iterator), position[1:]))
+
+    def _wind(self, iterator: Any, position: Position) -> bool:
+        if _is_own_generator(iterator) and position != ENDED:
+            return all(map(self._wind, _inner(iterator), position[1:]))
+        is_a_share = len(position) > 1 and not self._rank.has_same_ranks and self._position_of(iterator) != position
+        return not is_a_share and self._advance(iterator, lambda now: now == position != UNKNOWN)
+
+    def _advance(self, iterator: Any, is_there: Callable[[Position], bool]) -> bool:
+        for _ in range(MAX_ITEMS_PER_STEP * (self._rank.step + 1) + operator.length_hint(iterator)):
+            if is_there(now := self._position_of(iterator)) or now == UNKNOWN:
+                break
+            self._rank.progress.tick()
+            if next(iterator, self) is self:
+                break
+        return is_there(self._position_of(iterator))
+
+    def _position_of(self, iterator: Any) -> Position:
+        if str(type(iterator).__module__).startswith(_OF_LOADERS) or has_state(iterator):
+            raise _GoesOnByItself
+        if isinstance(iterator, GeneratorType):
+            return self._position_of_generator(iterator)
+        if type(iterator).__module__ not in ("builtins", "itertools"):
+            return UNKNOWN
+        if _is_sized(iterator):
+            left = operator.length_hint(iterator)
+            return [left, next(copy.copy(iterator), 0) if type(iterator) is _RANGE else self._content_of(iterator)]
+        inner = [self._position_of(each) for each in _inner(iterator)]
+        try:
+            _, *parts = iterator.__reduce__()
+        except TypeError:
+            return UNKNOWN
+        items = [each for part in parts for each in (part if type(part) is tuple else [part])]
+        if type(iterator).__name__ == "cycle" and not inner:  # past its first round, it makes up an iterator to show
+            return [operator.length_hint(items[0]) + 1, "again"]
+        return [*(each for each in items if type(each) in (int, float)), *inner]
+
+    def _position_of_generator(self, generator: Any) -> Position:
+        if (frame := generator.gi_frame) is None:
+            return ENDED
+        held = gc.get_referents(generator)
+        is_the_loop = generator.gi_running or str(frame.f_globals.get("__name__")).startswith("launcher.")
+        if is_the_loop or any(isinstance(each, DataLoader) or _is_stateful_stream(each) for each in held):
+            raise _GoesOnByItself
+        return [_yields_up_to(frame.f_code, frame.f_lasti), *map(self._position_of, _inner(generator))]
+
+    def _content_of(self, iterator: Any) -> str | None:
+        """A digest of all its items, taken once. Wound on, it must not be over another shuffle."""
+        for known in (self._contents, self._earlier_contents):
+            if iterator in known:
+                return self._contents.setdefault(iterator, known[iterator])
+        items = [each for each in gc.get_referents(iterator) if not isinstance(each, dict)]
+        return self._contents.setdefault(iterator, digest_of(items))
+
+
+class _GeneratorVariables(Variables):
+    __slots__ = ("_generator",)
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        super().__init__(generator.gi_frame, with_existing=False)
+
+    def add_live(self) -> None:
+        """And its lists, which a `for` may still be going through."""
+        self._names.update(name for name, each in self._frame.f_locals.items() if type(each) is list)
+        super().add_live()
+
+    def put(self, name: str, value: Any) -> None:
+        """In place for a list, which one of the generator's iterators may be going through."""
+        if type(now := vars(self).get(name)) is type(value) is list and _goes_through(self._generator, now):
+            now[:], value = value, now
+        super().put(name, value)
+
+
+def zipped_with(steps: object) -> dict[str, Iterator[Any]]:
+    """The others in `zip(session.steps(n), ...)`."""
+    rows = [each for each in gc.get_referrers(steps) if type(each) is tuple and each[0] is steps and each[1:]]
+    found = (each for row in rows if zip in map(type, gc.get_referrers(row)) for each in row[1:])
+    return {f"zip.{index}": each for index, each in enumerate(found, 1)}
+
+
+def _is_iterator(thing: Any) -> bool:
+    """A log that is open for writing is none."""
+    is_a_log = isinstance(thing, io.IOBase) and (thing.closed or thing.writable())
+    return hasattr(type(thing), "__next__") and not is_a_log
+
+
+def _is_sized(iterator: Any) -> bool:
+    return type(iterator).__module__ in ("builtins", "itertools") and operator.length_hint(iterator, -1) >= 0
+
+
+def _is_stateful_stream(thing: Any) -> bool:
+    return hasattr(type(thing), "__iter__") and hasattr(type(thing), "state_dict") and not hasattr(thing, "forward")
+
+
+def _is_own_generator(thing: Any) -> bool:
+    return isinstance(thing, GeneratorType) and bool(thing.gi_frame) and not is_library_file(thing.gi_code.co_filename)
+
+
+def _inner(iterator: Any) -> list[Any]:
+    """Those that it takes its items from. `zip` and `map` keep them in a tuple."""
+    held = gc.get_referents(iterator)
+    if type(iterator) in (zip, map):
+        held = list(held[0] if type(held[0]) is tuple else held[1])
+    return [each for each in held if _is_iterator(each)]
+
+
+def _goes_through(iterator: Any, items: list[Any]) -> bool:
+    if _is_sized(iterator):
+        return any(each is items for each in gc.get_referents(iterator))
+    return any(_goes_through(each, items) for each in _inner(iterator))
+
+
+def _own_generators(iterator: Any) -> Iterator[Any]:
+    if _is_own_generator(iterator):
+        yield iterator
+    for each in _inner(iterator):
+        yield from _own_generators(each)
+
+
+@cache
+def _yields_up_to(code: CodeType, offset: int) -> int:
+    """Unlike the offset itself, it outlasts most edits."""
+    return sum(each.opname == "YIELD_VALUE" and each.offset <= offset for each in dis.get_instructions(code))

@@ -1,0 +1,169 @@
+"""Loops that take their batches from iterators and generators. Each ends as it does without a Session."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from launcher import UserError
+from tests.session.test_variables import crash, run_loop
+from tests.support.attempts import STOPPED, attempt, new_run, term
+
+STEPS = 8
+DATA = torch.arange(12.0).view(6, 2) / 10
+
+
+def shuffled_by_torch():
+    while True:
+        order = torch.randperm(len(DATA))
+        for start in range(0, len(DATA), 2):
+            yield DATA[order[start : start + 2]]
+
+
+def one_epoch(order):
+    random.shuffle(order)
+    for index in order:
+        yield DATA[index]
+
+
+def in_epochs():
+    for epoch in itertools.count():
+        for number, row in enumerate(DATA[:3]):
+            yield row * (epoch + number)
+
+
+def through_another():
+    order = [0, 1, 2]
+    while True:
+        yield from one_epoch(order)
+
+
+def with_its_own_generator(position=0):
+    generator = np.random.default_rng(0)
+    while True:
+        yield DATA[position % 6] * generator.random()
+        position += 1
+        yield DATA[0]
+
+
+def at_random():
+    while True:
+        rows = torch.randint(6, (2,))
+        yield DATA[rows]
+
+
+def from_step(step):
+    while True:
+        yield DATA[step % 6]
+        step += 1
+
+
+SOURCES = {
+    "shuffled by torch": lambda session: shuffled_by_torch(),
+    "in epochs": lambda session: in_epochs(),
+    "through another": lambda session: through_another(),
+    "with its own generator": lambda session: with_its_own_generator(),
+    "at random": lambda session: at_random(),
+    "placed by the script": lambda session: from_step(session.step),
+    "list": lambda session: iter([*DATA, *DATA]),
+    "cycle": lambda session: itertools.cycle(DATA[:3]),
+    "expression": lambda session: (DATA[each % 6] * each for each in range(100)),
+    "map": lambda session: map(torch.mul, shuffled_by_torch(), itertools.count(1)),
+    "chain": lambda session: itertools.chain(DATA, itertools.repeat(DATA[0])),
+}
+
+
+def with_next(source):
+    def loop(script):
+        batches = {"train": source(script.session)}
+        for _ in script.session.steps(STEPS):
+            script.update(next(batches["train"]))
+
+    return loop
+
+
+def with_zip(source):
+    def loop(script):
+        for _, batch in zip(script.session.steps(STEPS), source(script.session), strict=False):
+            script.update(batch)
+
+    return loop
+
+
+def beside_epochs(source):
+    def loop(script):
+        extra = source(script.session)
+        for _ in script.session.epochs(2):
+            for row in script.session.batches(DATA[:4] + next(extra)):
+                script.update(row + next(extra))
+
+    return loop
+
+
+def renewed(script):
+    batches = one_epoch([0, 1, 2])
+    for _ in script.session.steps(STEPS):
+        if (batch := next(batches, None)) is None:
+            batch = next(batches := one_epoch([3, 4, 5]))
+        script.update(batch)
+
+
+class Warmup:
+    calls = 0
+
+    def refresh(self):
+        """A name that launcher uses too."""
+
+
+def counter():
+    total = 0
+
+    def count():
+        nonlocal total
+        return (total := total + 1)
+
+    return count
+
+
+def in_a_class_and_a_closure(script):
+    global count
+    Warmup.calls, count = 0, counter()
+    for _ in script.session.steps(STEPS):
+        Warmup.calls += 1
+        script.update(scale=Warmup.calls / 3 + count() / 7)
+
+
+LOOPS = {name: with_next(source) for name, source in SOURCES.items()}
+LOOPS |= {f"zip, {name}": with_zip(SOURCES[name]) for name in ("list", "shuffled by torch")}
+LOOPS |= {"beside epochs": beside_epochs(SOURCES["through another"]), "renewed": renewed}
+LOOPS |= {"in a class and a closure": in_a_class_and_a_closure}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_ends_as_without_a_session(run, name):
+    for step, interrupt in [(0, term), (3, crash), (4, term), (6, term)]:
+        assert attempt(run, run_loop, LOOPS[name], step, interrupt) == STOPPED
+    assert attempt(run, run_loop, LOOPS[name]) == run_loop(LOOPS[name], plain=True)
+
+
+def over_a_drawn_tuple():
+    while True:
+        yield from DATA[torch.randperm(6)].split(2)
+
+
+def over_a_file():
+    with open(__file__) as lines:
+        for line in lines:
+            yield DATA[0] * len(line)
+
+
+@pytest.mark.parametrize("source", [over_a_drawn_tuple, over_a_file])
+def test_one_that_cannot_be_brought_back_is_named_and_can_be_left_out(tmp_path, source):
+    loop = with_next(lambda session: source())
+    attempt(run := tmp_path / "refused", run_loop, loop, 4)
+    with pytest.raises(UserError, match=r"batches\.train is an iterator that cannot .*leave_out=\[train\]"):
+        attempt(run, run_loop, loop)
+    attempt(run := new_run(tmp_path / "accepted", checkpoint={"leave_out": ["train"]}), run_loop, loop, 4)
+    assert attempt(run, run_loop, loop) != STOPPED
