@@ -11,6 +11,8 @@ from launcher import UserError
 from tests.session.test_variables import crash, run_loop
 from tests.support.attempts import STOPPED, attempt, new_run, term
 
+pytestmark = pytest.mark.slow
+
 STEPS = 8
 DATA = torch.arange(12.0).view(6, 2) / 10
 
