@@ -83,7 +83,8 @@ class FileHooks:
         for name in ("remove", "unlink", "rmdir"):
             _Wrapper(os, name, self._remove)
         if self.has_own_folder:
-            _Wrapper(os, "mkdir", self._make_folder)
+            _Wrapper(os, "mkdir", self._enter_or_make)
+            _Wrapper(os, "chdir", self._enter_or_make)
             _Wrapper(os.path, "realpath", self._realpath)
         self._hook_imports()
 
@@ -162,7 +163,13 @@ class FileHooks:
             if self._served and self.submitted.copy_to_read(path) in self._served and os.access(path, os.F_OK):
                 self._stop_if_changed(path)  # or what somebody else has written there would be lost
             self.submitted.note_write(path)
-            links.make_own(os.path.abspath(os.fsdecode(path)), self.run, keep_content)
+            self._make_own(path, keep_content)
+
+    def _make_own(self, path: Any, keep_content: bool = True) -> None:
+        """First as it is given, since `link/..` is the project until the link has given way."""
+        whole = path if os.path.isabs(path := os.fsdecode(path)) else f"{os.getcwd()}/{path}"
+        for each in dict.fromkeys([whole, os.path.normpath(whole)]):
+            links.make_own(each, self.run, keep_content)
 
     def _open(self, inner: Any, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         if set(mode) <= set("rbtU"):
@@ -207,14 +214,13 @@ class FileHooks:
     def _remove(self, inner: Any, path: Any, *args: Any, **options: Any) -> Any:
         if options.get("dir_fd") is None:
             self.submitted.note_write(path)
-            whole = os.path.abspath(os.fsdecode(path))
-            links.make_own(whole if os.path.isdir(whole) else os.path.dirname(whole), self.run)
+            self._make_own(path if os.path.isdir(path) else os.path.dirname(path))
         return inner(path, *args, **options)
 
-    def _make_folder(self, inner: Any, path: Any, *args: Any, **options: Any) -> Any:
-        """A script that makes a folder is about to write there, perhaps from compiled code."""
-        if options.get("dir_fd") is None:
-            links.make_own(os.path.abspath(os.fsdecode(path)), self.run, keep_content=True)
+    def _enter_or_make(self, inner: Any, path: Any, *args: Any, **options: Any) -> Any:
+        """A script that makes or enters a folder is about to write there, perhaps from compiled code."""
+        if options.get("dir_fd") is None and not isinstance(path, int):
+            self._make_own(path)
         return inner(path, *args, **options)
 
     def _save(self, inner: Any, *args: Any, **options: Any) -> Any:
@@ -223,11 +229,8 @@ class FileHooks:
 
     def _realpath(self, inner: Any, filename: Any, **options: Any) -> Any:
         """It follows no link of launcher's, or a write to the result would leave the run's folder."""
-        if not links.first_link(os.fsdecode(whole := os.path.abspath(filename)), self.run):
-            return inner(filename, **options)
-        if options.get("strict") is True:
-            os.stat(whole)
-        return whole
+        real, whole = inner(filename, **options), os.path.abspath(filename)
+        return whole if links.first_link(os.fsdecode(whole), self.run) else real
 
     def _checked(self, command: Any, folder: Any = None) -> Any:
         """Refuses to hand an edited file to a program other than Python, which would read it as it is now."""
@@ -235,6 +238,8 @@ class FileHooks:
         text = os.fsdecode(command) if is_a_line else as_line(list(map(os.fsdecode, command := list(command))))
         originals = {place: self.submitted.path_of(place) for place in self.submitted.files}
         (reader := ShellReader({} if self.has_own_folder else originals, {})).read(text)
+        for path in (*reader.outputs, "") if self.has_own_folder else ():
+            self._make_own(os.path.join(os.fsdecode(folder or ""), path))
         for place in reader.compared:
             self._stop_if_changed(originals[place])
         for path in (os.path.join(os.fsdecode(folder or ""), word) for word in text.split()):

@@ -9,7 +9,6 @@ import os
 from contextlib import suppress
 
 _OURS = ".launcher/"  # every link of launcher's leads through the run's home
-UNSEEN = "/./"  # before a link's path, it tells `link_guard` that no program is about to follow that link
 
 # As they are before the sitecustomize wraps them.
 _mkdir, _rename, _rmdir, _symlink, _unlink = os.mkdir, os.rename, os.rmdir, os.symlink, os.unlink
@@ -23,26 +22,22 @@ def link_entries(folder: str, target: str) -> None:
                 _symlink(f"{target}/{name}", f"{folder}/{name}")
 
 
-def target_of(path: str) -> str | None:
-    """None unless the absolute `path` is one of launcher's links."""
-    with suppress(OSError):
-        if _OURS in (target := os.readlink(UNSEEN + path)):
-            return target
-    return None
-
-
 def first_link(path: str, top: str) -> str | None:
     """The first of launcher's links on the way from `top` to the absolute `path`."""
     for name in path[len(top) :].split("/")[1:] if path.startswith(f"{top}/") else ():
-        if target_of(top := f"{top}/{name}"):
-            return top
+        top = f"{top}/{name}"
+        with suppress(OSError):
+            if _OURS in os.readlink(top):
+                return top
     return None
 
 
 def make_own(path: str, top: str, keep_content: bool = False) -> None:
     """Makes the folders that lead to `path` real ones, and frees its name, so that a write stays under `top`."""
     while link := first_link(path, top):
-        if (target := target_of(link)) is None:  # another rank has just done it
+        try:
+            target = os.readlink(link)
+        except OSError:  # another rank has just done it
             continue
         spare = f"{os.path.dirname(link)}/.{os.urandom(8).hex()}.partial"
         if os.path.isdir(link):

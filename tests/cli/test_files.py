@@ -266,7 +266,7 @@ def test_a_sessions_records_and_the_scripts_files_of_the_same_names_stay_apart(p
 
 
 WRITER = """
-import os, shutil, sqlite3, sys
+import os, shutil, sqlite3, subprocess, sys
 from pathlib import Path
 rate, here = sys.argv[1], Path(__file__).resolve().parent
 os.makedirs("out", exist_ok=True)
@@ -275,6 +275,9 @@ sqlite3.connect("out/new.db").execute(f"create table t{rate}(a)")
 open("out/log.bin", "a").write(rate)
 (here / "beside.bin").write_text(rate)
 shutil.rmtree("cache")
+open("near/../up.bin", "w").close()
+subprocess.run(["cp", "up.bin", "to/a.bin"]), subprocess.run(["sh", "-c", "echo > a.bin"], cwd="from")
+os.chdir("in"), open("a.bin", "w").close(), os.chdir("..")
 print("V", open("data/x.bin").read(), open("../shared/y.bin").read(), open(".env").read())
 exit(not os.path.exists("go"))
 """
@@ -282,6 +285,7 @@ exit(not os.path.exists("go"))
 
 def test_the_runs_of_a_sweep_read_all_that_is_there_and_share_nothing_that_they_write(project, run):
     old = dict.fromkeys(["out/deep/a.bin", "out/log.bin", "beside.bin", "cache/a/b.bin", "data/x.bin", ".env"], "\0")
+    old |= dict.fromkeys(["near/a.bin", "up.bin", "to/a.bin", "from/a.bin", "in/a.bin"], "\0")
     write_files(project, old | {"train.py": WRITER, "../shared/y.bin": "\0"})
     queue(run, "python", str(project / "train.py"), "{rate}", sweep=["rate=1,2"])
     (project / "train.py").write_text("import sys; print('new', open('out/log.bin').read())")
