@@ -10,8 +10,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from launcher.config.overrides import Override
-from launcher.config.placeholders import BEST, replaced
-from launcher.config.secrets import texts_in
+from launcher.config.placeholders import BEST
+from launcher.config.secrets import texts_in, with_texts
 from launcher.config.section import Key, leaves
 from launcher.config.tree import Tree
 from launcher.errors import UserError
@@ -52,7 +52,7 @@ class After:
         if asking := [each for each in layers if self.is_asked_for_best([text for _, text in texts_in(each.values)])]:
             best = self.best()
             for layer in asking:
-                layer.values = replaced(layer.values, BEST, best)
+                layer.values = with_texts(layer.values, lambda text: text.replace(BEST, best))
 
     def find(self, name: str | Path) -> str | Path:
         """For `{best}`, the best run. While that is not known, the first takes its place."""

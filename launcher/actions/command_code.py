@@ -13,7 +13,7 @@ from typing import Any
 
 from launcher.config.interpreter import search_path
 from launcher.config.placeholders import BUILT_IN, fill, names_in
-from launcher.config.schema import Command, Config
+from launcher.config.schema import Config
 from launcher.config.words import SHELLS, first_line_of, is_python, module_of, program_index, script_index
 from launcher.errors import UserError, suggestion
 from launcher.runs import importable
@@ -53,10 +53,10 @@ def check_command(config: Config, has_copy: bool = False) -> Iterator[str]:
 def command_sources(configs: Sequence[Config]) -> Sources:
     """The project that the command runs in, its script's folder, and the editable packages that they name."""
     commands = list(dict.fromkeys(tuple(_words_and_folder(config)[0]) for config in configs))
-    folder = _command(configs[0]).folder.resolve()
+    folder = _words_and_folder(configs[0])[1].resolve()
     scripts = [_own_script(words, folder) for words in commands]
     sources = Sources(folder=folder)
-    sources.has_links = any("code" in names_in(word) for config in configs for word in _command(config).words)
+    sources.has_links = any("code" in names_in(word) for each in configs if each.command for word in each.command.words)
     sources.add(project_of(folder), ".")
     for script in dict.fromkeys(filter(None, scripts)):
         if script not in sources.files.values() and (place := sources.place_for(script.parent)) != ".":
@@ -108,13 +108,9 @@ def _add_what_a_shell_reads(sources: Sources, texts: list[str], folder: Path) ->
     sources.scripts = sorted(set(map(os.path.normpath, reader.scripts)) - written)
 
 
-def _command(config: Config) -> Command:
-    assert config.command
-    return config.command
-
-
 def _words_and_folder(config: Config) -> tuple[list[str], Path]:
-    command = _command(config)
+    command = config.command
+    assert command
     return [fill(word, {"code": command.folder, **command.values}) for word in command.words], command.folder
 
 

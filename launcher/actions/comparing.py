@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from launcher.actions.run_settings import differing, is_seed, settings_of, shapes_results
@@ -15,8 +16,8 @@ from launcher.runs.changes import read_changes
 from launcher.runs.directory import Run, is_sweep, read_versioned
 from launcher.runs.files import Record
 from launcher.runs.finding import gather_runs, locate
-from launcher.runs.ranking import Scores, rank
-from launcher.runs.results import Goal
+from launcher.runs.history import Attempt
+from launcher.runs.results import Goal, Scores, rank
 from launcher.slurm.status import status_of, statuses
 from launcher.supervisor.status import Status
 
@@ -30,24 +31,21 @@ class Row(Scores):
 
     @property
     def rank_hours(self) -> float:
-        return sum(self._rank_hours_by_submission().values())
+        return sum(map(_rank_hours, self.status.history.attempts))
 
     @cached_property
     def gpu_hours(self) -> float:
         """A resume may have moved the run to GPUs, or off them."""
-        run, hours = self.status.run, 0.0
-        for submission, rank_hours in self._rank_hours_by_submission().items():
-            own = run.submission_file(submission, "config.json")
-            if read_versioned(own if own.exists() else run.first_config)["resources"]["gpus"]:
-                hours += rank_hours
+        hours = 0.0
+        for submission, attempts in groupby(self.status.history.attempts, lambda attempt: attempt.submission):
+            own = self.run.submission_file(submission, "config.json")
+            if read_versioned(own if own.exists() else self.run.first_config)["resources"]["gpus"]:
+                hours += sum(map(_rank_hours, attempts))
         return hours
 
-    def _rank_hours_by_submission(self) -> dict[int, float]:
-        hours: dict[int, float] = {}
-        for attempt in self.status.history.attempts:
-            used = max(0.0, attempt.end_time - attempt.start_time) * (attempt.ranks or 0) / 3600
-            hours[attempt.submission] = hours.get(attempt.submission, 0.0) + used
-        return hours
+
+def _rank_hours(attempt: Attempt) -> float:
+    return max(0.0, attempt.end_time - attempt.start_time) * (attempt.ranks or 0) / 3600
 
 
 @dataclass

@@ -35,14 +35,6 @@ def statuses_of(names: Sequence[str | Path]) -> list[Status]:
     return statuses(list(dict.fromkeys(run for name in names for run in find_runs(name))))
 
 
-def is_left_to_save(status: Status) -> bool:
-    """scancel kills a suspended job with no time to save, so it gets only the mark, for when it goes on.
-
-    The first release's supervisor looks for no mark. Its submissions have no path.
-    """
-    return status.is_suspended and status.history.submissions[-1].path is not None
-
-
 def cancel_live(found: list[Status]) -> list[Status]:
     """Returns those that were live."""
     live = [each for each in found if each.is_live]
@@ -58,7 +50,7 @@ def cancel_live(found: list[Status]) -> list[Status]:
         if here and submission.pid:
             if is_alive(submission.pid, submission.process_start):
                 os.kill(submission.pid, signal.SIGTERM)  # the allocation may be the user's shell, so it is left alone
-        elif submission.job_id and each.is_in_queue and not is_left_to_save(each):
+        elif submission.job_id and each.is_in_queue and not each.is_suspended:  # scancel would kill that unsaved
             jobs[submission.job_id] = each
     try:
         if unneeded := [job_id for job_id, each in jobs.items() if not _is_needed_by_pack(each)]:
@@ -74,10 +66,7 @@ def _is_needed_by_pack(status: Status) -> bool:
     """Whether its job has another run to go on with."""
     for name in status.history.submissions[-1].pack:
         history = read_history(Run(status.run.path.with_name(name)))
-        if (
-            not recorded_state(history)
-            and (last := history.submissions[-1]).job_id == status.job_id
-            and not last.cancelled
-        ):
+        last = None if recorded_state(history) else history.submissions[-1]
+        if last and last.job_id == status.job_id and not last.cancelled:
             return True
     return False

@@ -4,7 +4,6 @@ import platform
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from launcher.runs.directory import Run
 from launcher.runs.finding import RUNS
 from launcher.slurm import commands
 from launcher.slurm.site import Finding, describe_site
-from launcher.slurm.status import CachedQueue, statuses
+from launcher.slurm.status import await_end
 
 
 def findings(flags: Flags) -> list[Finding]:
@@ -50,10 +49,7 @@ def test_all_reduce(flags: Flags, say: Callable[[str], None]) -> tuple[bool, str
         run.path.rmdir()
         raise
     say(f"\nQueued an all-reduce test on {ranks} ranks as job {job_id}. Waiting for it.")
-    ask = CachedQueue()
-    while (status := statuses([run], ask)[0]).is_live:
-        time.sleep(2)
-    if status.state != "completed":
+    if (status := await_end(run)).state != "completed":
         problem = status.failure.message if status.failure else status.detail
         return False, f"The test {status.state}: {problem}\nIts logs are in {run.path}."
     nodes = ", ".join(commands.node_names(str(status.history.attempts[-1].nodes)))

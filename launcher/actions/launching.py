@@ -12,7 +12,7 @@ from typing import TypeVar
 from launcher.actions.local_runs import Display, check_visible_gpus, run_in_turns
 from launcher.actions.planning import Plan, PlannedRun
 from launcher.config.interpreter import can_be_imported_from, copy_launcher
-from launcher.config.schema import Config
+from launcher.config.section import changed
 from launcher.errors import UserError
 from launcher.job.trainer import Trainer
 from launcher.runs import workspace
@@ -58,7 +58,7 @@ def submit_to_slurm(plan: Plan) -> list[str]:
             executor.update_parameters(comment=comment)
             jobs = executor.submit_all([_task(runs) for runs in array])
             job_ids.append(jobs[0].job_id.partition("_")[0])
-            undo.callback(_cancel_quietly, job_ids[-1])
+            undo.callback(commands.cancel_quietly, job_ids[-1])
             for runs, job in zip(array, jobs, strict=True):
                 pack = [run.name for run in runs] if len(runs) > 1 else []
                 queued = Queued(job_id=job.job_id, log=str(job.paths.stdout), comment=comment, pack=pack)
@@ -108,7 +108,10 @@ def _arrays(plan: Plan, launcher_copy: Path | None) -> list[tuple[Executor, list
         groups.setdefault(key, []).append(planned)
     longest, arrays = max_array_tasks() if len(plan.runs) > 1 else 1, []
     for members in groups.values():
-        config = _with_dependency(members[0].config, plan.dependency)
+        config = members[0].config
+        if plan.dependency:
+            dependency = ",".join(map(str, filter(None, [config.slurm.sbatch.get("dependency"), plan.dependency])))
+            config = changed(config, {"slurm.sbatch": config.slurm.sbatch | {"dependency": dependency}})
         for size, jobs in groupby(_in_pieces([each.run for each in members], config.resources.pack), len):
             executor = partial(executor_for, config, plan.home / "slurm", plan.folder.name, launcher_copy, size)
             arrays += [(executor(), array) for array in _in_pieces(list(jobs), longest)]
@@ -117,14 +120,6 @@ def _arrays(plan: Plan, launcher_copy: Path | None) -> list[tuple[Executor, list
 
 def _in_pieces(items: list[Item], size: int) -> list[list[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def _with_dependency(config: Config, dependency: str | None) -> Config:
-    if dependency is None:
-        return config
-    own = config.slurm.sbatch.get("dependency")
-    sbatch = config.slurm.sbatch | {"dependency": f"{own},{dependency}" if own else dependency}
-    return config.model_copy(update={"slurm": config.slurm.model_copy(update={"sbatch": sbatch})})
 
 
 def _claim_all(plan: Plan, backend: str, undo: ExitStack) -> dict[Run, int]:
@@ -182,12 +177,12 @@ def _make_directories(plan: Plan, undo: ExitStack) -> None:
         if planned.checkpoint:
             run.make_session_files()
             adopt_checkpoint(run, planned.checkpoint, planned.checkpoint_step, with_best=planned.trains)
-        if planned.earlier_metrics and planned.earlier_metrics.exists():
-            shutil.copyfile(planned.earlier_metrics, run.metrics)
-            drop_steps_from(run, planned.checkpoint_step + 1)
         if planned.wait:
             write_wait(run, planned.wait)
-        if planned.parent and planned.checkpoint and planned.trains:
+        if planned.parent and planned.checkpoint and planned.trains:  # a branch
+            if planned.parent.metrics.exists():
+                shutil.copyfile(planned.parent.metrics, run.metrics)
+                drop_steps_from(run, planned.checkpoint_step + 1)
             inherit_settings(run, planned.parent, planned.checkpoint_step)
     if plan.is_sweep:
         _list_runs(plan.folder, [*plan.earlier, *(planned.run for planned in plan.runs)])
@@ -200,9 +195,9 @@ def _list_runs(sweep: Path, runs: Sequence[Run]) -> None:
 def _copy_code(sources: Sources, first_copy: Path | None, target: Path) -> Path:
     if first_copy:
         share_snapshot(first_copy, target)
-        return first_copy
-    take_snapshot(sources, target)
-    return target
+    else:
+        take_snapshot(sources, target)
+    return first_copy or target
 
 
 @contextmanager
@@ -226,8 +221,3 @@ def _empty(folder: Path) -> None:
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
-
-
-def _cancel_quietly(job_id: str) -> None:
-    with suppress(commands.SlurmError):
-        commands.call("scancel", job_id)

@@ -1,11 +1,10 @@
 """Supervises a plan's runs on this machine: one after another, or with `--pack` several at a time."""
 
 import os
-from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 
 from launcher.actions.planning import Plan
@@ -77,11 +76,11 @@ class _Turns:
 
     def run_packed(self, runs: list[Run], resources: Resources) -> list[int]:
         """The next run takes the share of one that has ended."""
-        waiting, pack = deque(filter(self._wait_for_start, runs)), Pack()
+        waiting, pack = iter([*filter(self._wait_for_start, runs)]), Pack()
 
         def work(share: Share) -> None:
             cpus = share.cpus_among(self.cpus)
-            while not pack.signals and (run := _next_of(waiting)):
+            for run in takewhile(lambda _: not pack.signals, waiting):
                 if self._is_wanted(run):
                     fits = self.threads[run] * resources.ranks <= len(cpus)  # a library may start no more than that
                     os.sched_setaffinity(0, cpus if fits else self.cpus)  # for this thread, and what it starts
@@ -105,9 +104,3 @@ class _Turns:
             program, ranks = program_of(config, run), LocalRanks(run, config)
             call(supervisor := Supervisor(run, self.submissions.pop(run), program, ranks, variables=variables))
         return supervisor
-
-
-def _next_of(waiting: deque[Run]) -> Run | None:
-    with suppress(IndexError):  # another thread may take the last one
-        return waiting.popleft()
-    return None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.actions.after import After
-from launcher.actions.drafts import Draft, draft
+from launcher.actions.drafts import Draft, draft, share
 from launcher.actions.loggers import check_loggers
 from launcher.actions.preflight import run_preflight
 from launcher.actions.sweeping import earlier_samples, plain, refuse_other_sweep, run_paths
@@ -19,7 +19,6 @@ from launcher.config.files import load_config
 from launcher.config.interpreter import can_be_imported_from
 from launcher.config.layers import Flags
 from launcher.config.overrides import Overrides, Sweep, parse_overrides, parse_sweep
-from launcher.config.packing import share
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.scaling import scaled
 from launcher.config.schema import Config
@@ -49,7 +48,6 @@ class PlannedRun:
     checkpoint: Path | None = None  # to start a new run from
     checkpoint_step: int = 0
     parent: Run | None = None  # whose code a new run shares
-    earlier_metrics: Path | None = None  # that a new run continues
     scaling: str | None = None
     trains: bool = True  # an evaluation does not
     wait: Wait | None = None
@@ -67,7 +65,7 @@ class Plan:
     runs: list[PlannedRun]
     code: Sources | None = None  # to snapshot; None keeps the code that the runs have
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # what could not be checked
+    cautions: list[str] = field(default_factory=list)  # from planning, which `warnings` adds to
     dependency: str | None = None  # for sbatch, from `wait_for`
     earlier: Sequence[Run] = ()  # of the sweep that its runs are added to
 
@@ -108,7 +106,7 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        found = [*self.doubts]
+        found = [*dict.fromkeys(self.cautions)]
         found += [] if self.is_local else warnings_about_request(self.runs[0].config)
         for key in secrets_in(self.runs[0].config.model_dump(mode="json")):
             found.append(f"{dotted(key)} seems to hold a key or token, so only you can open the run directory.")

@@ -15,6 +15,7 @@ from launcher.config.overrides import Override, Overrides, parse_overrides
 from launcher.config.placeholders import BEST
 from launcher.config.preflight import PreflightRequest
 from launcher.config.schema import Config
+from launcher.config.section import changed
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.finding import RUNS, find_run
@@ -49,7 +50,7 @@ def plan_rerun(
             plan.notes.append(
                 f"It starts without the {count:,} file(s) written to the project while {parent.name} ran."
             )
-        plan.doubts += check_command(planned.config, has_copy=True)
+        plan.cautions += check_command(planned.config, has_copy=True)
         return plan
     tree, config = draft = draft_from_stored(old, parent.config_file(), changes, flags)
     if old.scaling.enabled and (config.resources.ranks != old.resources.ranks or config.scaling != old.scaling):
@@ -69,7 +70,7 @@ def _command_config(parent: Run, old: Config, changes: list[Override], flags: Fl
     values = old.command.values | {each.key: text_of(each) for each in changes if each.key in old.command.values}
     settings = [each for each in changes if each.key not in values]
     refuse_job_keys(settings)
-    base = old.model_copy(update={"command": old.command.model_copy(update={"values": values, "optimizers": {}})})
+    base = changed(old, {"command.values": values, "command.optimizers": {}})
     draft = draft_from_stored(base, parent.config_file(), with_watch_implied(settings, old.command.watch), flags)
     check_loggers([draft], parent.code(), is_new=False)
     return draft.config

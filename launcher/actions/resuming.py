@@ -1,6 +1,7 @@
 """Plans that start from what a run has saved: `resume`, `resume --from-step` and `eval`."""
 
 import os
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -10,9 +11,8 @@ from launcher.actions.comparing import best_checkpoint
 from launcher.actions.drafts import Draft, draft_from_stored
 from launcher.actions.loggers import LoggerCheck, check_loggers
 from launcher.actions.planning import Plan, PlannedRun, code_of, new_folder, with_reply
-from launcher.actions.preflight import run_preflight
+from launcher.actions.preflight import Spool, run_preflight
 from launcher.actions.running import refuse_job_keys, with_watch_implied
-from launcher.actions.spool import Spool
 from launcher.actions.steering import check_steering, for_a_script, warnings_about_decay, warnings_about_repeats
 from launcher.config.changes import changed_keys, refuse_harmful_changes
 from launcher.config.layers import Flags
@@ -20,10 +20,12 @@ from launcher.config.overrides import Override, Overrides, parse_overrides
 from launcher.config.placeholders import BEST
 from launcher.config.preflight import PreflightReply, PreflightRequest
 from launcher.config.schema import Config, Notify
-from launcher.config.section import dotted, leaves
+from launcher.config.section import Key, leaves
 from launcher.config.stored import read_stored
+from launcher.config.tree import Tree
 from launcher.errors import UserError, suggestion
 from launcher.runs.directory import Run, is_run, is_sweep
+from launcher.runs.files import Record
 from launcher.runs.finding import RUNS, find_run, find_runs, locate
 from launcher.runs.waits import Wait, read_wait
 from launcher.runs.workspace import runs_inside_its_copy
@@ -53,8 +55,7 @@ def plan_resume(name: str | Path, overrides: Overrides, flags: Flags, new_code: 
             unchanged = " Nothing was changed, since it has no more to do." if changes else ""
             plan.notes.append(f"{status.run.name} is done: it completed{at_step}.{unchanged}")
             continue
-        repeats = warnings_about_repeats(changes, old, request.config)
-        plan.doubts += [each for each in repeats if each not in plan.doubts]
+        plan.cautions += warnings_about_repeats(changes, old, request.config)
         resumes.add(PlannedRun(status.run, old, status=status), request)
     if pruned:
         plan.notes.append(f"{pruned:,} pruned run(s) are left alone. To take one up again, resume it by its name.")
@@ -79,15 +80,8 @@ def plan_branch(
         )
     folder = new_folder(run_dir, RUNS, f"{parent.name}-from-{step}")
     old = parent.config()
-    planned = PlannedRun(
-        Run(folder),
-        old,
-        checkpoint=parent.checkpoint(step),
-        checkpoint_step=step,
-        parent=parent,
-        earlier_metrics=parent.metrics,
-        has_own_folder=parent.folder_link.is_symlink(),
-    )
+    planned = PlannedRun(Run(folder), old, checkpoint=parent.checkpoint(step), checkpoint_step=step, parent=parent)
+    planned.has_own_folder = parent.folder_link.is_symlink()
     resumes = _Resumes(plan := Plan(folder, []), new_code)
     resumes.add(planned, _resume_request(parent, old, parse_overrides(overrides), flags, new_code))
     resumes.finish()
@@ -124,33 +118,26 @@ def plan_eval(
     request = PreflightRequest(tree, config, parent.code() if parent and not new_code else None, is_new=False)
     check_loggers([draft], request.code, is_new=False)
     [reply] = run_preflight([request])
-    home = parent.path / "evals" if parent and os.access(parent.path, os.W_OK) else RUNS
-    if wait and typed_name == BEST:  # `parent` only takes the place of the best run
-        home = RUNS
-    folder = new_folder(run_dir, home, f"eval-step-{step}" if checkpoint else "eval-at-end")
-    planned = PlannedRun(
-        Run(folder),
-        with_reply(request.config, reply),
-        checkpoint=checkpoint,
-        checkpoint_step=step,
-        parent=parent,
-        trains=False,
-    )
-    plan = Plan(folder, [planned], None if request.code else code_of([request], [reply]))
     if checkpoint:
-        plan.doubts += _params_changed_since(state["config"]["params"], old.params, reply)
+        reply = replace(reply, params=params_as_trained(state["config"]["params"], reply, keys_of(changes)))
+    is_a_stand_in = wait and typed_name == BEST
+    home = parent.path / "evals" if parent and os.access(parent.path, os.W_OK) and not is_a_stand_in else RUNS
+    folder = new_folder(run_dir, home, f"eval-step-{step}" if checkpoint else "eval-at-end")
+    config = with_reply(config, reply)
+    planned = PlannedRun(Run(folder), config, checkpoint=checkpoint, checkpoint_step=step, parent=parent, trains=False)
+    plan = Plan(folder, [planned], None if request.code else code_of([request], [reply]))
     plan.wait_for(wait)
     return plan
 
 
-def _params_changed_since(saved: object, latest: object, reply: PreflightReply) -> list[str]:
-    now = dict(leaves(latest))
-    return [
-        f"The checkpoint was trained with params.{dotted(key)}={value}, which was later changed to {now[key]}. "
-        "The later value is used unless you give one."
-        for key, value in leaves(saved)
-        if now.get(key, value) != value and any(key[: len(each)] == each for each in reply.changeable_keys)
-    ]
+def params_as_trained(saved: Record, reply: PreflightReply, typed: list[Key]) -> Record:
+    """A resume may have changed some since the checkpoint was saved. Those that were typed stay."""
+    now, then = Tree({"params": reply.params}), Tree({"params": saved})
+    merged = now.merged()
+    for source, keys in ((then, [("params", *key) for key in reply.changeable_keys]), (now, typed)):
+        for key in (key for key in keys if source.get(key, ...) is not ...):
+            merged.put(key, source.get(key))
+    return merged.values["params"]
 
 
 def _awaited_run(name: str | Path, wait: Wait) -> Run | None:
@@ -221,15 +208,14 @@ class _Resumes:
             plan.code = code_of((request for _, request in self.jobs), replies)
         for (planned, request), reply in zip_longest(self.jobs, replies):
             planned.samples = reply.samples if reply else None
-            plan.doubts += warnings_about_decay(planned, request.config)
+            plan.cautions += warnings_about_decay(planned, request.config)
             _change(planned, request.config, reply)
             plan.runs.append(planned)
 
     def _add_command(self, planned: PlannedRun, config: Config) -> None:
         refuse_harmful_changes(planned.config, config, lambda key: False)
         check_steering(planned.parent or planned.run, planned.config, config)
-        doubts = check_command(config, has_copy=not self.new_code)
-        self.plan.doubts += [doubt for doubt in doubts if doubt not in self.plan.doubts]
+        self.plan.cautions += check_command(config, has_copy=not self.new_code)
         planned.config = config
         self.plan.runs.append(planned)
 

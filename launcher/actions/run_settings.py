@@ -4,22 +4,23 @@ import functools
 import json
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from launcher.actions.running import JOB_SECTIONS
 from launcher.config.placeholders import names_in
 from launcher.config.schema import Config
 from launcher.config.section import dotted, leaves
-from launcher.runs.files import Record
+from launcher.runs.files import Record, flat
 
+_WHERE_IT_RUNS = ("resources.local", "resources.pack", "resources.runs_per_gpu", "slurm.", "train.workers")
+_HOW_IT_IS_WATCHED = ("recovery.", "loggers.", "notify.", "prune.")
 _OPTION = re.compile(r"--?([A-Za-z][^=\s]*)(?:=(.*))?|\+*([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]?\d{1,2})?")
 
 
 def settings_of(config: Record) -> Record:
     """By dotted key. A command's options count as settings, under their own names."""
-    settings = _defaults() | dict(_flat(config | {"command": None}))
+    settings = _defaults() | dict(flat(config | {"command": None}, splits_lists=True))
     if not (command := config.get("command")):
         return settings
     own = {key: value for key, value in command.items() if key not in ("words", "values")}
@@ -29,7 +30,7 @@ def settings_of(config: Record) -> Record:
     }
     typed = {name: json.loads(text) if _NUMBER.fullmatch(text) else text for name, text in (options | swept).items()}
     ours = {key: value for key, value in settings.items() if key.partition(".")[0] not in JOB_SECTIONS}
-    return ours | dict(_flat(own, "command.")) | typed
+    return ours | dict(flat(own, "command.")) | typed
 
 
 def differing(all_settings: Sequence[Record]) -> list[str]:
@@ -42,37 +43,13 @@ def is_seed(key: str) -> bool:
 
 
 def shapes_results(key: str) -> bool:
-    """False for what says only where a run is queued, and how it is watched."""
-    return not key.startswith(
-        (
-            "slurm.",
-            "recovery.",
-            "loggers.",
-            "notify.",
-            "resources.local",
-            "resources.pack",
-            "resources.runs_per_gpu",
-            "prune.",
-            "train.workers",
-        )
-    )
+    return not key.startswith(_WHERE_IT_RUNS + _HOW_IT_IS_WATCHED)
 
 
 @functools.cache
 def _defaults() -> Record:
     """Newer keys are stored only when they are set."""
     return {dotted(key): value for key, value in leaves(Config()) if key[0] != "optimizers" and value is not None}
-
-
-def _flat(section: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A list is one value, unless it is one of sections, as `callbacks` is."""
-    for name, value in section.items():
-        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-            value = dict(enumerate(value))
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _options(words: Sequence[str]) -> dict[str, str]:

@@ -48,8 +48,8 @@ def plan_run(
     configs = [each.config for each in drafts]
     paths = run_paths(folder, variants, bool(samples))
     runs = [PlannedRun(Run(path), each, has_own_folder=bool(sweep)) for path, each in zip(paths, configs, strict=True)]
-    doubts = dict.fromkeys(doubt for config in configs for doubt in check_command(config, has_copy=bool(earlier)))
-    plan = Plan(folder, runs, None if earlier else command_sources(configs), doubts=list(doubts))
+    cautions = [each for config in configs for each in check_command(config, has_copy=bool(earlier))]
+    plan = Plan(folder, runs, None if earlier else command_sources(configs), cautions=cautions)
     plan.add_to(earlier)
     plan.wait_for(awaited.wait)
     return plan

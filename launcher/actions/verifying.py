@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from launcher.actions import control, launching
 from launcher.actions.planning import Plan, PlannedRun
 from launcher.actions.verdict import Moment, Rehearsed, Verdict, judge, judge_determinism
 from launcher.config.schema import Config, Notify
+from launcher.config.section import changed
 from launcher.errors import UserError
 from launcher.runs import rehearsal
 from launcher.runs.directory import Run
@@ -22,7 +24,7 @@ from launcher.runs.files import write_json
 from launcher.runs.metrics import read_metrics
 from launcher.runs.script_rehearsal import FIRST
 from launcher.runs.sources import project_of
-from launcher.slurm.status import CachedQueue, status_of, statuses
+from launcher.slurm.status import await_end, status_of
 from launcher.supervisor.script_progress import ScriptProgress
 from launcher.supervisor.status import Status
 
@@ -43,7 +45,9 @@ _NO_TRACKERS = {
 
 def verify(plan: Plan, steps: int, say: Callable[[str], None]) -> Verdict:
     """`plan` is that of the one run which the user would start."""
-    with _temporary(plan.folder), _variables(variables := _variables_for(plan.folder)):
+    store = plan.folder / rehearsal.RUN / ".mlruns"
+    variables = _NO_TRACKERS | {rehearsal.FOLDER: str(plan.folder), "MLFLOW_TRACKING_URI": store.as_uri()}
+    with _temporary(plan.folder), patch.dict(os.environ, variables):
         stage = _Stage(plan, steps, variables)
         say("Undisturbed ...")
         first = stage.undisturbed(FIRST)
@@ -119,8 +123,7 @@ class _Stage:
     def _interrupt_by_files(self) -> Status:
         """For a command whose steps cannot be seen: a stop, and then a kill, each once it has saved."""
         config, status = self._planned.config, None
-        assert config.command
-        deaf = config.model_copy(update={"command": config.command.model_copy(update={"signal": "none"})})
+        deaf = changed(config, {"command.signal": "none"})
         for attempt, (kind, each) in enumerate({"stop": config, "kill": deaf}.items(), start=1):
             with self._cancelling_at_next_save():
                 status = self._start(each, status) if status else self._begin({})
@@ -164,17 +167,11 @@ class _Stage:
             return status_of(self._run)
         launching.submit_to_slurm(plan)
         try:
-            return self._await_end()
+            return await_end(self._run)
         except KeyboardInterrupt:
             control.cancel(self._run.path)
-            self._await_end()
+            await_end(self._run)
             raise
-
-    def _await_end(self) -> Status:
-        ask = CachedQueue()
-        while (status := statuses([self._run], ask)[0]).is_live:
-            time.sleep(5 * LOOK_SECONDS)
-        return status
 
     def _put_aside(self, name: str, status: Status) -> Rehearsed:
         records = (self._folder / rehearsal.RECORDS).glob("*.json")
@@ -232,26 +229,9 @@ def _failure_of(status: Status) -> str:
 
 def _unwatched(config: Config, variables: Mapping[str, str]) -> Config:
     """It tells nobody, keeps its number of ranks, and puts up with the interruptions."""
-    recovery = config.recovery.model_copy(update={"max_failures": max(config.recovery.max_failures, MAX_STARTS // 2)})
-    slurm = config.slurm.model_copy(update={"env": {**config.slurm.env, **variables}})
-    changes = {"loggers": [], "notify": Notify(), "recovery": recovery, "slurm": slurm}
-    return config.on_nodes(config.resources.node_counts[0]).model_copy(update=changes)
-
-
-def _variables_for(folder: Path) -> dict[str, str]:
-    store = folder / rehearsal.RUN / ".mlruns"
-    return _NO_TRACKERS | {rehearsal.FOLDER: str(folder), "MLFLOW_TRACKING_URI": store.as_uri()}
-
-
-@contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    earlier = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(earlier)
+    changes = {"loggers": [], "notify": Notify(), "slurm.env": {**config.slurm.env, **variables}}
+    changes["recovery.max_failures"] = max(config.recovery.max_failures, MAX_STARTS // 2)
+    return changed(config.on_nodes(config.resources.node_counts[0]), changes)
 
 
 @contextmanager

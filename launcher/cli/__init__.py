@@ -1,4 +1,4 @@
-"""The commands: parse, call, print. Each imports what it needs when it runs, so that `status` starts quickly."""
+"""The commands: parse, call, print. Each imports its actions when it runs, so that `status` starts quickly."""
 
 import io
 import os
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from launcher import __version__
-from launcher.cli import examples, inspect, results, start, verify
+from launcher.cli import inspect, results, start
 from launcher.errors import UserError
 from launcher.runs.protocol import EXIT_BAD_USAGE, EXIT_CTRL_C
 
@@ -20,25 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(cls=start.RunCommand)(start.run)
-app.command()(start.submit)
-app.command(cls=verify.VerifyCommand)(verify.verify)
-app.command()(start.resume)
-app.command()(start.rerun)
-app.command("eval")(start.evaluate)
-app.command()(inspect.status)
-app.command()(inspect.logs)
-app.command()(inspect.stacks)
-app.command()(inspect.cancel)
-app.command()(results.compare)
-app.command()(results.report)
-app.command()(results.export)
-app.command()(results.clean)
-app.command()(inspect.doctor)
-app.command()(examples.examples)
-app.command()(start.sync)
-app.command()(start.create)
-app.command()(start.worker)
+for module in (start, inspect, results):
+    app.registered_commands += module.app.registered_commands
 
 
 def _print_version(is_asked: bool) -> None:

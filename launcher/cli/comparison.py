@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.actions.comparing import Comparison, Row, SeedGroup
-from launcher.cli.text import number, plural, table
+from launcher.cli.text import plural, table
 from launcher.runs.files import Record
 from launcher.runs.goodput import duration
+from launcher.runs.metrics import number
 
 # What a spreadsheet would take for a formula, or for a number or a date.
 _NOT_PLAIN_TEXT = re.compile(r"\s*[=+\-@]|[\t\r]|[\d.][\d\s.,:/%eE+-]*$")

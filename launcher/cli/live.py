@@ -9,12 +9,13 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from launcher.cli import views
-from launcher.cli.text import command, number, warn
+from launcher.cli.text import command, warn
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.goodput import duration
 from launcher.runs.history import read_history
 from launcher.runs.logs import DEBUGGER_PROMPT, Tail
+from launcher.runs.metrics import number
 from launcher.runs.protocol import EXIT_FAILED, EXIT_RESUMABLE
 from launcher.slurm.status import CachedQueue, status_of, statuses
 
@@ -110,10 +111,8 @@ def print_log(run: Run, rank: int, keep_going: bool) -> None:
         status = status_of(run)
         submission = status.history.submissions[-1] if status.history.submissions else None
         if submission and submission.log and (text := Tail(Path(submission.log)).read()):
-            print(
-                f"No rank has written anything. This is the batch script's output, from {submission.log}:\n{text}",
-                end="",
-            )
+            print(f"No rank has written anything. This is the batch script's output, from {submission.log}:")
+            print(text, end="")
         elif submission and submission.backend == "external":
             warn("This run was started by your own srun, torchrun or submitit, and its output went where that sent it.")
         else:

@@ -5,11 +5,15 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, confirm
+from typer import Argument, Option, Typer, confirm
 
-from launcher.cli.start import Best, Highest, Lowest, mode_of
+from launcher.cli.options import Best, Highest, Lowest, mode_of
 from launcher.cli.text import command, plural, short_path, table, warn
 from launcher.errors import UserError
+from launcher.runs.disk import bytes_freed_by, bytes_in, size
+from launcher.runs.finding import gather_runs
+
+app = Typer()
 
 Runs = Annotated[list[str], Argument(metavar="RUN|SWEEP ...", help="Runs, sweeps, or folders of them.")]
 By = Annotated[
@@ -17,21 +21,19 @@ By = Annotated[
 ]
 
 
+@app.command()
 def compare(
     runs: Runs,
     by: By = None,
     highest: Highest = False,
     lowest: Lowest = False,
-    seeds: Annotated[
-        bool, Option("--seeds", help="Show runs that differ only in their seed as a mean and a spread.")
-    ] = False,
+    seeds: Annotated[bool, Option("--seeds", help="Join the runs that differ only in their seed.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON: a list, best first.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
 ) -> None:
     """Show runs best first, with the settings that differ, their best result and their cost."""
     from launcher.actions import comparing
     from launcher.cli import comparison
-    from launcher.runs.finding import gather_runs
 
     if as_json and as_csv:
         raise UserError("--json and --csv each replace the table. Give one of them.")
@@ -46,11 +48,10 @@ def compare(
         warn(warning)
 
 
+@app.command()
 def report(
     runs: Runs,
-    out: Annotated[
-        Path | None, Option(help="Default: report.html in the run's or the sweep's folder; for several, here.")
-    ] = None,
+    out: Annotated[Path | None, Option(help="Default: report.html in the run or the sweep; for several, here.")] = None,
     by: By = None,
     highest: Highest = False,
     lowest: Lowest = False,
@@ -58,30 +59,26 @@ def report(
     """Write one HTML page: a run's curves, previews, attempts and time, or the curves of several together."""
     from launcher.actions import comparing
     from launcher.report.page import default_file, write_report
-    from launcher.runs.finding import gather_runs
 
     found = comparing.compare(gather_runs(runs), by, mode_of(highest, lowest))
     write_report(found, out := out or default_file(runs))
     print(out)
 
 
+@app.command()
 def export(
     run: Annotated[str, Argument(metavar="RUN|CHECKPOINT")],
     out: Annotated[
         Path | None, Option(help="The file: safetensors if its name ends so. Default: weights.pt, or pretrained/.")
     ] = None,
-    module: Annotated[
-        str | None, Option(help="Only this submodule, or object of a Session, under its own keys.")
-    ] = None,
-    pretrained: Annotated[
-        bool, Option("--pretrained", help="Write a folder for Hugging Face's from_pretrained().")
-    ] = False,
+    module: Annotated[str | None, Option(help="Only this submodule or Session's object, under its own keys.")] = None,
+    pretrained: Annotated[bool, Option("--pretrained", help="Write a folder for from_pretrained().")] = False,
     best: Best = False,
 ) -> None:
     """Write the weights alone, as a plain state dict."""
-    from launcher.actions.comparing import best_checkpoint
+    from launcher.actions import comparing
 
-    checkpoint = best_checkpoint(run) if best else None
+    checkpoint = comparing.best_checkpoint(run) if best else None
     from launcher.job.weights.export import export_pretrained, export_weights
 
     out = out or Path("pretrained" if pretrained else "weights.pt")
@@ -90,6 +87,7 @@ def export(
     print(f"Wrote the weights of step {step}{source} to {out}.")
 
 
+@app.command()
 def clean(
     runs: Runs,
     yes: Annotated[bool, Option("--yes", "-y", help="Remove without asking.")] = False,
@@ -97,8 +95,6 @@ def clean(
 ) -> None:
     """Remove the old checkpoints of finished runs. The best and the last stay. It shows them first, and asks."""
     from launcher.actions import cleaning
-    from launcher.runs.disk import bytes_freed_by, bytes_in, size
-    from launcher.runs.finding import gather_runs
 
     plans = cleaning.plan_cleaning(gather_runs(runs))
     for plan in plans:

@@ -11,7 +11,7 @@ from itertools import groupby, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.cli.text import command, number, plural, short_path, table
+from launcher.cli.text import command, plural, short_path, table
 from launcher.config.durations import to_seconds
 from launcher.config.placeholders import fill
 from launcher.runs.deliveries import logger_errors
@@ -19,6 +19,7 @@ from launcher.runs.disk import DiskUse, size
 from launcher.runs.goodput import duration
 from launcher.runs.heartbeat import modification_time
 from launcher.runs.kept import read_kept
+from launcher.runs.metrics import number
 from launcher.runs.usage import Sample
 from launcher.supervisor.status import Status
 
@@ -43,12 +44,9 @@ def plan(plan: Plan) -> str:
     else:
         where = f"on {on}, without GPUs"
     shares = sorted({train.batch_size // most, math.ceil(train.batch_size / fewest)})
-    each = (" to " if resources.is_a_range else " or ").join(map(str, shares))
-    pieces = (
-        f", {train.micro_batch_size} at a time"
-        if (train.micro_batch_size or math.inf) < train.batch_size / fewest
-        else ""
-    )
+    each = (" to " if resources.is_a_range else " or ").join(map(str, shares)) + " per rank"
+    if (train.micro_batch_size or math.inf) < train.batch_size / fewest:
+        each += f", {train.micro_batch_size} at a time"
     rows: list[tuple[str, object]] = [("sweep" if plan.is_sweep else "run", short_path(plan.folder))]
     if plan.is_sweep:
         rows += _sweep(plan)
@@ -63,7 +61,7 @@ def plan(plan: Plan) -> str:
     else:
         rows += [("job", config.job), ("ranks", f"{ranks}: {where}")]
     if first.trains and not own:
-        rows += [("batch", f"{train.batch_size}: {each} per rank{pieces}"), ("steps", _length(plan))]
+        rows += [("batch", f"{train.batch_size}: {each}"), ("steps", _length(plan))]
     if first.wait:
         rows.append(("after", f"{short_path(Path(first.wait.folder))} has completed"))
     if config.loggers:
@@ -141,19 +139,12 @@ def overview(found: list[Status], folder: Path, disk: Sequence[DiskUse] = ()) ->
         why = _stall(status) or status.detail
         if status.state == "failed" and status.failure:
             why = status.failure.first_line
-        goodput = status.time.goodput
-        rows.append(
-            (
-                str(status.run.path).removeprefix(f"{folder}/"),
-                status.state_for_people,
-                _progress(status),
-                duration(status.eta_seconds) if status.eta_seconds else None,
-                max(0, len(status.history.attempts) - 1),
-                None if goodput is None else f"{goodput:.0%}",
-                status.job_id,
-                "  ".join([*latest, *([f"({textwrap.shorten(why, 90, placeholder=' ...')})"] if why else [])]),
-            )
-        )
+        latest += [f"({textwrap.shorten(why, 90, placeholder=' ...')})"] if why else []
+        name, state = str(status.run.path).removeprefix(f"{folder}/"), status.state_for_people
+        eta = duration(status.eta_seconds) if status.eta_seconds else None
+        restarts = max(0, len(status.history.attempts) - 1)
+        goodput = None if status.time.goodput is None else f"{status.time.goodput:.0%}"
+        rows.append((name, state, _progress(status), eta, restarts, goodput, status.job_id, "  ".join(latest)))
     if disk:
         sizes = ["DISK", *(size(each.total_bytes) for each in disk)]
         rows = [(*row[:-1], used, row[-1]) for row, used in zip(rows, sizes, strict=True)]
@@ -202,16 +193,8 @@ def details(status: Status, disk: DiskUse | None = None) -> str:
         for index, attempt in enumerate(attempts, 1):
             ended = "; ".join([attempt["reason"] or "still running", *attempt["notes"]])
             steps = f"{attempt['start_step']}-{attempt['end_step']}" if status.has_steps else None
-            lines.append(
-                (
-                    index,
-                    steps,
-                    duration(attempt["end_time"] - attempt["start_time"]),
-                    attempt["ranks"],
-                    attempt["nodes"],
-                    ended,
-                )
-            )
+            took = duration(attempt["end_time"] - attempt["start_time"])
+            lines.append((index, steps, took, attempt["ranks"], attempt["nodes"], ended))
         blocks.append(table(lines))
     if status.metrics:
         blocks.append(results(status.metrics))
@@ -240,20 +223,12 @@ def _usage(nodes: list[Sample]) -> list[str]:
             f"memory {_range([node.memory_bytes for node in group], size)}{limit} at its peak",
         ]
         if gpus:
-            memory = (
-                f"{_range([gpu.memory_bytes for gpu in gpus], size)} of {_range([gpus[0].total_memory_bytes], size)}"
-            )
-            load, power = (
-                _range([gpu.load for gpu in gpus], "{:.0%}".format),
-                _range([gpu.watts for gpu in gpus], _watts),
-            )
-            parts.append(f"{plural(len(first.gpus), 'GPU')}: load {load}, memory {memory}, power {power}")
+            load = _range([gpu.load for gpu in gpus], "{:.0%}".format)
+            used, total = _range([gpu.memory_bytes for gpu in gpus], size), _range([gpus[0].total_memory_bytes], size)
+            power = _range([gpu.watts for gpu in gpus], "{:.0f} W".format)
+            parts.append(f"{plural(len(first.gpus), 'GPU')}: load {load}, memory {used} of {total}, power {power}")
         lines.append(f"{first.node if len(group) == 1 else f'each of {len(group)} nodes'}: {'; '.join(parts)}")
     return lines
-
-
-def _watts(value: float) -> str:
-    return f"{value:.0f} W"
 
 
 def _range(values: Sequence[float | None], show: Callable[[float], str]) -> str:

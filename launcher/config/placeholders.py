@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 BUILT_IN = ("run", "code", "nodes", "node_rank", "ranks", "ranks_per_node", "master_addr", "master_port")
 BEST = "{best}"  # the best run of the sweep that --after waits for
@@ -17,12 +16,3 @@ def names_in(word: str) -> list[str]:
 def fill(word: str, values: Mapping[str, object]) -> str:
     """Replaces the names in `values`, and leaves other braces. It makes one pass, so braces in a value stay too."""
     return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), word)
-
-
-def replaced(value: Any, old: str, new: str) -> Any:
-    """Replaces it in all the text within nested dicts and lists."""
-    if isinstance(value, dict):
-        return {name: replaced(item, old, new) for name, item in value.items()}
-    if isinstance(value, list):
-        return [replaced(item, old, new) for item in value]
-    return value.replace(old, new) if isinstance(value, str) else value

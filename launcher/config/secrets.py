@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 HIDDEN = "[hidden]"
@@ -34,11 +34,16 @@ def without_secrets(text: str, others: Collection[str] = ()) -> str:
 
 def hidden(value: Any, secrets: Collection[str]) -> Any:
     """A config's values without those secrets."""
+    return with_texts(value, lambda text: without_secrets(text, secrets))
+
+
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Changes all the text within nested dicts and lists."""
     if isinstance(value, dict):
-        return {name: hidden(item, secrets) for name, item in value.items()}
+        return {name: with_texts(item, change) for name, item in value.items()}
     if isinstance(value, list):
-        return [hidden(item, secrets) for item in value]
-    return without_secrets(value, secrets) if isinstance(value, str) else value
+        return [with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def secrets_in(config: Mapping[str, Any]) -> dict[Key, set[str]]:

@@ -1,12 +1,13 @@
 """The base of every config section, a job's `Params` among them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Key = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Section(BaseModel):
@@ -18,6 +19,14 @@ class Section(BaseModel):
 def added(default: Any) -> Any:
     """A key that format 1 did not have. It is stored only when it is set, so older launchers can run the other runs."""
     return Field(default=default, exclude_if=lambda value: value == default)
+
+
+def changed(section: Model, changes: Mapping[str, Any]) -> Model:
+    """A copy with other values, by their dotted keys. They are not checked."""
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        section = section.model_copy(update={name: changed(getattr(section, name), {rest: value}) if rest else value})
+    return section
 
 
 def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -5,16 +5,14 @@ import os
 import re
 import typing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from launcher.config.section import Key, paths_in
+from launcher.config.section import Key, Model, paths_in
 from launcher.config.tree import Tree
 from launcher.errors import UserError, suggestion
-
-Model = TypeVar("Model", bound=BaseModel)
 
 _YES_NO = {"yes": True, "on": True, "no": False, "off": False, "true": True, "false": False}
 _NUMBER = re.compile(r"[+-]?\d{1,15}(\.\d*)?([eE][+-]?\d+)?")

@@ -16,10 +16,18 @@ from queue import SimpleQueue
 from launcher.config.schema import Named
 from launcher.config.validation import parse
 from launcher.errors import UserError
-from launcher.loggers.building import build_logger
+from launcher.job.settings import construct, find_class
+from launcher.loggers.mlflow import Mlflow
+from launcher.loggers.wandb import Wandb
 from launcher.runs.directory import Run
+from launcher.runs.logger import Logger
 from launcher.runs.logs import log_plainly
 from launcher.supervisor.loggers import LAST_SECONDS
+
+
+def build_logger(entry: Named, code: Path | None) -> Logger:
+    shipped = {"wandb": Wandb, "mlflow": Mlflow}
+    return construct(find_class(entry.name, shipped, Logger, ("name",), code), (), **entry.arguments)
 
 
 def check(entry: Named, code: Path | None) -> int:

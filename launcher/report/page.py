@@ -1,10 +1,10 @@
 """Gives the template its data, and writes the page."""
 
-import base64
 import hashlib
 import json
 import os
 import time
+from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ from launcher.runs.disk import disk_use
 from launcher.runs.files import Record, publishing
 from launcher.runs.finding import locate
 from launcher.runs.goodput import duration
-from launcher.runs.metrics import finite, kept_metrics
+from launcher.runs.metrics import kept_metrics, number
 from launcher.runs.results import Goal
 from launcher.runs.usage import read_usage
 
@@ -66,28 +66,16 @@ def _render(comparison: Comparison) -> str:
             "usage": usage_charts(read_usage(status.run), status.history.attempts) if len(rows) == 1 else [],
         },
         "script": script,
-        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "script_hash": b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
     if len(rows) > 1:
         results = dict.fromkeys(name for row in rows if row.is_command for name in row.results)
         states = Counter("diverged" if row.has_diverged else row.status.state_for_people for row in rows)
         return _templates().get_template("several.html").render(shared, results=list(results), states=states)
-    return (
-        _templates()
-        .get_template("one.html")
-        .render(
-            shared,
-            row=rows[0],
-            status=status,
-            attempts=status.as_dict()["attempts"],
-            disk=disk_use(status.run),
-            previews={
-                path.stem: base64.b64encode(path.read_bytes()).decode()
-                for path in sorted(status.run.previews.glob("*.png"))
-            },
-            config=json.dumps(_without_nulls(status.run.config_values()), indent=2, ensure_ascii=False),
-        )
-    )
+    previews = {path.stem: b64encode(path.read_bytes()).decode() for path in sorted(status.run.previews.glob("*.png"))}
+    config = json.dumps(_without_nulls(status.run.config_values()), indent=2, ensure_ascii=False)
+    own = {"row": rows[0], "status": status, "attempts": status.as_dict()["attempts"], "disk": disk_use(status.run)}
+    return _templates().get_template("one.html").render(shared | own, previews=previews, config=config)
 
 
 def _templates() -> jinja2.Environment:
@@ -101,20 +89,14 @@ def _templates() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
         "duration": duration,
-        "number": _number,
-        "result": lambda value: _number(value) if value is None or type(value) is float else _setting(value),
+        "number": number,
+        "result": lambda value: number(value) if value is None or type(value) is float else _setting(value),
         "thousands": "{:,}".format,
         "percent": "{:.1%}".format,
         "clock": lambda seconds: time.strftime("%b %d %H:%M:%S", time.localtime(seconds)),
         "setting": _setting,
     }
     return environment
-
-
-def _number(value: float | None) -> str:
-    if value is None or finite(value) is None:
-        return "nan"
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def _setting(value: object) -> str:

@@ -1,12 +1,11 @@
 """The settings that `resume` has changed in a run, each with the step from which it holds."""
 
 import json
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from launcher.runs.directory import Run, read_shown, read_versioned
-from launcher.runs.files import Record, write_json
+from launcher.runs.files import Record, flat, write_json
 from launcher.runs.history import History, read_history
 
 # What shapes the training. The rest says where it runs, and how it is watched.
@@ -77,14 +76,5 @@ def _stretches(run: Run, history: History) -> list[_Stretch]:
 def training_settings(config: Record) -> Record:
     """The settings that shape the training, by dotted key."""
     sections = ("command",) if config.get("command") else _SECTIONS
-    settings = dict(_flat({name: config.get(name) for name in sections}))
+    settings = dict(flat({name: config.get(name) for name in sections}))
     return {key.replace("command.optimizers.", "optimizers.", 1): value for key, value in settings.items()}
-
-
-def _flat(section: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value with its dotted key. A list is one value, as it is in an override."""
-    for name, value in section.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

@@ -28,9 +28,37 @@ THREADS = "OMP_NUM_THREADS"
 _CHECKPOINT = re.compile(r"step-(\d+)\.pt")
 
 
+class _Entry:
+    """The path of a name in one of a run's folders."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._folder, self._name = folder, name
+
+    def __get__(self, run: Run, kind: object = None) -> Path:
+        return getattr(run, self._folder) / self._name
+
+
 @dataclass(frozen=True)
 class Run:
     path: Path
+
+    checkpoints = _Entry("path", "checkpoints")
+    logs = _Entry("path", "logs")
+    previews = _Entry("path", "previews")
+    best_checkpoint = _Entry("checkpoints", "best.pt")  # a link, if checkpoint.best is set
+    checkpoint_parts = _Entry("checkpoints", "parts")  # the shards and frozen weights that checkpoints refer to
+    bookmark = _Entry("checkpoints", "validation.bookmark")  # what is done of a validation that was cut short
+    first_config = _Entry("home", "config.json")  # of the first submission
+    events = _Entry("home", "events")
+    compile_cache = _Entry("home", COMPILE_CACHE)
+    loggers = _Entry("home", "loggers")
+    folder_link = _Entry("home", "working-folder")  # leads to the working folder, if the run has its own
+    heartbeat = _Entry("events", "heartbeat")
+    inherited_settings = _Entry("events", "inherited.json")  # exists in a run that `resume --from-step` has made
+    script_optimizers = _Entry("events", "optimizers.json")  # their names, each with what `resume` can change
+    threads = _Entry("events", "threads.json")
+    wait_file = _Entry("events", "after.json")  # exists for as long as the run waits for another
+    comparisons = _Entry("events", "comparisons.jsonl")  # the decisions of `--prune`
 
     @classmethod
     def create(cls, path: Path, config: Config) -> Run:
@@ -86,38 +114,6 @@ class Run:
         return self.path / HOME if os.path.isdir(f"{self.path}/{HOME}") else self.path
 
     @property
-    def first_config(self) -> Path:
-        """The config of the first submission."""
-        return self.home / "config.json"
-
-    @property
-    def events(self) -> Path:
-        return self.home / "events"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def best_checkpoint(self) -> Path:
-        """A link to the best checkpoint, if checkpoint.best is set."""
-        return self.checkpoints / "best.pt"
-
-    @property
-    def checkpoint_parts(self) -> Path:
-        """The shards and frozen weights that checkpoints refer to."""
-        return self.checkpoints / "parts"
-
-    @property
-    def bookmark(self) -> Path:
-        """What has been done of a validation that was cut short."""
-        return self.checkpoints / "validation.bookmark"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
     def metrics(self) -> Path:
         return self._ours_or_the_scripts("metrics.jsonl")
 
@@ -127,46 +123,6 @@ class Run:
 
     def _ours_or_the_scripts(self, name: str) -> Path:
         return own if (own := self.home / name).exists() else self.path / name
-
-    @property
-    def previews(self) -> Path:
-        return self.path / "previews"
-
-    @property
-    def compile_cache(self) -> Path:
-        return self.home / COMPILE_CACHE
-
-    @property
-    def heartbeat(self) -> Path:
-        return self.events / "heartbeat"
-
-    @property
-    def inherited_settings(self) -> Path:
-        """Exists in a run that `resume --from-step` has made."""
-        return self.events / "inherited.json"
-
-    @property
-    def script_optimizers(self) -> Path:
-        """The names of a script's optimizers, each with the settings that `resume` can change."""
-        return self.events / "optimizers.json"
-
-    @property
-    def threads(self) -> Path:
-        return self.events / "threads.json"
-
-    @property
-    def wait_file(self) -> Path:
-        """Exists for as long as the run waits for another."""
-        return self.events / "after.json"
-
-    @property
-    def comparisons(self) -> Path:
-        """The decisions of `--prune`."""
-        return self.events / "comparisons.jsonl"
-
-    @property
-    def loggers(self) -> Path:
-        return self.home / "loggers"
 
     def rank_log(self, rank: int | str) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -214,11 +170,6 @@ class Run:
     def code_of(self, submission: int) -> Path:
         """Where a submission that brings new code keeps its snapshot."""
         return self.home / f"code-{submission:04}"
-
-    @property
-    def folder_link(self) -> Path:
-        """Leads to the working folder of a run that has one of its own."""
-        return self.home / "working-folder"
 
     def working_folder(self, submitted_from: Path) -> Path:
         """Where the run's command works: the folder that it was submitted from, unless it has one of its own."""

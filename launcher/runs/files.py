@@ -79,6 +79,17 @@ def read_records(path: Path | str) -> list[Record]:
     return records
 
 
+def flat(record: Record, prefix: str = "", splits_lists: bool = False) -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key. A list is one value, unless it is one of records and `splits_lists`."""
+    for name, value in record.items():
+        if splits_lists and isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            yield from flat(value, f"{prefix}{name}.", splits_lists)
+        else:
+            yield f"{prefix}{name}", value
+
+
 def is_disk_full(error: BaseException | None) -> bool:
     codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return any(isinstance(each, OSError) and each.errno in codes for each in with_causes(error))

@@ -161,6 +161,13 @@ def finite(value: Any) -> float | None:
     return value if type(value) in (int, float) and -_LARGEST <= value <= _LARGEST else None
 
 
+def number(value: float | None) -> str:
+    """As tables and reports show it."""
+    if (value := finite(value)) is None:
+        return "nan"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
 def _is_quoted_number(value: Any) -> bool:
     return isinstance(value, str) and bool(_DECIMAL.fullmatch(value))
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from launcher.config.placeholders import BEST, replaced
-from launcher.config.secrets import texts_in
+from launcher.config.placeholders import BEST
+from launcher.config.secrets import texts_in, with_texts
 from launcher.errors import UserError
 from launcher.runs.adoption import adopt_checkpoint
 from launcher.runs.directory import Run, read_versioned
@@ -38,7 +38,7 @@ class Wait(msgspec.Struct, frozen=True):
         return f"{self.folder}/{BEST}"
 
     def best(self) -> Run:
-        from launcher.runs.ranking import best_run  # too slow to import for `status`
+        from launcher.runs.results import best_run  # too slow to import for `status`
 
         return best_run(self.runs) if self.is_for_sweep else self.runs[0]
 
@@ -73,7 +73,7 @@ def end_wait(run: Run, wait: Wait, submission: int) -> None:
     best = functools.cache(wait.best)
     config = stored = read_versioned(run.config_file())
     if any(wait.stand_in in text for _, text in texts_in(config)):
-        config = replaced(config, wait.stand_in, str(best().path))
+        config = with_texts(config, lambda text: text.replace(wait.stand_in, str(best().path)))
     if heir := wait.heir:
         parent = best() if heir.run == wait.stand_in else Run(Path(heir.run))
         _inherit_files(run, heir, parent, submission)

@@ -1,11 +1,12 @@
 """Maps a function over shards as a SLURM array."""
 
 import math
+import shlex
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ import submitit
 
 from launcher.config.files import load_cluster
 from launcher.config.interpreter import can_be_imported_from, copy_launcher
-from launcher.config.schema import Resources, Slurm
+from launcher.config.schema import Config, Resources, Slurm
 from launcher.config.validation import validate
 from launcher.errors import UserError
 from launcher.slurm import commands
-from launcher.slurm.executor import Executor, max_array_tasks, rank_python, require_slurm
+from launcher.slurm.executor import Executor, max_array_tasks, require_slurm
 from launcher.slurm.submitit_internals import read_result
 
 MAX_ROUNDS = 5
@@ -36,14 +37,15 @@ def map_on_slurm(
     """Each shard's index and result, as they come."""
     require_slurm("Name no cluster")
     site = validate(Slurm, load_cluster(cluster), ("slurm",))
-    site = site.model_copy(update={"max_parallel": workers or site.max_parallel})
+    own = {"max_parallel": workers or site.max_parallel, "cpus_per_task": site.cpus_per_task or 1}
+    config = Config(slurm=site.model_copy(update=own), resources=Resources(gpus=gpus))
     size = max(1, math.ceil(len(shards) / max_array_tasks()))
     groups = [list(enumerate(shards[start : start + size], start)) for start in range(0, len(shards), size)]
     folder.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="array-", dir=folder))  # job ids repeat, and old results must not be read
     copy = folder / "lib" if can_be_imported_from(folder) else None
-    resources, cpus = Resources(gpus=gpus), site.cpus_per_task or 1
-    executor = Executor(folder, "shards", site, resources, cpus, rank_python(site), launcher_copy=copy)
+    python = f"{site.python or shlex.quote(sys.executable)} -P"  # -P keeps the working directory from hiding modules
+    executor = Executor(config, folder, "shards", python, copy)
     try:
         if copy:
             copy_launcher(copy, with_jobs=True)  # the shipped jobs' functions are pickled by name
@@ -70,8 +72,7 @@ def _until_done(
                     yield from results
         finally:
             if waiting:
-                with suppress(commands.SlurmError):
-                    commands.call("scancel", jobs[0].job_id.partition("_")[0])
+                commands.cancel_quietly(jobs[0].job_id.partition("_")[0])
     if groups:
         raise UserError(
             f"{len(groups)} array tasks ended {MAX_ROUNDS} times without a result. See the logs in {executor.folder}."

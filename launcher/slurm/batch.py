@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.schema import Config
+from launcher.config.section import changed
 from launcher.errors import UserError
 from launcher.runs import workspace
 from launcher.runs.directory import THREADS, Run
@@ -40,17 +41,8 @@ log = logging.getLogger(__name__)
 
 
 def executor_for(config: Config, folder: Path, name: str, launcher_copy: Path | None = None, runs: int = 1) -> Executor:
-    supervisor = f"exec {shlex.quote(sys.executable)} -P -m launcher.slurm"
     return Executor(
-        folder,
-        name,
-        config.slurm,
-        config.resources,
-        config.cpus_per_rank,
-        supervisor,
-        config.ranks_per_task,
-        launcher_copy,
-        runs,
+        config, folder, name, f"exec {shlex.quote(sys.executable)} -P -m launcher.slurm", launcher_copy, runs
     )
 
 
@@ -146,8 +138,7 @@ def _supervise_run(
         log.warning("Note: %s.", remark)
     granted = config.on_nodes(allocation.node_count)
     if share:  # the keepers share the job out, since SLURM cannot give several steps one GPU
-        site = granted.slurm.model_copy(update={"srun": {"overlap": True, **granted.slurm.srun}})
-        granted = granted.model_copy(update={"slurm": site})
+        granted = changed(granted, {"slurm.srun": {"overlap": True, **granted.slurm.srun}})
     ranks = SrunRanks(run, granted, config.resources.is_a_range)
     program, variables = program_of(granted, run, config.resources.is_a_range), share.as_variables() if share else {}
     threads = run.keep_threads(f"slurm.cpus_per_task: {config.slurm.cpus_per_task}", config.threads_per_rank)

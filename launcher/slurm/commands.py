@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from launcher.errors import UserError
@@ -72,6 +73,11 @@ def call(*words: str, stdin: str = "") -> str:
     if done.returncode:
         raise SlurmError(f"{words[0]} failed: {(done.stderr or done.stdout).strip()}")
     return done.stdout
+
+
+def cancel_quietly(job_id: str) -> None:
+    with suppress(SlurmError):
+        call("scancel", job_id)
 
 
 def list_queue(job_ids: Iterable[str], are_mine: bool = False) -> dict[str, QueueEntry]:

@@ -6,8 +6,7 @@ import os
 import re
 import shlex
 import shutil
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ import submitit
 
 from launcher.config.durations import to_seconds
 from launcher.config.interpreter import search_path
-from launcher.config.schema import Resources, Slurm
+from launcher.config.schema import Config, Resources, Slurm
 from launcher.errors import UserError
 from launcher.runs import protocol, redirect
 from launcher.slurm import compile_cache
@@ -34,18 +33,11 @@ class Executor(EditingExecutor):
     """submitit's executor with a site's settings, and without the directives that the site has removed."""
 
     def __init__(
-        self,
-        folder: Path,
-        name: str,
-        site: Slurm,
-        resources: Resources,
-        cpus: int,
-        python: str,
-        ranks_per_task: int = 1,
-        launcher_copy: Path | None = None,
-        runs: int = 1,
+        self, config: Config, folder: Path, name: str, python: str, launcher_copy: Path | None, runs: int = 1
     ) -> None:
-        """`cpus` is for each rank. A job of several `runs` has one run's tasks, each with the CPUs of all."""
+        """A job of several `runs` has one run's tasks, each with the CPUs of all."""
+        site, resources = config.slurm, config.resources
+        cpus, ranks_per_task = config.cpus_per_rank, config.ranks_per_task
         if match := re.search(r"[%\\\x00-\x1f\x7f]", str(folder)):
             raise UserError(f"SLURM would misread the {match[0]!r} in {str(folder)!r}. Choose a path without it.")
         super().__init__(folder, python=python)
@@ -134,16 +126,6 @@ def max_array_tasks() -> int:
     except SlurmError:  # a dry run needs no SLURM, and sbatch will say what is wrong
         limits = []
     return max(1, min([MAX_ARRAY_TASKS, *map(int, limits)]))
-
-
-def rank_python(site: Slurm) -> str:
-    """The shell command for the Python that runs on the nodes. `-P` keeps the working directory from hiding modules."""
-    return f"{site.python or shlex.quote(sys.executable)} -P"
-
-
-def option_words(options: Mapping[str, Any]) -> list[str]:
-    kept = {key: value for key, value in options.items() if value is not None and value is not False}
-    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept.items()]
 
 
 def _range_directives(resources: Resources, cpus: int) -> dict[str, Any]:

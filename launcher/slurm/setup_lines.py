@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from launcher.config.schema import Config
+from launcher.config.section import changed
 from launcher.errors import UserError
 from launcher.runs.protocol import PYTHON_BEFORE_SETUP, SETUP_FAILED
 
@@ -61,8 +62,7 @@ def after_setup(config: Config) -> tuple[Config, list[str]]:
     if os.path.dirname(python := os.path.abspath(python)) == os.path.dirname(sys.executable):
         return config, []
     if _can_run_a_job(python):
-        site = config.slurm.model_copy(update={"python": shlex.quote(python)})
-        return config.model_copy(update={"slurm": site}), [f"the ranks use {python}, from slurm.setup"]
+        return changed(config, {"slurm.python": shlex.quote(python)}), [f"the ranks use {python}, from slurm.setup"]
     raise UserError(
         f"slurm.setup activated {python}, which lacks torch or what launcher needs. Install launcher there, or resume "
         f"with slurm.python={shlex.quote(sys.executable)} to use the Python that submitted the run."

@@ -9,7 +9,6 @@ import subprocess
 from launcher.config.schema import Config
 from launcher.runs.directory import Run
 from launcher.slurm.environment import first_node_address, node_allocation
-from launcher.slurm.executor import option_words
 from launcher.supervisor.program import RESCUE_SECONDS, Program, python_module
 from launcher.supervisor.ranks import GATE, Gate, Process
 from launcher.supervisor.sampling import Allocated
@@ -66,7 +65,10 @@ class SrunRanks:
         keeper = python_module(
             "launcher.slurm.task", program.as_argument(), python=self.python if self.is_in_container else None
         )
-        command = ["srun", *option_words(self.options | (_FOR_STANDBYS if gate else {})), *keeper.command]
+        options = self.options | (_FOR_STANDBYS if gate else {})
+        given = {key: value for key, value in options.items() if value is not None and value is not False}
+        words = [f"--{key}" if value is True else f"--{key}={value}" for key, value in given.items()]
+        command = ["srun", *words, *keeper.command]
         log.info("%s", shlex.join(command))
         whole = with_threads(environment | ({GATE: "0"} if gate else {}), self.threads)
         kept = {name: value for name, value in whole.items() if name not in self.unset}

@@ -103,6 +103,13 @@ def status_of(run: Run) -> Status:
     return statuses([run])[0]
 
 
+def await_end(run: Run) -> Status:
+    ask = CachedQueue()
+    while (status := statuses([run], ask)[0]).is_live:
+        time.sleep(0.5)
+    return status
+
+
 def _status(run: Run, history: History, queue: Queue) -> Status:
     if recorded := recorded_state(history) or state_as_copy(run, history):
         return Status(run, history, *recorded)

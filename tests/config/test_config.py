@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from launcher import UserError
 from launcher.actions.drafts import draft
+from launcher.actions.resuming import params_as_trained
 from launcher.config.changes import refuse_harmful_changes
 from launcher.config.files import load_config
 from launcher.config.layers import Flags
 from launcher.config.overrides import parse_overrides, parse_sweep
+from launcher.config.preflight import PreflightReply
 from launcher.config.reading import read_override
 from launcher.config.scaling import scaled
 from launcher.config.section import Section
@@ -271,3 +273,11 @@ def test_a_config_needs_a_job_or_a_command_and_not_both(load):
         draft(load_config({"train": {"steps": 1}}), [], Flags())
     with pytest.raises(UserError, match="a job or a command"):
         load("command: {words: [a], folder: /}")
+
+
+def test_an_evaluation_takes_the_changeable_params_of_its_checkpoint_but_for_those_that_are_typed():
+    saved = {"data": "/old", "weights": {"kl": 1, "fit": 1}, "sizes": [1, 2]}
+    now = {"data": "/moved", "weights": {"kl": 2, "fit": 3}, "sizes": [4], "new": 0}
+    reply = PreflightReply(now, set(), None, [], 0, changeable_keys={("weights",), ("sizes",), ("new",)})
+    found = params_as_trained(saved, reply, [("params", "weights", "fit"), ("validation", "only")])
+    assert found == {"data": "/moved", "weights": {"kl": 1, "fit": 3}, "sizes": [1, 2], "new": 0}

@@ -61,6 +61,7 @@ def test_shares_of_cpus_and_gpus(monkeypatch):
     assert Share(2, 3, 0, 1).cpus_among({0, 1}) == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_threads_whatever_is_packed_beside_it_and_hands_them_to_its_rerun(sweep, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
