@@ -1,27 +1,37 @@
-"""Finds the objects whose attributes a script may keep state in, and reads and sets those."""
+"""The one walk through a user's objects: it finds those that may keep state, and reads and sets their attributes."""
 
 import argparse
+import functools
+import random
 import sys
 import sysconfig
 from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
-from functools import cache
-from types import SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from launcher.core.random_state import Generator
 from launcher.core.registry import is_stateful
 
 MAX_ITEMS = 1000  # a longer container is taken as a whole
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_OF_ANY_MODULE = {*vars(nn.Module()), "_device"}
+_MACHINERY = vars(nn.Module()).keys() - {"training"}
+_OF_ANY_MODULE = {*_MACHINERY, "training", "_device"}
+_GLOBAL_GENERATORS = (torch.default_generator, np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
+_LEAVES = (type(None), int, float, str, bytes, Tensor, np.ndarray, np.generic, type, Enum, ModuleType, Generator)
 _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.")
-_OPEN = Dataset | Sampler | SimpleNamespace | argparse.Namespace | UserDict
+_OPEN = Dataset | Sampler | SimpleNamespace | argparse.Namespace | UserDict | nn.Module
+
+Holders = dict[str, Any]  # objects and containers by their dotted paths, nearest first
 
 
 class Namespace:
@@ -43,6 +53,29 @@ class Owner(NamedTuple):
     is_data: bool
 
 
+def _walk(roots: Holders, below: Callable[[str, Any], Iterable[tuple[Any, Any]]]) -> Holders:
+    """Each thing once. Closures come last, since stored runs depend on the paths and the order of the rest."""
+    found, seen = {}, set(map(id, roots.values()))
+    waiting, closures = deque(roots.items()), deque[tuple[str, Any]]()
+    while waiting or closures:
+        path, thing = (waiting or closures).popleft()
+        found[path] = thing
+        for name, each in below(path, thing):
+            if id(each) not in seen:
+                seen.add(id(each))
+                (closures if type(each) is FunctionType else waiting).append((path_of(path, name), each))
+    return found
+
+
+def holders_in(roots: Holders, enters: Callable[[Any], bool] = lambda each: True) -> Holders:
+    """The roots and all below them that it `enters`: containers, closures and objects, a library's too."""
+
+    def below(path: str, thing: Any) -> Iterator[tuple[Any, Any]]:
+        return ((name, each) for name, each in members(thing) if is_holder(each) and enters(each))
+
+    return _walk({path: each for path, each in roots.items() if is_holder(each)}, below)
+
+
 def walk_owners(
     roots: Mapping[str, Any],
     data: Mapping[str, Any],
@@ -50,31 +83,92 @@ def walk_owners(
     is_saved_whole: Callable[[Any], bool],
     passed_over: tuple[type, ...],
 ) -> Iterator[Owner]:
-    """It goes into submodules, datasets, samplers, objects of the script's own classes, and containers of such.
+    """It goes only into submodules, datasets, samplers, objects of the script's own classes, and containers of such.
 
     `left_out` has names, or paths with the name.
     """
-    waiting = deque((path, each, False) for path, each in roots.items())
-    waiting += ((path, each, True) for path, each in data.items())
-    seen = {id(each) for _, each, _ in waiting}
+    owners, in_data = [], set(data)
     packages = {each.package for each in roots.values() if isinstance(each, Namespace)}
-    while waiting:
-        path, owner, is_data = waiting.popleft()
-        is_holder = hasattr(owner, "__dict__") or (isinstance(owner, dict | list | tuple) and not is_data)
-        if not is_holder or (is_data and isinstance(owner, Iterable) and is_stateful(owner)):
-            continue
+
+    def below(path: str, owner: Any) -> Iterator[tuple[str, Any]]:
+        is_data = path in in_data
+        has_attributes = hasattr(owner, "__dict__") or (isinstance(owner, dict | list | tuple) and not is_data)
+        if not has_attributes or (is_data and isinstance(owner, Iterable) and is_stateful(owner)):
+            return
         attributes = {name: each for name, each in _attributes_of(owner) if not is_named(path, name, left_out)}
-        yield Owner(path, owner, attributes, is_data)
+        owners.append(Owner(path, owner, attributes, is_data))
         children = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
         for name, each in (children | attributes).items():
             each = each if name in children else unwrapped(each)
-            if isinstance(each, DataLoader) and not is_named(path, name, left_out):
+            if isinstance(each, DataLoader):
                 name, each = f"{name}.dataset", each.dataset
-            if id(each) in seen or isinstance(each, passed_over) or is_named(path, name, left_out):
+            if isinstance(each, passed_over) or is_named(path, name, left_out):
                 continue
             if name in children or (_is_open(each, packages, is_data) and not is_saved_whole(each)):
-                seen.add(id(each))
-                waiting.append((f"{path}.{name}", each, is_data or isinstance(each, Dataset | Sampler)))
+                if is_data or isinstance(each, Dataset | Sampler):
+                    in_data.add(path_of(path, name))
+                yield name, each
+
+    _walk({**roots, **data}, below)
+    return iter(owners)
+
+
+def generators_in(holders: Holders) -> dict[str, Generator]:
+    found = ((path, name, each) for path, holder in holders.items() for name, each in members(holder))
+    return {path_of(path, name): each for path, name, each in found if is_own_generator(each)}
+
+
+def is_own_generator(value: Any) -> bool:
+    is_generator = issubclass(type(value), Generator) and not isinstance(value, random.SystemRandom)
+    return is_generator and not any(value is each for each in _GLOBAL_GENERATORS)
+
+
+def is_holder(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, dict | list | tuple):
+        return len(value) <= MAX_ITEMS or isinstance(next(iter(value)), nn.Module | Dataset)
+    if issubclass(kind, _OPEN | MethodType | functools.partial):
+        return True
+    if kind is FunctionType:
+        return bool(value.__closure__) and is_of_a_user(value.__globals__.get("__name__"))
+    has_attributes = not issubclass(kind, _LEAVES) and isinstance(getattr(value, "__dict__", None), dict)
+    return has_attributes and is_of_a_user(kind.__module__)
+
+
+def is_of_a_user(module: object) -> bool:
+    """Pools, queues, loggers and torch's workings are no state of the user's, and other threads may change them."""
+    name = str(module)
+    return name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith(("launcher.", *_WRAPPERS))
+
+
+def contents(holder: Any) -> Mapping[Any, Any]:
+    """A container's items, an object's attributes or a closure's variables."""
+    if isinstance(holder, dict):
+        return holder
+    if isinstance(holder, list | tuple):
+        return dict(enumerate(holder))
+    if isinstance(holder, functools.partial):
+        return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
+    if isinstance(holder, MethodType):
+        return {"__self__": holder.__self__}
+    if not isinstance(holder, FunctionType):
+        return getattr(holder, "__dict__", {})
+    found = {}
+    for name, cell in _cells_of(holder).items():
+        with suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def members(holder: Any) -> list[tuple[Any, Any]]:
+    """As `contents`, but a module gives its children in place of torch's own bookkeeping."""
+    if isinstance(holder, nn.Module):
+        return [*(each for each in vars(holder).items() if each[0] not in _MACHINERY), *holder.named_children()]
+    return list(contents(holder).items())
+
+
+def path_of(holder: str, name: Any) -> str:
+    return f"{holder}.{name}" if holder else str(name)
 
 
 def get(owner: Any, name: str) -> Any:
@@ -84,9 +178,13 @@ def get(owner: Any, name: str) -> Any:
     return owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
 
 
-def put(owner: Any, name: str, value: Any) -> None:
+def put(owner: Any, name: Any, value: Any) -> None:
     if isinstance(owner, Namespace):
-        owner.put(name, value)
+        type(owner).put(owner, name, value)  # it may have a variable called `put`
+    elif isinstance(owner, FunctionType):
+        _cells_of(owner)[name].cell_contents = value
+    elif isinstance(owner, type):
+        setattr(owner, name, value)
     elif isinstance(owner, dict):
         owner[name] = value
     elif isinstance(owner, list):
@@ -135,7 +233,7 @@ def is_the_scripts_own(thing: Any) -> bool:
     return _is_own_class(type(thing))  # type: ignore[arg-type]
 
 
-@cache
+@functools.cache
 def _is_own_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or _LIBRARIES[0]
     return not kind.__module__.startswith("launcher.") and (kind.__module__ == "__main__" or not is_library_file(file))
@@ -149,16 +247,16 @@ def _is_open(value: Any, packages: Collection[str], is_data: bool) -> bool:
         return not is_data and len(value) <= MAX_ITEMS
     if issubclass(kind, Enum | type):
         return False
-    return (
-        issubclass(kind, _OPEN | nn.Module)
-        or is_the_scripts_own(value)
-        or kind.__module__.partition(".")[0] in packages
-    )
+    return issubclass(kind, _OPEN) or is_the_scripts_own(value) or kind.__module__.partition(".")[0] in packages
 
 
 def is_named(path: str, name: str, names: Collection[str]) -> bool:
     whole = f".{path}.{name}"
     return any(whole.endswith(f".{each}") for each in names)
+
+
+def _cells_of(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
@@ -167,7 +265,7 @@ def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(owner, nn.Module) and str(type(owner).__init__.__module__).startswith(_WRAPPERS):
         return  # a wrapper has only its own workings
     elif isinstance(owner, nn.Module):
-        yield from ((name, each) for name, each in vars(owner).items() if name not in _OF_ANY_MODULE)
+        yield from (each for each in vars(owner).items() if each[0] not in _OF_ANY_MODULE)
         yield from ((name, getattr(owner, name, None)) for name in sorted(owner._non_persistent_buffers_set))
     else:
         items = list((owner if isinstance(owner, dict) else vars(owner)).items())

@@ -1,24 +1,17 @@
 """The generators and counters inside a dataset or a sampler, which decide what its next pass gives."""
 
-import functools
-import random
 import sys
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Collection, Mapping
+from types import FunctionType
 from typing import Any
 
-import numpy as np
-import torch
+from torch import nn
 
+from launcher.core.owners import Holders, contents, holders_in, is_of_a_user, is_own_generator, members, path_of, put
 from launcher.core.random_state import Generator, new_generator, pack, unpack
-
-MAX_ITEMS = 1000  # a longer container holds samples, unless it starts with a dataset
 
 Values = dict[str, Any]  # by path: a generator's packed state, or a counter's number
 
-_LEAVES = (type(None), bool, float, str, bytes, torch.Tensor, np.ndarray, np.generic, type, ModuleType)
-_GLOBAL = (torch.default_generator, np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
 _EPOCH = ".set_epoch"
 _ALWAYS = (_EPOCH, ".iteration")
 
@@ -34,29 +27,29 @@ class Held:
         self.search()
 
     def search(self) -> None:
-        self._contents: dict[str, Any] = {}
+        self._holders: Holders = {}
         self._generators: dict[str, tuple[Any, Any]] = {}
         self._counters = dict(self._added)
         self._epochs: dict[str, Any] = {}
-        self._numbers, seen = None, set()
+        self._numbers, seen = None, set[int]()
         for root, value in self._roots.items():
-            waiting = deque([(root, value)])
-            while waiting:
-                path, holder = waiting.popleft()
-                if id(holder) not in seen:
-                    seen.add(id(holder))
-                    waiting.extend(self._look_into(path, holder, root in self._counting))
+            holders = {} if id(value) in seen else holders_in({root: value}, lambda each: id(each) not in seen)
+            seen.update(map(id, holders.values()))
+            for path, holder in holders.items():
+                self._look_into(path, holder, root in self._counting)
+            for each in (value, *(each for holder in holders.values() for _, each in members(holder))):
+                self._look_into_module(each.__module__ if type(each) is FunctionType else type(each).__module__)
 
-    def add_counter(self, path: str, contents: dict[str, Any], name: str) -> None:
-        self._counters[path] = self._added[path] = contents, name
+    def add_counter(self, path: str, names: dict[str, Any], name: str) -> None:
+        self._counters[path] = self._added[path] = names, name
 
     def generators(self) -> list[Generator]:
-        found = (contents[name] for contents, name in self._generators.values())
+        found = (names[name] for names, name in self._generators.values())
         return [each for each in found if isinstance(each, Generator)]
 
     def read(self) -> Values:
         """The same object for as long as it has no generators and nothing has changed."""
-        numbers = [contents.get(name) for contents, name in self._counters.values()]
+        numbers = [names.get(name) for names, name in self._counters.values()]
         if self._epochs:
             numbers += [int(holder.epoch) for holder in self._epochs.values()]
         if numbers != self._numbers:
@@ -65,7 +58,7 @@ class Held:
             self._values = {path: each for path, each in zip(paths, numbers, strict=True) if type(each) is int}
         if not self._generators:
             return self._values
-        found = ((path, contents[name]) for path, (contents, name) in self._generators.items())
+        found = ((path, names[name]) for path, (names, name) in self._generators.items())
         return self._values | {path: pack(each) for path, each in found if isinstance(each, Generator)}
 
     def restore(self, values: Values) -> None:
@@ -74,46 +67,39 @@ class Held:
                 if self._epochs[path].epoch != value:
                     self._epochs[path].set_epoch(value)
             elif path in self._counters or path in self._generators:
-                contents, name = self._counters.get(path) or self._generators[path]
+                names, name = self._counters.get(path) or self._generators[path]
                 if path in self._counters:
-                    contents[name] = value
+                    names[name] = value
                 else:
-                    unpack(contents[name], value)
+                    unpack(names[name], value)
             elif not isinstance(value, int):
                 self._make(path, value)
 
     def _make(self, path: str, packed: Any) -> None:
         """A generator that its holder makes at its first use."""
-        holder, _, name = path.rpartition(".")
-        if isinstance(contents := self._contents.get(holder), dict) and contents.get(name) is None:
-            contents[name] = new_generator(packed)
-            self._generators[path] = contents, name
+        parent, _, name = path.rpartition(".")
+        holder = self._holders.get(parent, ())
+        if not isinstance(holder, list | tuple) and contents(holder).get(name) is None:
+            put(holder, name, new_generator(packed))
+            self._generators[path] = contents(holder), name
 
-    def _look_into(self, path: str, holder: Any, is_counting: bool) -> Iterator[tuple[str, Any]]:
-        self._look_into_module(holder.__module__ if isinstance(holder, FunctionType) else type(holder).__module__)
-        contents = self._contents[path] = _contents_of(holder)
+    def _look_into(self, path: str, holder: Any, is_counting: bool) -> None:
+        self._holders[path], names = holder, contents(holder)
         has_epoch = hasattr(type(holder), "set_epoch") and isinstance(getattr(holder, "epoch", None), int)
         if has_epoch:
             self._epochs[path + _EPOCH] = holder
-        is_counting &= contents is getattr(holder, "__dict__", None) and not isinstance(holder, torch.nn.Module)
-        items: list[tuple[Any, Any]] = list(contents.items() if isinstance(contents, dict) else enumerate(contents))
-        for name, value in items:
-            if type(value) is int:
-                if is_counting and not (has_epoch and name == "epoch"):
-                    self._counters[f"{path}.{name}"] = contents, name
-            elif _is_own_generator(value):
-                self._generators[f"{path}.{name}"] = contents, name
-            elif not issubclass(type(value), _LEAVES):
-                yield f"{path}.{name}", value
+        is_counting &= names is getattr(holder, "__dict__", None) and not isinstance(holder, nn.Module)
+        for name, value in list(names.items()):
+            if is_counting and type(value) is int and not (has_epoch and name == "epoch"):
+                self._counters[path_of(path, name)] = names, name
+            elif is_own_generator(value):
+                self._generators[path_of(path, name)] = names, name
 
     def _look_into_module(self, module: str) -> None:
         """For the globals that a holder's code can see."""
-        path = str(module).replace("__mp_main__", "__main__")  # as a spawned worker calls the script
-        if module in sys.modules and f"{path}:" not in self._contents and not _is_standard(module):
-            names = self._contents[f"{path}:"] = vars(sys.modules[module])
-            for name, value in list(names.items()):
-                if _is_own_generator(value):
-                    self._generators[f"{path}:.{name}"] = names, name
+        path = f"{module}:".replace("__mp_main__", "__main__")  # as a spawned worker calls the script
+        if path not in self._holders and module in sys.modules and is_of_a_user(module):
+            self._look_into(path, vars(sys.modules[module]), is_counting=False)
 
 
 def moved(values: Values, first: Values, *others: Values) -> Values:
@@ -134,37 +120,3 @@ def counters(values: Values) -> Values:
 def epochs(values: Values) -> Values:
     """Which are the same on any rank."""
     return {path: value for path, value in values.items() if path.endswith(_ALWAYS)}
-
-
-def _is_own_generator(value: Any) -> bool:
-    is_generator = issubclass(type(value), Generator) and not isinstance(value, random.SystemRandom)
-    return is_generator and not any(value is each for each in _GLOBAL)
-
-
-def _contents_of(holder: Any) -> Any:
-    if isinstance(holder, dict | list | tuple):
-        is_structure = len(holder) <= MAX_ITEMS or isinstance(next(iter(holder)), torch.utils.data.Dataset)
-        return holder if is_structure else ()
-    if isinstance(holder, functools.partial):
-        return holder.func, holder.args, holder.keywords
-    if isinstance(holder, MethodType):
-        return (holder.__self__,)
-    if isinstance(holder, FunctionType):
-        return tuple(map(_value_in, holder.__closure__ or ()))
-    # Pools, queues, loggers and our own objects are not the user's state, and other threads may be changing them.
-    module = type(holder).__module__
-    if (_is_standard(module) or module.startswith("launcher.")) and not isinstance(holder, SimpleNamespace):
-        return ()
-    contents = getattr(holder, "__dict__", ())
-    return contents if isinstance(contents, dict) else ()
-
-
-def _value_in(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None
-
-
-def _is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names

@@ -19,7 +19,6 @@ from launcher.job.job import Job, Progress
 from launcher.job.model.attributes import load_attributes
 from launcher.job.model.building import load_weights
 from launcher.job.model.model import Model
-from launcher.job.model.parameters import regrow
 from launcher.job.training import Training
 from launcher.job.validation.bookmark import Bookmark
 from launcher.job.validation.undo import Undo
@@ -41,12 +40,12 @@ def validate(
 ) -> Results | None:
     """None if one of the `signals` has cut it short. One that `is_left_over` goes on from where that happened."""
     with rank.stopwatch.phase("validation"):
-        undo = Undo(model.job, model.hooks.users_callbacks)
+        undo = Undo(model)
         model.hooks.validation_start()
-        model.settings.check("val_data()")
+        model.settings.check()
         try:
             with model.modes.evaluating():
-                bookmark = Bookmark(rank, model.job, model.hooks.users_callbacks, is_left_over)
+                bookmark = Bookmark(rank, model, is_left_over)
                 results = validator.validate(lambda: bool(rank.signals.received() & signals), bookmark)
             check_results(results, expected)
         except Exception:
@@ -91,7 +90,7 @@ def try_validating_and_loading(rank: Rank, training: Training, expected: Mapping
     with rank.stopwatch.phase("validation"):
         saved = rank.registry.entries["model",].read(rank.world.device)
         weights = from_plain(map_tensors(_copy_of, saved), rank.world.device)
-        undo = Undo(job, training.model.hooks.users_callbacks)
+        undo = Undo(training.model)
         if validator.datasets and rank.config.validation.trial_batches and not _needs_a_callback(training):
             large = undo.digests_of_large_arrays()
             try:
@@ -137,10 +136,11 @@ class Evaluation:
         saved = rank.load()
         self._model = model = Model(rank)
         with rank.world.first_goes_first():
-            self._validator = Validator(model.job, rank)
+            self._validator = Validator(model.job, rank, model.settings)
         if not self._validator.datasets:
             raise UserError(f"{rank.config.job} has no val_data(), so there is nothing to evaluate. Add one.")
         model.start(self._validator.datasets_by_source(), cleanup, is_new=not saved)
+        model.rebuild(model.job.train_data)
         if saved:
             self._restore(saved)
         rank.saved = {}  # the rest of it belongs to the training
@@ -166,13 +166,10 @@ class Evaluation:
     def _restore(self, saved: dict[str, Any]) -> None:
         rank, job, hooks = self._rank, self._model.job, self._model.hooks
         rank.register("model", job, Scope.REPLICATED)  # which tells how to spread the shards
-        if self._model.mesh:
-            self._model.mesh.cut_checkpoint(saved, job)
         plain, device = saved, rank.world.device
         saved = from_plain(
             saved | {"attributes": None} | rank.with_shards({key: saved[key] for key in WEIGHTS}), device
         )
-        regrow(job, hooks, saved, job.train_data, rank.config.train, rank.world.device)
         load_weights(job, trained_weights(saved), rank.run.checkpoint(saved["step"]))
         load_attributes(self._model.attributes, plain)
         self._model.settings.load_state_dict(saved["dataset"])

@@ -2,12 +2,15 @@
 
 import math
 import random
+from collections.abc import Iterable
 from enum import IntEnum
 from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 import torch
+
+from launcher.core.random_state import Generator
 
 _MASK = 2**64 - 1
 _START = 0x9E3779B97F4A7C15
@@ -71,6 +74,17 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 def seed_numpy(seed: int) -> None:
     np.random.seed(seed ^ 0x5BD1E995)  # it has the algorithm of the other two, and would draw related numbers
+
+
+def reseed(generators: Iterable[Generator], seed: int) -> None:
+    for index, generator in enumerate(generators):
+        own = mix(seed, index)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own)
 
 
 def _seed_gpu(generator: torch.Generator, seed: int) -> None:

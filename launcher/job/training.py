@@ -36,12 +36,12 @@ class Training:
         self.model = model = Model(rank)
         self.job = job = model.job
         with world.first_goes_first():
-            self.validator = Validator(job, rank)
+            self.validator = Validator(job, rank, model.settings)
             dataset = job.train_data()
         model.start({"train_data()": dataset, **self.validator.datasets_by_source()}, cleanup, is_new=not saved)
         self.feed: Feed
         if isinstance(dataset, IterableDataset):
-            self.feed = StreamFeed(job, dataset, rank)
+            self.feed = StreamFeed(job, dataset, rank, model.settings)
         else:
             self.feed = IndexedFeed(job, dataset, config.train, world, model.settings, model.hooks.has_users_code)
         cleanup.callback(self.feed.close)
@@ -51,7 +51,8 @@ class Training:
         job.progress = self.feed.progress(0)
         if saved:
             compare_data(data, saved["data"], config.train.accept_changed_data)
-        model.register_and_restore(lambda: dataset)
+        model.rebuild(lambda: dataset)
+        model.register_and_restore()
         feed = State(self.feed.state_dict, self.feed.load_state_dict, is_copy=isinstance(self.feed, IndexedFeed))
         rank.register("feed", feed, Scope.PER_RANK if self.feed.differs_by_rank else Scope.REPLICATED)
         rank.restore()

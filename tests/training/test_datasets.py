@@ -15,9 +15,10 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 import launcher
 from launcher import Callback, UserError
 from launcher.job.data import fingerprint
+from launcher.runs.directory import Run
 from launcher.runs.files import write_json
 from tests.support.extras import Line
-from tests.support.runs import EXTRAS, LINE, make_run
+from tests.support.runs import EXTRAS, LINE, last_checkpoint, make_run
 from tests.support.training import accept_changed_data, column, named, train
 
 
@@ -85,18 +86,80 @@ def test_what_hooks_set_reaches_the_workers_and_outlives_a_stop(run, workers):
     assert column(run, "train/sample") == [1, 1, 1, 102, 120, 120, 230, 230]
 
 
+LEVEL, PASSES, CACHE = 0, 0, {}
+
+
+class Large(Twelve):
+    """With a preallocated cache, which no checkpoint could hold."""
+
+    def __init__(self):
+        self.labels, self.pairs, self.files = np.zeros(10_000), [[index, 0] for index in range(2000)], [None] * 100
+
+    def __getitem__(self, index):
+        self.files[index] = self.files[index] or Path(str(index))
+        CACHE[index] = index
+        return (float(LEVEL + self.labels[-1] + self.pairs[-1][1]),)
+
+
+class Relabelling(Line):
+    class Params(Line.Params):
+        at: list[int]
+
+    def __init__(self, params):
+        global LEVEL, PASSES
+        super().__init__(params)
+        LEVEL = PASSES = 0  # as in a new process
+        CACHE.clear()
+        self.data = Large()
+        self.labels = self.data.labels
+
+    def train_data(self):
+        return self.data
+
+    def forward(self, batch):
+        global PASSES
+        PASSES += 1
+        output = super().forward(batch)
+        output.metrics["passes"] = PASSES
+        return output
+
+    def after_step(self):
+        global LEVEL
+        LEVEL += self.progress.step == 1
+        if self.progress.step in self.params.at:
+            self.labels[-1] += 10
+            self.data.pairs[-1][1] += 100
+
+
+@pytest.mark.parametrize(("workers", "at"), [(0, [2, 5]), (1, [3, 6]), (1, [*range(9)])])
+def test_changes_to_globals_and_inside_large_values_reach_the_next_batch_and_outlive_a_stop(run, workers, at):
+    train(run, Relabelling, {"train.workers": workers, "params.at": at}, stops=[4, 5])
+    expected = [(step > 0) + 110 * sum(0 < each <= step for each in at) for step in range(8)]
+    assert column(run, "train/sample") == expected
+    assert column(run, "train/passes") == [1, 2, 3, 7, 8, 9, 13, 14]  # a validation has 3, and the trial's do not count
+    assert "CACHE" not in str(last_checkpoint(run)["attributes"])
+
+
+def test_a_change_inside_a_large_value_that_workers_have_missed_is_refused(run):
+    with pytest.raises(UserError, match=r"changed train_data\(\).labels.* in place inside an epoch"):
+        train(run, Relabelling, {"train.workers": 1, "params.at": [2]})
+    assert not Run(run).checkpoint_steps()
+
+
 class Collating(Line):
     def __init__(self, params):
         super().__init__(params)
         self.length, self.collator = 0, argparse.Namespace(limit=0)
         self.inner = torch.nn.Module()
         self.inner.register_buffer("size", torch.zeros(()))
-        self.calls = 0
+        self.calls, self.stages = 0, torch.nn.Sequential(torch.nn.Identity())
 
     def before_step(self):
         self.length = 100 * (self.progress.step >= 4)
         self.collator.limit = 1000 * (self.progress.step >= 5)
         self.calls += 1
+        if self.progress.step == 2:
+            self.stages[0] = torch.nn.Threshold(0.5, 0.5)
         self.inner.size.fill_(10 * (self.progress.step >= 7))
 
     def collate(self, samples):
@@ -109,13 +172,13 @@ class Collating(Line):
 
 
 def padding(job):
-    return job.collator.limit + job.inner.size.item() + job.progress.step
+    return job.collator.limit + job.stages(job.inner.size).item() + job.progress.step
 
 
 def test_collate_sees_the_job_as_it_is_at_that_step(run):
     train(run, Collating, {"train.workers": 1, "params.samples": 32})
-    assert column(run, "train/sample") == [0, 1, 2, 3, 104, 1105, 1106, 1117]
-    assert len(set(column(run, "train/worker"))) == 4  # what it does not read restarts none
+    assert column(run, "train/sample") == [0, 1, 2.5, 3.5, 104.5, 1105.5, 1106.5, 1117]
+    assert len(set(column(run, "train/worker"))) == 5  # what it does not read restarts none
 
 
 DICE = np.random.default_rng()

@@ -47,7 +47,7 @@ class GrowsByItsGradient(Line):
 
 
 def test_code_that_cannot_make_its_parameters_again_is_named(run):
-    with pytest.raises(launcher.UserError, match=r"made parameters while it trained.*raised AttributeError"):
+    with pytest.raises(launcher.UserError, match=r"removed extra while it trained.*raised AttributeError"):
         train(run, GrowsByItsGradient, stops=[4])
 
 

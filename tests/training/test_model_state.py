@@ -111,6 +111,27 @@ def test_a_parameter_that_a_callback_makes_is_trained_resumed_and_loaded(run):
     assert weights(run)["probe"].item() == launcher.load_job(run).probe.item() == pytest.approx(-0.6)
 
 
+class OnPlateau(Line):
+    """It decides from what no resume can repeat."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.other, self.layers = nn.Parameter(torch.zeros(())), nn.Sequential(nn.Identity())
+
+    def after_step(self):
+        if self.progress.step == 2 and self.weight < 0:
+            if self.params.report:
+                self.layers.append(nn.Tanh())
+            else:
+                self.other = self.weight
+
+
+@pytest.mark.parametrize(("appends", "name"), [(True, "layers.1"), (False, "other")])
+def test_a_change_to_the_model_that_a_resume_cannot_repeat_is_refused(run, appends, name):
+    with pytest.raises(UserError, match=f"made, tied or removed {name} while it trained"):
+        train(run, OnPlateau, {"params.report": appends}, stops=[3])
+
+
 class MadeInForward(Line):
     def forward(self, batch):
         if not hasattr(self, "late"):

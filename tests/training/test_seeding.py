@@ -71,7 +71,7 @@ def test_each_sample_is_as_if_every_generator_had_been_seeded(name):
     samples = load_all(dataset := Drawing(DRAWS[name]))
     assert samples == [as_released(DRAWS[name], index) for index in range(len(samples))]
     read_again = [index for index, reads in dataset.reads.items() if reads > 1]
-    assert not read_again if name in ("nothing", "torch", "torch's seed") else 0 < len(read_again) <= 2 * BATCH
+    assert 0 < len(read_again) <= 2 * BATCH if name.startswith("late") else not read_again
 
 
 def test_a_generator_that_is_not_used_is_not_seeded_for_each_sample(monkeypatch):

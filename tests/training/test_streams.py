@@ -91,6 +91,11 @@ class PartsLater(IterableDataset):
         return iter([*range(20), *range(20 + place()[0], 60, place()[1])])
 
 
+class Paths(IterableDataset):
+    def __iter__(self):
+        return map(Path, map(str, range(place()[0], 16, place()[1])))
+
+
 class Unseeded(IterableDataset):
     def __iter__(self):
         return iter(random.SystemRandom().sample(range(40), 40))
@@ -114,7 +119,7 @@ def web_dataset(folder):
 
 
 STREAMS = {
-    **{kind.__name__: lambda folder, kind=kind: kind() for kind in (Plain, Sized, Endless, Sharded, Unseeded)},
+    **{kind.__name__: lambda folder, kind=kind: kind() for kind in (Plain, Sized, Endless, Sharded, Paths, Unseeded)},
     "Seeking": Seeking,
     "Buffered": Buffered,
     "PartsLater": lambda folder: PartsLater(),
@@ -131,15 +136,17 @@ class Streaming(Line):
         stream: str
         folder: Path
         validates: bool = False
+        val_stream: str | None = None
 
     def train_data(self):
         return STREAMS[self.params.stream](self.params.folder)
 
     def val_data(self):
-        return {"all": self.train_data()} if self.params.validates else {}
+        name = self.params.val_stream or self.params.stream
+        return {"all": STREAMS[name](self.params.folder)} if self.params.validates else {}
 
     def collate(self, samples):
-        return torch.tensor([float(each["n"] if isinstance(each, dict) else each) for each in samples])
+        return torch.tensor([float(each["n"] if isinstance(each, dict) else str(each)) for each in samples])
 
     def forward(self, batch):
         counts = {f"saw {item:g}": 1 for item in batch.tolist()}
@@ -230,8 +237,16 @@ def test_a_stream_that_gives_other_items_stops_the_run_until_that_is_accepted(tm
 
 @slow
 def test_a_stream_that_shards_itself_only_later_is_refused(tmp_path):
-    with pytest.raises(RuntimeError, match=r"UserError.*began with the same items on all ranks"):
+    with pytest.raises(RuntimeError, match=r"UserError: train_data.. was taken to have the same items on all ranks"):
         stream(tmp_path, "PartsLater", ranks=2)
+
+
+@slow
+def test_ranks_are_told_apart_by_items_of_any_class_and_in_a_validation_too(tmp_path):
+    settings = {"params.validates": True, "params.val_stream": "PartsLater", "validation.trial_batches": 0}
+    with pytest.raises(RuntimeError, match=r"UserError: val_data.*was taken to have the same items on all ranks"):
+        stream(tmp_path, "Paths", settings, ranks=2)
+    assert seen(tmp_path / "run")[:2] == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 class Shifting(Streaming):

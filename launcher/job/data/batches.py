@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -10,10 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, TensorDataset
 
+from launcher.core.owners import generators_in, holders_in
+from launcher.core.random_state import Generator, set_state, state_of
+from launcher.data.held import Held
 from launcher.job.data.sampler import Request
-from launcher.job.holders import Generator, borrowed, generators_for_samples, reseed
 from launcher.job.job import Job, overrides
-from launcher.job.seeding import Use, mix, mix_each, seed_all, seed_numpy
+from launcher.job.seeding import Use, mix, mix_each, reseed, seed_all, seed_numpy
 
 _NOT_INDEXABLE = (torch.uint16, torch.uint32, torch.uint64)  # by a tensor, in older versions of torch
 
@@ -71,6 +72,13 @@ def _is_plain(table: torch.Tensor) -> bool:
     return is_dense and table.is_cpu and table.dtype not in _NOT_INDEXABLE
 
 
+def generators_for_samples(owner: Any, skip: type) -> list[Generator]:
+    """With those in its code's globals. These come last, since the order decides the seeds."""
+    found = list(generators_in(holders_in({"": owner}, lambda each: not isinstance(each, skip))).values())
+    found += [each for each in Held({"": owner}).generators() if each not in found]
+    return [each for each in found if str(getattr(each, "device", "cpu")) == "cpu"]  # a worker cannot use CUDA
+
+
 class _OwnGenerators:
     """Those in an object. Some make theirs at the first use, as Hugging Face's collators do."""
 
@@ -79,8 +87,11 @@ class _OwnGenerators:
         self._generators = generators_for_samples(self._owner, self._skip)
 
     def lend_to(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        with borrowed(self._generators) if self._generators else nullcontext():
-            result = work(self._generators, *arguments)
+        """Leaves them as they were: the job's other code may draw from them too, and sees no worker's draws."""
+        states = [(each, state_of(each)) for each in self._generators]
+        result = work(self._generators, *arguments)
+        for generator, state in states:
+            set_state(generator, state)
         if self._is_first_use:
             self._is_first_use = False
             known, self._generators = self._generators, generators_for_samples(self._owner, self._skip)
@@ -94,19 +105,19 @@ class _IdleGenerator:
 
     def __init__(self, module: ModuleType, seed: Callable[[int], None], state_getter: str) -> None:
         self._module, self.seed, self._getter = module, seed, state_getter
-        self._first_draw: float | None = None
+        self._first_draw = -1, 0.0  # after that seed
 
-    def rest(self) -> None:
-        if self._first_draw is None:
-            self.seed(_IDLE_SEED)
-            self._first_draw = self._module.random()
-        self.seed(_IDLE_SEED)
+    def rest(self, seed: int) -> None:
+        if self._first_draw[0] != seed:
+            self.seed(seed)
+            self._first_draw = seed, self._module.random()
+        self.seed(seed)
         self._get_state, self._was_read = getattr(self._module, self._getter), False
         setattr(self._module, self._getter, self._read)
 
     def was_used(self) -> bool:
         setattr(self._module, self._getter, self._get_state)
-        return self._was_read or self._module.random() != self._first_draw
+        return self._was_read or self._module.random() != self._first_draw[1]
 
     def _read(self, *arguments: Any, **options: Any) -> Any:
         self._was_read = True
@@ -114,13 +125,13 @@ class _IdleGenerator:
 
 
 class SampleSeeder:
-    """Seeding NumPy and `random` takes longer than many a sample. So they lie idle until a batch has used them.
+    """Seeding NumPy and `random` takes longer than many a sample. So after the first batch, an unused one lies idle.
 
-    That batch is loaded again. torch's is always seeded, as a dataset may only read `torch.initial_seed()`.
+    A later batch that uses it is loaded again. torch's is always seeded: a dataset may read `torch.initial_seed()`.
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+        self._dataset, self._is_first = dataset, True
         self._idle = [
             _IdleGenerator(np.random, seed_numpy, "get_state"),
             _IdleGenerator(random, random.seed, "getstate"),
@@ -129,10 +140,19 @@ class SampleSeeder:
 
     def fetch(self, indices: list[int], seeds: list[int], own: list[Generator]) -> list[Any]:
         """`own` are the generators that the dataset has made for itself."""
+        if self._is_first:
+            self._is_first = False
+            return [self._try([index], [seed], own, seed)[0][0] for index, seed in zip(indices, seeds, strict=True)]
+        samples, has_used_one = self._try(indices, seeds, own, _IDLE_SEED)
+        return self.fetch(indices, seeds, own) if has_used_one else samples
+
+    def _try(
+        self, indices: list[int], seeds: list[int], own: list[Generator], idle_seed: int
+    ) -> tuple[list[Any], bool]:
         seeders = [*self._seeders, lambda seed: reseed(own, seed)] if own else self._seeders
         samples, dataset = [], self._dataset
         for generator in self._idle:
-            generator.rest()
+            generator.rest(idle_seed)
         try:
             for index, seed in zip(indices, seeds, strict=True):
                 for seeder in seeders:
@@ -140,8 +160,7 @@ class SampleSeeder:
                 samples.append(dataset[index])
         finally:
             used = [generator for generator in self._idle if generator.was_used()]
-        if not used:
-            return samples
-        self._idle = [generator for generator in self._idle if generator not in used]
-        self._seeders += [generator.seed for generator in used]
-        return self.fetch(indices, seeds, own)
+        for generator in used:
+            self._idle.remove(generator)
+            self._seeders.append(generator.seed)
+        return samples, bool(used)

@@ -12,9 +12,9 @@ from torch.utils.data import Dataset
 from launcher.config.section import dotted, paths_in
 from launcher.core.digest import digest, digest_of_numbers
 from launcher.errors import UserError
+from launcher.job.data.batches import generators_for_samples
 from launcher.job.data.loading import load_one
 from launcher.job.data.sampler import size_of
-from launcher.job.holders import generators_for_samples
 from launcher.job.job import Job
 from launcher.job.seeding import seed_all
 

@@ -14,7 +14,6 @@ from launcher.job.data.batches import Batches
 from launcher.job.data.feed import MicroBatch
 from launcher.job.data.fingerprint import Description, describe_samples
 from launcher.job.data.loading import loading
-from launcher.job.data.reads import JobAtFork
 from launcher.job.data.sampler import Request, StepSampler, order_of, size_of
 from launcher.job.data.settings import DatasetSettings
 from launcher.job.job import Job, Progress
@@ -43,18 +42,14 @@ class IndexedFeed:
         """Call it for one step after another, from any step on."""
         if self._has_own_hooks:
             self._check_size()
-        are_outdated = self._train.workers > 0 and self._workers_are_outdated(step)
-        if self._batches is None or are_outdated:
-            self._batches = self._start(step)
-        pieces = self._sampler.pieces_of(step)
-        for number, piece in enumerate(pieces, 1):
-            batch = next(self._batches)
-            if self._train.workers:
-                batch, reads = batch
-                if self._job_at_fork.has_changed(reads):
-                    self._batches = self._start(step)
-                    batch, _ = next(islice(self._batches, number - 1, None))
-            yield MicroBatch(batch, *piece, is_last=number == len(pieces))
+        starts_epoch, pieces = self.is_between_epochs(step), self._sampler.pieces_of(step)
+        self._settings.start_step(starts_epoch)
+        if starts_epoch and self._has_own_hooks and self._train.workers:
+            self._batches = None  # as with a plain DataLoader, which serves what nothing can look into
+        for index, piece in enumerate(pieces):
+            yield MicroBatch(self._next(step, index), *piece, is_last=index + 1 == len(pieces))
+        if self.is_between_epochs(step + 1):
+            self._settings.end_epoch()
 
     def progress(self, step: int) -> Progress:
         return Progress(step, step // self.steps_per_epoch, self.total_steps, self.steps_per_epoch)
@@ -69,32 +64,36 @@ class IndexedFeed:
         return {"computes_shuffle": True} if self._sampler.computes_shuffle else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sampler.computes_shuffle = (
-            "computes_shuffle" in state
-        )  # a run keeps the kind of shuffle that it began with
+        """A run keeps the kind of shuffle that it began with."""
+        self._sampler.computes_shuffle = "computes_shuffle" in state
 
     def close(self) -> None:
         self._loader.close()
 
-    def _workers_are_outdated(self, step: int) -> bool:
-        # A hook may have changed an array in place, unseen. A plain DataLoader starts new workers each epoch too.
-        may_be = self._has_own_hooks and self.is_between_epochs(step)
-        return may_be | self._settings.have_changed()
+    def _next(self, step: int, index: int) -> Any:
+        if (self._train.workers and self._settings.are_workers_outdated()) or self._batches is None:
+            self._batches = islice(self._start(step), index, None)
+        if not self._train.workers:
+            return next(self._batches)
+        while (result := next(self._batches))[1]:
+            self._settings.add_reads(result[1])
+            self._batches = islice(self._start(step), index, None)
+        return result[0]
 
     def _start(self, step: int) -> Iterator[Any]:
         self._loader.close()
         self._sampler.start_step = step
-        batches = Batches(self._dataset, self._job, self._train.seed)
+        batches, reads = Batches(self._dataset, self._job, self._train.seed), self._settings.reads
 
         def load_in_worker(request: Request) -> Any:
             step = request.position // self._train.batch_size  # a worker is ahead of the rank
             self._job.progress = self._job.progress._replace(step=step, epoch=step // self.steps_per_epoch)
-            return self._job_at_fork.noting_reads(batches, request)
+            return reads.noting(batches, request)
 
-        if self._train.workers:
-            self._job_at_fork = JobAtFork(self._job, passed_over="progress")
-        load = load_in_worker if self._train.workers else batches
-        return self._loader.enter_context(loading(load, self._sampler, self._train.workers, self._device))
+        if not self._train.workers:
+            return self._settings.loaded(self._loader.enter_context(loading(batches, self._sampler, 0, self._device)))
+        reads.before_fork(passed_over="progress")
+        return self._loader.enter_context(loading(load_in_worker, self._sampler, self._train.workers, self._device))
 
     def _check_size(self) -> None:
         if (size := size_of(self._dataset, "train_data()")) != self._sampler.samples:

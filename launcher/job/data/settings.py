@@ -1,63 +1,151 @@
-"""What a job's hooks change in its datasets: an epoch, a curriculum's level, an image size, a list of negatives."""
+"""What a job changes in what its batches are made from: a curriculum's level, an image size, a list of negatives."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
-from launcher.core.owners import is_named
+from launcher.core.nested import as_plain
+from launcher.core.owners import Holders, contents, generators_in, holders_in, is_named, path_of, put, walk_owners
+from launcher.core.plain_values import assign
 from launcher.core.random_state import Generator, set_state, states_of
+from launcher.core.rank import Rank
+from launcher.core.script_state import ScriptState
 from launcher.errors import UserError, listed
-from launcher.job.holders import GONE, PLAIN, Changes, contents, generators_in, holders_in, path_of
+from launcher.job.callbacks import Callback
+from launcher.job.data.changes import CONTAINERS, GONE, Changes, Place, is_long, near
+from launcher.job.data.reads import JobReads, Reads
 from launcher.job.job import Job
 
 _MAX_VALUES = 2**22  # of an array or list that each checkpoint is to hold
+_PLAIN = (bool, int, float, str, type(None))
+_TRAINING, _VALIDATION = "train_data()", "val_data()"
 
 
 class DatasetSettings:
-    """Notices such changes, since workers hold older copies of a dataset, and keeps them for a resume.
+    """Watches the datasets, the globals of the user's code and what workers read of the job. It saves the datasets'.
 
-    What a dataset changes while it loads, such as an open file or a cache, is its own business.
+    What loading a batch changes, such as an open file or a cache, is the dataset's own business. All else is the job's.
     """
 
-    def __init__(self, datasets: Mapping[str, Dataset], left_out: Collection[str]) -> None:
-        self._datasets, self._left_out = datasets, left_out
-        self._watch = Changes(holders := self._holders())
-        self._first = {path: dict(contents(holder)) for path, holder in holders.items()}
-        self._expected: list[str] = []  # what hooks had set before the resume, and no checkpoint holds
-        self._set: dict[str, dict[Any, Any]] = {}  # by holder and name
-        self._has_changed = False
+    def __init__(self, job: Job, rank: Rank) -> None:
+        self._job, self._remark, self._has_workers = job, rank.progress.remark, rank.config.train.workers > 0
+        self._left_out = rank.config.checkpoint.leave_out
+        self.reads = JobReads(job)
+        self.not_to_save = set(self._left_out)  # with the globals that only loading has changed
+        self._plain: dict[str, Any] | None = None  # a copy of `_set`, until that changes
+        self._by_the_job: set[str] = set()
+        self._set: dict[str, dict[Any, Any]] = {}  # in the datasets, by holder and name
+        self._expected: list[str] = []  # what the job had set before the resume, and no checkpoint holds
+        self._outdated: dict[Changes, str] = {}  # in the workers, by who has seen it
+        self._moving: set[Place] = set()  # large values that change inside an epoch, and so are read in each step
+        self._loaded: set[str] = set()  # the sources that have given a batch
+        self._restarts_in_a_row = 0
+        self._is_inside_epoch = self._knows_what_moves = False
+        self._missed: list[str] = []  # by the workers. These stay, so that no survivor saves what was trained since
+        self._has_loaded_unchecked = False  # workers have, since large values were last read
+
+    def watch(self, datasets: dict[str, Dataset], script: ScriptState, has_hooks: bool) -> None:
+        def in_globals() -> Holders:
+            apart = Dataset, Job, Callback
+            owners = walk_owners(script.owners(), {}, self._left_out, is_long, apart)
+            return {each.path: each.thing for each in owners}
+
+        self._datasets, self._script = datasets, script
+        self._classes = {f"{name}.__class__": type(dataset) for name, dataset in datasets.items()}
+        self._can_set = has_hooks or any(isinstance(each, Dataset) for each in holders_in({"": self._job}).values())
+        self._data = Changes(lambda: near({"": datasets}) | self._classes, (object,) * self._can_set)
+        self._globals = Changes(in_globals, (Tensor, np.ndarray, *CONTAINERS) * self._can_set)
+        self._read = Changes(lambda: near({"job": self.reads.values}, skip=nn.Module))
+        self._first = {path: dict(contents(holder)) for path, holder in self._data.holders.items()}
+
+    def start_step(self, starts_epoch: bool) -> None:
+        """Before its first batch. The first look between two steps of an epoch shows what changes in each one."""
+        self.check(_TRAINING)
+        if self._has_workers:
+            self._look(is_thorough := starts_epoch or not self._knows_what_moves)
+            self._knows_what_moves |= self._is_inside_epoch
+            self._is_inside_epoch, self._has_loaded_unchecked = True, not is_thorough
+
+    def end_epoch(self) -> None:
+        """After its last batch, and before the hooks that follow."""
+        if self._has_workers:
+            self._look(is_thorough=True)
+            self._is_inside_epoch = False
+
+    def are_workers_outdated(self, only_the_job: bool = False) -> bool:
+        """Since the last call. `only_the_job` leaves the datasets and the globals aside."""
+        self._look()
+        outdated, self._outdated = self._outdated, {}
+        path = outdated.get(self._read) if only_the_job else next(iter(outdated.values()), None)
+        self._restarts_in_a_row = self._restarts_in_a_row + 1 if path else 0
+        if self._restarts_in_a_row == 10:
+            self._remark(f"{path} changes in each step, so the workers start anew in each. train.workers=0 is faster.")
+        return path is not None
+
+    def add_reads(self, reads: Reads) -> None:
+        """They may have changed since the fork, so the workers must start anew."""
+        self.reads.add(reads)
+        self._read.search()
 
     @contextmanager
-    def around_hooks(self) -> Iterator[None]:
-        self._has_changed |= bool(self._watch.take())
+    def loading(self, is_first: bool = False) -> Iterator[None]:
+        """Goes around what a dataset or `collate` does in the rank's own process. The first time shows their caches."""
+        if not (is_first or self._can_set):
+            yield
+            return
+        self._look(is_thorough := is_first and not self._has_workers)
         yield
-        if changes := self._watch.take():
-            for (path, name), value in changes.items():
-                self._set.setdefault(path, {})[name] = value
-                is_as_at_first = value is self._first.get(path, {}).get(name, GONE) and not _is_plain(value)
-                if is_as_at_first or is_named(path, str(name), self._left_out):
-                    del self._set[path][name]
-            self._watch, self._has_changed = Changes(self._holders()), True
+        self._script.owners()
+        for changes in (self._data, self._globals):
+            found = changes.take() | (changes.take_inside() if is_thorough else {})
+            changes.caches.update(map(changes.path_at, found))
+        self.not_to_save |= self._globals.caches - self._by_the_job
 
-    def have_changed(self) -> bool:
-        """Since the last call."""
-        has_changed, self._has_changed = self._has_changed | bool(self._watch.take()), False
-        return has_changed
+    def loaded(self, batches: Iterator[Any], source: str = _TRAINING) -> Iterator[Any]:
+        """`batches`, each taken under `loading`."""
+        while source not in self._loaded or self._can_set:
+            with self.loading(is_first=source not in self._loaded):
+                self._loaded.add(source)
+                batch = next(batches, GONE)
+            if batch is GONE:
+                return
+            yield batch
+        yield from batches
+
+    def in_globals(self) -> Holders:
+        return self._globals.holders
 
     def generators(self) -> dict[str, Generator]:
         """Not a stream's, which must be as new when it is read again."""
         indexed = {name: each for name, each in self._datasets.items() if not isinstance(each, IterableDataset)}
-        return generators_in(holders_in(indexed, skip=Job))
+        return generators_in(holders_in(indexed, _is_no_job))
 
-    def state_dict(self, generators: Mapping[str, Generator]) -> dict[str, Any]:
-        return {
-            "set": {path: values for path, values in self._set.items() if _can_be_saved(values)},
-            "generators": states_of(generators),
-        }
+    def state_dict(self, generators: Mapping[str, Generator], is_thorough: bool = True) -> dict[str, Any]:
+        if self._can_set:
+            self._look(is_thorough)
+        if self._plain is None:
+            saved = {path: values for path, values in self._set.items() if _can_be_saved(values)}
+            same = [(path, name) for path in saved for name in saved[path] if self._is_the_first(path, name)]
+            state = {"set": saved, "in_place": same, "generators": {}}
+            self._plain = as_plain(state, convert=lambda tensor, key: tensor.clone())
+        return self._plain | {"generators": as_plain(states_of(generators))} if generators else self._plain
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        holders = holders_in({"": self._datasets}, _is_no_job) | self._classes
+        for path in sorted(state["set"].keys() & holders.keys(), reverse=True):  # a whole container after its items
+            for name, value in state["set"][path].items():
+                if (path, name) in state.get("in_place", ()):
+                    assign(holders[path], name, "in place", value)
+                else:
+                    _put(holders[path], name, value)
+        self._look(is_thorough=bool(state.get("in_place")))
+        for path, generator in self.generators().items():
+            if path in state["generators"]:
+                set_state(generator, state["generators"][path])
 
     def unsaved(self) -> list[str]:
         """An object is restored whole or not at all: an index must not come back without what it refers to."""
@@ -67,8 +155,11 @@ class DatasetSettings:
     def expect(self, unsaved: list[str]) -> None:
         self._expected = [path for path in unsaved if not is_named("", path, self._left_out)]
 
-    def check(self, source: str) -> None:
+    def check(self, source: str = _VALIDATION) -> None:
         """Before the datasets of that `source` are read, hooks must have set again what could not be restored."""
+        if not any(path.startswith(source) for path in self._expected):
+            return
+        self._look(is_thorough=True)
         again = {path_of(path, name) for path, values in self._set.items() for name in values}
         self._expected = [path for path in self._expected if path not in again]
         if lost := [path for path in self._expected if path.startswith(source)]:
@@ -78,19 +169,50 @@ class DatasetSettings:
                 f"with checkpoint.leave_out=[{lost[0].rpartition('.')[2]}]."
             )
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        holders = self._holders()
-        with self.around_hooks():
-            for path in state["set"].keys() & holders.keys():
-                for name, value in state["set"][path].items():
-                    _put(holders[path], name, value)
-        for path, generator in self.generators().items():
-            if path in state["generators"]:
-                set_state(generator, state["generators"][path])
+    def _look(self, is_thorough: bool = False) -> None:
+        """Takes all changes for the job's."""
+        self._script.owners()  # which brings its closures up to date
+        self.reads.refresh()
+        for changes in (self._data, self._globals, self._read):
+            found = changes.take()
+            if is_thorough or self._moving:
+                inside = changes.take_inside(None if is_thorough else self._moving)
+                self._refuse_if_late(inside.keys() - self._moving)
+                self._moving.update(inside if self._is_inside_epoch else ())
+                found |= inside
+            for place, value in found.items():
+                self._note(changes, place, value)
+        self._has_loaded_unchecked &= not is_thorough
 
-    def _holders(self) -> dict[str, Any]:
-        classes = {f"{name}.__class__": type(dataset) for name, dataset in self._datasets.items()}
-        return holders_in(dict(self._datasets), skip=Job) | classes
+    def _note(self, changes: Changes, place: Place, value: Any) -> None:
+        path, name = place
+        self._by_the_job.add(whole := changes.path_at(place))
+        if whole in changes.caches and whole not in self._left_out:
+            self.not_to_save.discard(whole)
+        if not path_of(*place).startswith(_VALIDATION):  # each validation has new workers
+            self._outdated[changes] = path_of(path, name)
+        if changes is self._data and self._can_set:
+            self._set.setdefault(path, {})[name], self._plain = value, None
+            is_as_at_first = self._is_the_first(path, name) and not (_is_plain(value) or changes.is_large(place))
+            if is_as_at_first or is_named(path, str(name), self._left_out):
+                del self._set[path][name]
+
+    def _refuse_if_late(self, places: set[Place]) -> None:
+        names = [path_of(*place) for place in places if not is_named(place[0], str(place[1]), self._left_out)]
+        if self._has_loaded_unchecked:
+            self._missed += sorted(each for each in names if not each.startswith(_VALIDATION))
+        if self._missed:
+            raise UserError(
+                f"The job has changed {listed(self._missed)} in place inside an epoch, and the workers have gone on "
+                "with the old values. Assign a changed copy, change it between epochs, or set train.workers=0."
+            )
+
+    def _is_the_first(self, path: str, name: Any) -> bool:
+        return self._set[path][name] is self._first.get(path, {}).get(name, GONE)
+
+
+def _is_no_job(value: Any) -> bool:
+    return not isinstance(value, Job)
 
 
 def _can_be_saved(values: Mapping[Any, Any]) -> bool:
@@ -98,7 +220,7 @@ def _can_be_saved(values: Mapping[Any, Any]) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) in PLAIN or isinstance(value, np.number):
+    if type(value) in _PLAIN or isinstance(value, np.number):
         return True
     if type(value) in (list, tuple, set, dict):
         return len(value) <= _MAX_VALUES and all(map(_is_plain, value.items() if type(value) is dict else value))
@@ -110,7 +232,4 @@ def _is_plain(value: Any) -> bool:
 def _put(holder: Any, name: Any, value: Any) -> None:
     if isinstance(holder, list):
         holder.extend([None] * (name + 1 - len(holder)))
-    if isinstance(holder, dict | list):
-        holder[name] = value
-    else:
-        setattr(holder, name, value)
+    put(holder, name, value)

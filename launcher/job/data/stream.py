@@ -12,9 +12,10 @@ from launcher.job.data.batches import Batches
 from launcher.job.data.feed import MicroBatch
 from launcher.job.data.fingerprint import ACCEPT, Description
 from launcher.job.data.loading import load_one, moved
-from launcher.job.data.reads import JobAtFork, Reads
+from launcher.job.data.reads import Reads
 from launcher.job.data.sampler import Piece, pieces, pieces_of_step, share
-from launcher.job.data.stream_reading import Chunk, Mark, Pass, Position, find_reading
+from launcher.job.data.settings import DatasetSettings
+from launcher.job.data.stream_reading import Chunk, Mark, Pass, Position, find_reading, ranks_have_parted
 from launcher.job.job import Job, Progress
 from launcher.job.seeding import mix
 from launcher.job.world import object_from
@@ -33,9 +34,9 @@ class StreamFeed:
     Workers collate, until they have done so from something of the job's that has changed. Then the rank takes over.
     """
 
-    def __init__(self, job: Job, stream: Any, rank: Rank) -> None:
+    def __init__(self, job: Job, stream: Any, rank: Rank, settings: DatasetSettings) -> None:
         self._job, self._stream, self._train, self._world = job, stream, rank.config.train, rank.world
-        self._remark = rank.progress.remark
+        self._remark, self._settings = rank.progress.remark, settings
         train = self._train
         train.check_sizes(None, self._world.size)
         if train.order not in ("shuffled", "fixed"):
@@ -55,10 +56,15 @@ class StreamFeed:
         self._say_how_it_is_read()
 
     def micro_batches(self, step: int) -> Iterator[MicroBatch]:
+        self._settings.start_step(self.is_between_epochs(step))
+        is_outdated = self._workers_collate and self._settings.are_workers_outdated(only_the_job=True)
         if self._chunks is None:
             self._begin_epoch()
-        if self._next and self._workers_collate and self._job_at_fork.has_changed(self._next.made[1]):
+        elif is_outdated and self._next:
             self._workers_collate = False
+            self._next = next(self._open(), None)
+        while self._next and (reads := self._next.made[1]):
+            self._settings.add_reads(reads)
             self._next = next(self._open(), None)
         chunk = self._next
         yield from self._with_fillers([*map(self._collated, chunk.made[0])] if chunk else [])
@@ -118,10 +124,11 @@ class StreamFeed:
         self._loader.close()
         size = len(share(train.batch_size, world.rank, world.size)) if self._reading.is_sharded else train.batch_size
         self._batches = Batches(self._stream, self._job, mix(train.seed, self._position.epoch))
-        if self._workers_collate:
-            self._job_at_fork = JobAtFork(self._job)
+        self._settings.reads.before_fork()
         one_pass = Pass(self._stream, self._reading, train.seed, world.rank, size, self._make, self._refuse_drift)
-        self._chunks = self._loader.enter_context(one_pass.chunks(self._position, world.device))
+        chunks = one_pass.chunks(self._position, world.device)
+        with self._settings.loading():
+            self._chunks = self._settings.loaded(self._loader.enter_context(chunks))
         return self._chunks
 
     def _refuse_drift(self) -> None:
@@ -157,7 +164,8 @@ class StreamFeed:
             start, stop = piece.samples.start, piece.samples.stop
             batch = _Uncollated(items[start - first : stop - first], number * train.batch_size + start)
             if self._workers_collate:
-                batch, reads = self._job_at_fork.noting_reads(self._collate, batch)
+                batch, own_reads = self._settings.reads.noting(self._collate, batch)
+                reads |= own_reads
             made.append(MicroBatch(batch, *piece, is_last=piece is own[-1]))
         return made, reads
 
@@ -167,7 +175,8 @@ class StreamFeed:
     def _collated(self, micro_batch: MicroBatch) -> MicroBatch:
         if self._workers_collate:
             return micro_batch
-        return micro_batch._replace(batch=load_one(self._collate, micro_batch.batch, 0, self._world.device))
+        with self._settings.loading():
+            return micro_batch._replace(batch=load_one(self._collate, micro_batch.batch, 0, self._world.device))
 
     def _look_ahead(self) -> None:
         assert self._chunks is not None
@@ -176,10 +185,7 @@ class StreamFeed:
             *self._world.gather((len(chunk.made[0]), chunk.mark.last) if chunk else (0, "")), strict=True
         )
         if not self._reading.shards_by_rank and len(set(digests)) > 1:
-            raise UserError(
-                "train_data() began with the same items on all ranks, and now gives them different ones. Have all "
-                "read the whole in one seeded order, or have each read a part of its own from the start."
-            )
+            raise ranks_have_parted("train_data()")
 
     def _with_fillers(self, own: list[MicroBatch]) -> list[MicroBatch]:
         """A rank that has run out goes through the step with another's batch, which has no weight there."""
@@ -198,6 +204,7 @@ class StreamFeed:
 
     def _end_epoch(self, step: int) -> None:
         self._loader.close()
+        self._settings.end_epoch()
         self._chunks = None
         self._steps_per_epoch, self._first_step = step - self._first_step, step
         self._position = Position(self._position.epoch + 1)

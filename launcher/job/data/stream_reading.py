@@ -3,8 +3,8 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -12,16 +12,20 @@ from typing import Any, NamedTuple
 import torch
 
 from launcher.core.digest import digest, quick_digest
+from launcher.core.nested import INSIDE, walk
+from launcher.core.owners import Holders, generators_in, holders_in
 from launcher.core.random_state import set_state, state_of, states_of
 from launcher.core.registry import is_stateful
 from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.data.loading import loading
-from launcher.job.holders import generators_in, holders_in, reseed
 from launcher.job.job import Job
-from launcher.job.seeding import Use, mix, seed_all
+from launcher.job.seeding import Use, mix, reseed, seed_all
 
 _FIRST_ITEMS = 8  # in each of the two chunks that `find_reading` compares
+
+_DIGESTED = (torch.Tensor, type(None), int, float, complex, str, bytes, set, frozenset)
+_DECLARE = "Or, if each rank and worker reads a part of its own, set is_sharded = True on it."
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +116,7 @@ class Pass:
             self._open(reader)
         mark, state = self._marks[reader], self._state
         items = self._take(reader, mark.chunks)
-        last = quick_digest(items)  # first, since collating may change them
+        last = quick_digest(_laid_open(items))  # first, since collating may change them
         made = self._make(mark.chunks, items) if items else None
         if made is None:
             self._items = iter(())
@@ -141,7 +145,7 @@ class Pass:
     def _go(self, reader: int, state: Any, first: int) -> bool:
         """From the `state` before chunk `first` to the mark. Returns whether the last chunk is what it was."""
         mark, seed = self._marks[reader], mix(self._seed, Use.ORDER, self._epoch)
-        self._generators = generators_in(holders_in(self._stream, skip=Job))
+        self._generators = generators_in(_holders_of(self._stream))
         if self._epoch or self._reading.reseeds:
             reseed(self._generators.values(), seed)
         if state is not None:
@@ -152,7 +156,7 @@ class Pass:
         self._items, items = iter(self._stream), []
         for number in range(first, mark.chunks):
             items = self._take(reader, number)
-        return not mark.last or quick_digest(items) == mark.last
+        return mark.last in ("", quick_digest(_laid_open(items)), quick_digest(items))  # the last in stored runs
 
     def _take(self, reader: int, number: int) -> list[Any]:
         # The first seed is the same for all readers, since a stream may shuffle its files and then take its share.
@@ -180,15 +184,18 @@ def _holds_in_a_fork(check: Callable[[], bool]) -> bool:
 
 
 def find_reading(stream: Any, source: str, workers: int, seed: int, world: World) -> Reading:
-    """All ranks call it. A stream is sharded where its readers begin with different items.
+    """All ranks call it. It is read in forked processes only, so the rank's own copy stays untouched.
 
-    It is read in forked processes only, so the rank's own copy stays untouched.
+    Its first items only choose between two right ways. Readers that begin differently each give all their items, as
+    in a plain loop. Those that begin alike have their items used once, and the ranks go on comparing them.
     """
-    holders = holders_in(stream, skip=Job)
+    holders = _holders_of(stream)
     reseeds = len(set(world.gather(digest([state_of(each) for each in generators_in(holders).values()])))) > 1
 
     def first_chunks(readers: int) -> list[str]:
-        one_pass = Pass(stream, Reading(readers, reseeds), seed, 0, _FIRST_ITEMS, lambda number, items: digest(items))
+        one_pass = Pass(
+            stream, Reading(readers, reseeds), seed, 0, _FIRST_ITEMS, lambda number, items: digest(_laid_open(items))
+        )
         with one_pass.chunks(Position(), torch.device("cpu")) as chunks:
             return [chunk.made for chunk in islice(chunks, 2)]
 
@@ -208,16 +215,41 @@ def find_reading(stream: Any, source: str, workers: int, seed: int, world: World
 
 
 def _shards_by_rank(stream: Any, source: str, starts: list[list[str]], repeats: bool) -> bool:
-    differs = any(start != starts[0] for start in starts)
-    declared = getattr(stream, "is_sharded", None)
-    if declared is None and not repeats:
+    if (declared := getattr(stream, "is_sharded", None)) is not None:
+        return bool(declared)
+    if not repeats:
         raise UserError(
             f"{source} gives other items each time that it is read, so it cannot be told whether the ranks share them "
-            "out. Seed its shuffling. Or, if each rank and worker reads a part of its own, set is_sharded = True on it."
+            f"out. Seed its shuffling. {_DECLARE}"
         )
-    if declared is not None and declared != differs:
-        raise UserError(
-            f"{source} has is_sharded={declared}, but begins with {'other' if differs else 'the same'} items on each "
-            "rank. Have each rank read a part of its own, or have all read the whole in one seeded order."
-        )
-    return differs
+    return any(start != starts[0] for start in starts)
+
+
+def ranks_have_parted(source: str) -> UserError:
+    return UserError(
+        f"{source} was taken to have the same items on all ranks, and now gives them different ones. Have all read the "
+        f"whole in one seeded order. {_DECLARE}"
+    )
+
+
+def _holders_of(stream: Any) -> Holders:
+    return holders_in({"": stream}, lambda each: not isinstance(each, Job))
+
+
+def _laid_open(items: list[Any]) -> Any:
+    """With what would be pickled of each object that a digest knows only by its class, such as a path or a graph."""
+    seen: dict[int, Any] = {}
+
+    def visit(value: Any, key: object) -> Any:
+        if isinstance(value, list | tuple):
+            return value if {int, float, str}.issuperset(map(type, value)) else INSIDE
+        if isinstance(value, Mapping):
+            return walk(dict(value), visit) if type(value) is not dict else INSIDE
+        if isinstance(value, _DIGESTED) or hasattr(value, "tobytes") or callable(value) or id(value) in seen:
+            return value
+        seen[id(value)] = value
+        with suppress(TypeError):
+            return walk(value.__reduce_ex__(2)[1:3], visit)
+        return value
+
+    return walk(items, visit)

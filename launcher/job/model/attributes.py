@@ -1,6 +1,6 @@
-"""The attributes of a job and its callbacks, which no state dict holds."""
+"""The attributes of a job and its callbacks and the globals of their code, which no state dict holds."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 from torch.utils.data import Dataset
@@ -8,6 +8,7 @@ from torch.utils.data import Dataset
 from launcher.core.attributes import Attributes
 from launcher.core.owners import by_class
 from launcher.core.rank import Rank
+from launcher.core.script_state import ScriptState
 from launcher.core.watch import Watch
 from launcher.core.world import World
 from launcher.job.callbacks import Callback, Ema
@@ -16,10 +17,13 @@ from launcher.job.job import Job
 _NOT_THE_USERS = ("job.progress", "_logged", "_finish", "_ddp_params_and_buffers_to_ignore")
 
 
-def attributes_of(job: Job, callbacks: list[Callback], world: World, left_out: Collection[str] = ()) -> Attributes:
-    """What changes in them from now on. Datasets are left to `DatasetSettings`, which can tell their caches."""
-    owners = {"job": job, **by_class(each for each in callbacks if not isinstance(each, Ema))}
-    return Attributes(world, lambda: owners, dict, tuple, [*_NOT_THE_USERS, *left_out], passed_over=(Dataset,))
+def attributes_of(
+    job: Job, callbacks: list[Callback], world: World, left_out: set[str], script: ScriptState | None = None
+) -> Attributes:
+    """What changes in them from now on. `left_out` may still grow. Datasets are left to `DatasetSettings`."""
+    own = {"job": job, **by_class(each for each in callbacks if not isinstance(each, Ema))}
+    left_out.update(_NOT_THE_USERS)
+    return Attributes(world, lambda: own | script.owners() if script else own, dict, tuple, left_out, (Dataset,))
 
 
 def load_attributes(attributes: Attributes, checkpoint: Mapping[str, Any]) -> None:

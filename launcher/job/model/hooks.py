@@ -1,7 +1,6 @@
 """Calls the job's hooks and its callbacks, with the same random numbers on every rank."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -23,9 +22,7 @@ class Hooks:
         for callback in self.callbacks:
             callback.job, callback.is_first_rank, callback._logged = job, logged is not None, self.logged
         self.users_callbacks = [each for each in self.callbacks if type(each) not in SHIPPED.values()]
-        self.watching: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around each call
-        self.before_first_batch: list[Callable[[], None]] = []  # of this attempt
-        self.after_first_step: list[Callable[[], None]] = []
+        self.after_first_step: list[Callable[[], None]] = []  # of this attempt
         job_has_hooks = overrides(job, "before_step") or overrides(job, "after_step")
         self.has_users_code = job_has_hooks or bool(self.users_callbacks)
         self._has_any = job_has_hooks or bool(self.callbacks)
@@ -35,48 +32,45 @@ class Hooks:
         return any(callback._finish for callback in self.callbacks)
 
     def train_start(self) -> None:
-        with self._running(Moment.BETWEEN_STEPS):
-            for callback in self.callbacks:
-                callback.on_train_start()
+        self.seed(Moment.BETWEEN_STEPS)
+        for callback in self.callbacks:
+            callback.on_train_start()
 
     def before_step(self, starts_epoch: bool) -> None:
         if self._has_any:
-            with self._running(Moment.BEFORE_STEP):
-                start_step(self.callbacks, starts_epoch)
-                self._job.before_step()
-        while self.before_first_batch:
-            self.before_first_batch.pop()()
+            self.seed(Moment.BEFORE_STEP)
+            start_step(self.callbacks, starts_epoch)
+            self._job.before_step()
 
     def after_step(self, ends_epoch: bool) -> None:
         if self._has_any:
-            with self._running(Moment.AFTER_STEP):
-                self._job.after_step()
-                end_step(self.callbacks, ends_epoch)
+            self.seed(Moment.AFTER_STEP)
+            self._job.after_step()
+            end_step(self.callbacks, ends_epoch)
         while self.after_first_step:
             self.after_first_step.pop()()
 
     def validation_start(self) -> None:
-        with self._running(Moment.BETWEEN_STEPS):
-            for callback in self.callbacks:
-                callback.on_validation_start()
+        self.seed(Moment.BETWEEN_STEPS)
+        for callback in self.callbacks:
+            callback.on_validation_start()
 
     def validation_end(self, results: Mapping[str, float]) -> None:
-        with self._running(Moment.BETWEEN_STEPS):
-            for callback in reversed(self.callbacks):  # so that callbacks which swap the weights nest
-                callback.on_validation_end(results)
+        self.seed(Moment.BETWEEN_STEPS)
+        for callback in reversed(self.callbacks):  # so that callbacks which swap the weights nest
+            callback.on_validation_end(results)
 
     def train_end(self) -> None:
-        with self._running(Moment.BETWEEN_STEPS):
-            for callback in self.callbacks:
-                callback.on_train_end()
+        self.seed(Moment.BETWEEN_STEPS)
+        for callback in self.callbacks:
+            callback.on_train_end()
 
     def parameters_changed(self) -> None:
         for callback in self.callbacks:
             callback._on_parameters_changed()
 
-    def _running(self, moment: Moment) -> AbstractContextManager[None]:
+    def seed(self, moment: Moment) -> None:
         seed_all(mix(self._seed, Use.HOOK, self._job.progress.step, moment), self._device)
-        return self.watching()
 
 
 def start_step(callbacks: list[Callback], starts_epoch: bool) -> None:

@@ -4,23 +4,25 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, repeat
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from launcher.core.attributes import Attributes
 from launcher.core.lines import METRICS
 from launcher.core.nested import as_plain
+from launcher.core.owners import generators_in, holders_in
 from launcher.core.random_state import Generator, set_state, states_of
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, state_of
+from launcher.core.script_state import ScriptState
 from launcher.core.torch_internals import saved_buffers
 from launcher.core.watch import Watch
 from launcher.job.callbacks import Ema
 from launcher.job.data.settings import DatasetSettings
-from launcher.job.holders import generators_in, holders_in
 from launcher.job.model.attributes import attributes_of
 from launcher.job.model.building import (
     build_job,
@@ -60,6 +62,7 @@ class Model:
         set_up_arithmetic(config.train, world.device)
         seed_all(mix(config.train.seed, Use.START), world.device)
         self.job = job = build_job(config.job, config.params, rank.run.code())
+        self.settings = DatasetSettings(job, rank)
         self.mesh: Mesh | None = None
         if config.train.checkpoint_activations:
             checkpoint_activations(job)
@@ -80,23 +83,31 @@ class Model:
         self.hooks = Hooks(
             self.job, config, self._rank.run.code(), world.device, self._rank.lines.values if world.is_first else None
         )
-        self.settings = DatasetSettings(datasets, config.checkpoint.leave_out)
-        if self.hooks.has_users_code:
-            self.hooks.watching = self.settings.around_hooks
+        self._datasets = dict(datasets)
         self.modes = Modes(self.job)
         if is_new and config.train.init_from:
             self._rank.progress.remark(initialise(self.job, config.train.init_from, config.train.init_skip, self.mesh))
         self._base_at_start = None if config.train.init_from else outline_of(frozen_base(self.job))
         self.parameters = JobParameters(self.job)
         cleanup.callback(self.parameters.close)
-        self.attributes = attributes_of(self.job, self.hooks.users_callbacks, world, config.checkpoint.leave_out)
 
-    def register_and_restore(self, train_data: Callable[[], Dataset]) -> None:
-        rank, saved, callbacks = self._rank, self._rank.saved, self.hooks.callbacks
-        if saved:
+    def rebuild(self, train_data: Callable[[], Dataset]) -> None:
+        """Gives the job the modules and parameters that the checkpoint has, and watches all else that it changes."""
+        rank, hooks = self._rank, self.hooks
+        self._script = ScriptState([*self.job.modules(), *hooks.callbacks, *self._datasets.values()], False)
+        self.attributes = self.attributes_from_now()
+        if rank.saved:
             if self.mesh:
-                self.mesh.cut_checkpoint(saved, self.job)
-            regrow(self.job, self.hooks, saved, train_data, rank.config.train, rank.world.device)
+                self.mesh.cut_checkpoint(rank.saved, self.job)
+            regrow(self.job, hooks, rank.saved, train_data, rank.config.train, rank.world.device)
+        self.settings.watch(self._datasets, self._script, hooks.has_users_code)
+
+    def attributes_from_now(self) -> Attributes:
+        callbacks, world = self.hooks.users_callbacks, self._rank.world
+        return attributes_of(self.job, callbacks, world, self.settings.not_to_save, self._script)
+
+    def register_and_restore(self) -> None:
+        rank, saved, callbacks = self._rank, self._rank.saved, self.hooks.callbacks
         rank.register("callbacks", State(list), Scope.RUN)
         self._register_weights()
         rank.register(
@@ -106,17 +117,20 @@ class Model:
         )
         modes = State(lambda: self.modes.state_dict(self.parameters.revision), self.modes.load_state_dict, is_copy=True)
         rank.register("modes", modes, Scope.REPLICATED)
-        rank.register(
-            "dataset",
-            _with_generators(
-                self.settings.generators,
-                self.settings.state_dict,
-                self.settings.load_state_dict,
-                self.hooks.has_users_code,
-            ),
-            Scope.PER_RANK,
+        settings = self.settings
+        in_datasets, in_job = _seldom(settings.generators), _seldom(self.generators)
+        dataset = State(
+            lambda: settings.state_dict(settings.generators()),
+            settings.load_state_dict,
+            read_quickly=lambda: settings.state_dict(in_datasets(), is_thorough=False),
         )
-        rank.register("generators", _with_generators(self.generators, states_of, self._load_generators), Scope.PER_RANK)
+        rank.register("dataset", dataset, Scope.PER_RANK)
+        generators = State(
+            lambda: states_of(self.generators()),
+            self._load_generators,
+            read_quickly=lambda: as_plain(states_of(found)) if (found := in_job()) else found,
+        )
+        rank.register("generators", generators, Scope.PER_RANK)
         about_the_run: dict[str, Callable[[], Any]] = {
             "averages": lambda: [index for index, callback in enumerate(callbacks) if isinstance(callback, Ema)],
             "unsaved": lambda: {"dataset": self.settings.unsaved()},
@@ -136,10 +150,14 @@ class Model:
         rank, watch = self._rank, Watch(self._rank, self.attributes)
         if saved := rank.saved.get("attributes"):
             watch.load(saved)
-        rank.register("attributes", watch.state(), Scope.PER_RANK)
+
+        def refresh() -> None:
+            self._script.owners()  # which brings its closures up to date
+            watch.refresh()
+
+        rank.register("attributes", replace(watch.state(), refresh=refresh), Scope.PER_RANK)
         if rank.saved:
             self.settings.expect(rank.saved["unsaved"]["dataset"])
-        self.hooks.before_first_batch.append(lambda: self.settings.check("train_data()"))
         self.hooks.after_first_step.append(watch.check)
 
     def follow_job(self) -> None:
@@ -177,7 +195,7 @@ class Model:
                 set_state(generator, states[path])
 
     def generators(self) -> dict[str, Generator]:
-        return generators_in(holders_in(self.job, skip=Dataset))
+        return generators_in(holders_in({"": self.job}, lambda each: not isinstance(each, Dataset)))
 
     def _remark_on_what_differs(self, saved: dict[str, Any]) -> None:
         remark = self._rank.progress.remark
@@ -190,21 +208,6 @@ class Model:
             remark("The frozen base that the job builds has changed. The run goes on with its own copy of the old one.")
 
 
-def _with_generators(
-    search: Callable[[], dict[str, Generator]],
-    read: Callable[[dict[str, Generator]], Any],
-    load: Callable[[Any], None],
-    has_more: bool = False,
-) -> State:
-    """The search for them is too slow for every step. Unless it `has_more`, nothing else in the state changes."""
-    found, steps, state = {}, count(), None
-
-    def read_quickly() -> Any:
-        nonlocal found, state
-        if is_due := next(steps) % STEPS_PER_SEARCH == 0:
-            found = search()
-        if is_due or found or has_more:
-            state = as_plain(read(found), convert=lambda tensor, key: tensor.clone())
-        return state
-
-    return State(lambda: read(search()), load, read_quickly=read_quickly)
+def _seldom(search: Callable[[], dict[str, Generator]]) -> Callable[[], dict[str, Generator]]:
+    """The search is too slow for every step."""
+    return chain.from_iterable(repeat(search(), STEPS_PER_SEARCH) for _ in count()).__next__

@@ -43,9 +43,6 @@ class Modes:
                 "leaves a model. Call .train() on it in __init__. If eval mode is meant, set it in the job's train()."
             )
 
-    def remark(self) -> str | None:
-        return None
-
     def state_dict(self, revision: list[int]) -> dict[str, Any]:
         """Only what has changed since the start, so that new code can choose the modes of the rest.
 

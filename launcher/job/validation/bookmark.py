@@ -12,9 +12,7 @@ from launcher.core.lines import Sums
 from launcher.core.nested import as_plain, from_plain
 from launcher.core.rank import Rank
 from launcher.errors import UserError
-from launcher.job.callbacks import Callback
-from launcher.job.job import Job
-from launcher.job.model.attributes import attributes_of
+from launcher.job.model.model import Model
 from launcher.job.world import gather_objects_on_first
 from launcher.runs.files import publishing
 
@@ -38,11 +36,11 @@ class Bookmark:
     It also keeps what the validation has changed in the job and its callbacks, which later batches may depend on.
     """
 
-    def __init__(self, rank: Rank, job: Job, callbacks: list[Callback], is_left_over: bool) -> None:
+    def __init__(self, rank: Rank, model: Model, is_left_over: bool) -> None:
         self._rank, self._path, config = rank, rank.run.bookmark, rank.config
-        self._job, self._callbacks = job, callbacks
+        self._model, self._job = model, model.job
         settings = config.model_dump_json(include={"params": True, "callbacks": True, "train": {"precision"}})
-        self._subject = [rank.attempt.identity, job.progress.step, rank.run.code().name, settings]
+        self._subject = [rank.attempt.identity, model.job.progress.step, rank.run.code().name, settings]
         self._is_left_over = is_left_over
         self.results: dict[str, float] = {}  # of the sets that are done
         self.finished: list[str] = []
@@ -54,7 +52,7 @@ class Bookmark:
     def open(self, layout: list[Any]) -> None:
         """`layout` is what decides how samples are divided. With another, the set that was begun starts over."""
         world, self._layout = self._rank.world, layout
-        self._attributes = attributes_of(self._job, self._callbacks, world, self._rank.config.checkpoint.leave_out)
+        self._attributes = self._model.attributes_from_now()
         self._buffers = {name: exact_digest(buffer) for name, buffer in self._job.named_buffers()}
         if not self._is_left_over:
             self.remove()

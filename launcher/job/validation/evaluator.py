@@ -13,10 +13,10 @@ from torch.utils.data import Dataset
 
 from launcher.core.attributes import Attributes, name_of
 from launcher.core.lines import as_number
+from launcher.core.owners import Holders, holders_in
 from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.job.data.loading import moved
-from launcher.job.holders import holders_in
 from launcher.job.job import Job
 from launcher.job.validation.bookmark import changes_in
 from launcher.job.validation.torchmetrics_internals import is_metric, merge_states, never_sync
@@ -59,7 +59,7 @@ class Evaluator:
 
     def changes(self) -> dict[str, Any]:
         """What its updates have changed, metric states or not. Raises a `UserError` if that cannot be saved."""
-        holders = set(map(id, holders_in(self._metric, _NOT_ITS_OWN).values()))
+        holders = set(map(id, self._holders().values()))
         for place, mark in self._attributes.marks().items():
             if id(mark.value) not in holders and _is_opaque(mark.value):
                 raise UserError(f"{name_of(place)} is a {type(mark.value).__name__}, which may change unseen")
@@ -70,7 +70,10 @@ class Evaluator:
             self._attributes.load(changes)
 
     def _parts(self) -> dict[str, Any]:
-        return {path: each for path, each in holders_in(self._metric, skip=Job).items() if is_metric(each)}
+        return {path: each for path, each in self._holders().items() if is_metric(each)}
+
+    def _holders(self) -> Holders:
+        return holders_in({"": self._metric}, lambda each: not isinstance(each, _NOT_ITS_OWN))
 
 
 def _is_opaque(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """A rank's batches of one validation set, which has random access or is a stream."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from launcher.errors import UserError
 from launcher.job.data.batches import Batches
 from launcher.job.data.loading import loading, moved
 from launcher.job.data.sampler import Request, pieces, share, size_of
-from launcher.job.data.stream_reading import Pass, Position, Reading, find_reading
+from launcher.job.data.stream_reading import Chunk, Pass, Position, Reading, find_reading
 from launcher.job.job import Job
 from launcher.job.step.parallel import UnevenShardsGuard
 from launcher.job.world import object_from
@@ -74,6 +74,7 @@ def in_lockstep(batches: Iterator[ValidationBatch], world: World) -> Iterator[Va
 
 class IndexedSource:
     repeats = True  # the same batches each time
+    digests: Sequence[str] = ()  # of the latest pass's chunks, where all ranks must have read the same
 
     def __init__(self, dataset: Any, name: str, setting: Setting) -> None:
         self._dataset, self._name, self._setting = dataset, name, setting
@@ -130,9 +131,15 @@ class StreamSource:
                 made.append(ValidationBatch(batch, position, len(indices), index < shard.counted))
             return made
 
+        def noted(chunk: Chunk) -> list[ValidationBatch]:
+            if not reading.shards_by_rank:
+                self.digests.append(chunk.mark.last)
+            return chunk.made
+
+        self.digests: list[str] = []
         one_pass = Pass(self._stream, reading, seed, world.rank, batch_size * ranks, collate)
         with one_pass.chunks(Position(), world.device) as chunks:
-            made = chain.from_iterable(chunk.made for chunk in islice(chunks, limit))
+            made = chain.from_iterable(map(noted, islice(chunks, limit)))
             for _ in islice(made, skip):
                 tick()
             yield made

@@ -3,16 +3,19 @@
 import math
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
 
+from launcher.core.digest import digest
 from launcher.core.lines import Tally, combine, means
 from launcher.core.metrics import as_pixels
 from launcher.core.rank import Rank
 from launcher.errors import UserError
+from launcher.job.data.settings import DatasetSettings
+from launcher.job.data.stream_reading import ranks_have_parted
 from launcher.job.job import Job
 from launcher.job.model.model import is_sharding
 from launcher.job.seeding import Use, mix, seed_all
@@ -34,12 +37,14 @@ class _Part(NamedTuple):
     place: Place
     is_whole: bool
     states: States | None
+    digest: str  # of what all ranks must have read alike
 
 
 class Validator:
     """Its methods are called on all ranks, with the job in eval mode."""
 
-    def __init__(self, job: Job, rank: Rank) -> None:
+    def __init__(self, job: Job, rank: Rank, settings: DatasetSettings) -> None:
+        self._settings = settings
         self._job, self._config, self._world, self._tick = job, rank.config, rank.world, rank.progress.tick
         self.datasets = job.val_data()
         if not isinstance(self.datasets, Mapping):
@@ -123,7 +128,10 @@ class Validator:
         tally, is_whole = Tally(), True
         done, tally.sums, has_counted = start.batches, dict(start.sums), start.has_counted
         self._next_stop_check = 0.0
-        with source.batches(limit, done) as batches:
+        with ExitStack() as loader:
+            with self._settings.loading():
+                batches = loader.enter_context(source.batches(limit, done))
+            batches = batches if self._config.train.workers else self._settings.loaded(batches, name)
             for batch, position, size, counts in in_lockstep(batches, self._world) if self._is_sharded else batches:
                 if self._is_told_to_stop(should_stop()):
                     is_whole = False
@@ -143,7 +151,7 @@ class Validator:
                 self._tick()
         is_needed = is_whole and has_counted and not self._world.is_first
         states = evaluator.states() if evaluator and is_needed else None
-        return _Part(Place(done, tally.take(), has_counted, {}), is_whole, states)
+        return _Part(Place(done, tally.take(), has_counted, {}), is_whole, states, digest(source.digests))
 
     def _is_told_to_stop(self, is_signalled: bool) -> bool:
         if self._config.train.even_shards or self._is_sharded:  # collectives need all ranks to leave together
@@ -158,6 +166,8 @@ def _summary(name: str, evaluator: Evaluator | None, parts: list[_Part], is_part
     """None if a rank was cut short, or if a part of the data is too little for the evaluator."""
     if not all(part.is_whole for part in parts):
         return None
+    if len({part.digest for part in parts}) > 1:
+        raise ranks_have_parted(f"val_data()[{name!r}]")
     results = means(combine(part.place.sums for part in parts), f"val/{name}/")
     if evaluator is None:
         return results

@@ -15,7 +15,7 @@ from launcher.job.job import Job, Progress
 from launcher.job.model.attributes import attributes_of, load_attributes
 from launcher.job.model.building import build_job, fill_whole, load_weights
 from launcher.job.model.hooks import Hooks
-from launcher.job.model.parameters import growth_in, regrow
+from launcher.job.model.parameters import regrow
 from launcher.job.weights.files import evaluation_weights, read_checkpoint, read_of_a_script, read_trained
 from launcher.job.weights.own_code import code_of_a_run
 from launcher.runs.directory import Run
@@ -105,8 +105,8 @@ def load_job(run: str | Path, device: str | torch.device = "cpu") -> Job:
         job = build_job(state["config"]["job"], params, code)
         fill_whole(job)
         job.train()  # as it was when it was saved
-        attributes = attributes_of(job, [], world := World())
-        if growth_in(state):
+        attributes = attributes_of(job, [], world := World(), set())
+        if state["parameters"]["growth"]:
             config, cpu = read_stored(state["config"], path), torch.device("cpu")
             regrow(job, Hooks(job, config, code, cpu, None), state, job.train_data, config.train, cpu)
     load_weights(job, evaluation_weights(state), path)

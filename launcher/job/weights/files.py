@@ -108,8 +108,8 @@ def _refuse_a_foreign_file(path: Path, state: Any) -> None:
 def _weights_in(path: Path, state: Any, empty: Empty | None = None) -> dict[str, Any]:
     if checkpoints.is_ours(state):
         checkpoints.join_parts(state, path.parent, (*WEIGHTS, "objects"), empty)
-    if _is_checkpoint(state):
-        return evaluation_weights(state)
+        if state["kind"] == JOB:
+            return evaluation_weights(state)
     if not _is_of_a_script(state):
         state = innermost(state)
     elif "objects" in state:
@@ -124,10 +124,6 @@ def _weights_in(path: Path, state: Any, empty: Empty | None = None) -> dict[str,
         )
         raise UserError(f"{path} holds no state dict, neither plain nor under {', '.join(USUAL_KEYS)}. {has}")
     return {str(key): value for key, value in state.items() if not isinstance(value, _Skipped)}
-
-
-def _is_checkpoint(state: Any) -> bool:
-    return checkpoints.is_ours(state) and state["kind"] == JOB
 
 
 def _is_of_a_script(state: Any) -> bool:
