@@ -15,7 +15,8 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-EPOCHS, STEPS_PER_EPOCH, BATCH = 3, 5, 4  # the batch is one rank's
+EPOCHS, STEPS_PER_EPOCH = 3, 5
+BATCH = int(os.environ.get("BATCH", 4))  # one rank's
 RATE = 2**-5  # halving a power of two rounds nothing
 
 
@@ -85,6 +86,7 @@ def halve_the_rate_after(step):
 def reach(point, step):
     """The program is at that point of a step, whose numbers start at 1."""
     if point == "forward":
+        FORWARDS.append(step)
         with (out() / f"steps-{rank()}").open("a") as file:
             print(step, file=file)
     for fault in os.environ.get("FAULTS", "").split():
@@ -125,6 +127,15 @@ def term_to_every_process():
     time.sleep(1)  # the rest of a step, in which they die if they are going to
 
 
+def notice_through_the_keeper():
+    """Returns once the script's own handler has had it."""
+    handler, received = signal.getsignal(signal.SIGTERM), []
+    signal.signal(signal.SIGTERM, lambda *call: received.append(handler(*call)))
+    os.kill(int(os.environ["LAUNCHER_KEEPER"]), signal.SIGTERM)
+    while not received:
+        time.sleep(0.05)
+
+
 def die_once_saved():
     while not list(Path(os.environ["LAUNCHER_RUN"]).glob("checkpoints/step-*.pt")):
         time.sleep(0.05)
@@ -134,6 +145,7 @@ def die_once_saved():
 HAPPENINGS = {
     "term": lambda: signal.raise_signal(signal.SIGTERM),
     "usr2": lambda: signal.raise_signal(signal.SIGUSR2),
+    "notice": notice_through_the_keeper,
     "term-all": term_to_every_process,
     "kill": lambda: signal.raise_signal(signal.SIGKILL),
     "kill-once-saved": die_once_saved,
@@ -143,7 +155,9 @@ HAPPENINGS = {
     "dawdle": lambda: time.sleep(3),
 }
 
-UPDATES = []
+FORWARDS, UPDATES = [], []
+if ":optimizer:" in os.environ.get("FAULTS", ""):
+    register_optimizer_step_post_hook(lambda *_: reach("optimizer", FORWARDS[-1]))
 if os.environ.get("STANDBYS"):
     register_optimizer_step_post_hook(lambda *_: UPDATES.append(None))
 

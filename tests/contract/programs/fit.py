@@ -1,5 +1,6 @@
 """A Lightning script. `plain` leaves launcher out."""
 
+import os
 import sys
 
 import lightning as L
@@ -46,10 +47,14 @@ def main():
     torch.manual_seed(0)
     module, data = Module(), points(STEPS_PER_EPOCH * BATCH * ranks())
     torch.manual_seed(rank())
-    loader = StatefulDataLoader(data, BATCH, sampler=DistributedSampler(data, ranks(), rank()))
+    loader = (DataLoader if "stateless" in sys.argv else StatefulDataLoader)(
+        data, BATCH, sampler=DistributedSampler(data, ranks(), rank())
+    )
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     accelerator = "cuda" if on_gpus() else "cpu"
-    trainer = L.Trainer(max_epochs=EPOCHS, accelerator=accelerator, devices=ranks(), callbacks=callbacks, **quiet)
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    where = {"accelerator": accelerator, "devices": devices, "num_nodes": ranks() // devices}
+    trainer = L.Trainer(max_epochs=EPOCHS, callbacks=callbacks, **where, **quiet)
     trainer.fit(module, loader, DataLoader(points(12, seed=1), 4))
     observe("final", weights=module.state_dict(), moments=trainer.optimizers[0].state_dict()["state"])
 
