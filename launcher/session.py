@@ -1,6 +1,5 @@
 """`launcher.Session`, and the two shapes of its loop: steps, and epochs of batches."""
 
-import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -9,7 +8,6 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from launcher.core.ddp_buckets import DdpBuckets
-from launcher.core.iterators import zipped_with
 from launcher.core.lines import Tally
 from launcher.core.loop_variables import LoopVariables
 from launcher.core.nested import as_plain
@@ -18,6 +16,7 @@ from launcher.core.optimizers import state_of_some
 from launcher.core.random_state import get_random_state, random_state, set_random_state
 from launcher.core.registry import Scope, State, is_stateful
 from launcher.core.script import ScriptRank
+from launcher.core.wrappers import Wrappers, collections_so_far
 from launcher.data.feed import Feed
 from launcher.data.loaders import Loaders
 from launcher.data.workers import StatefulWorkers, has_stateful_workers
@@ -127,6 +126,7 @@ class _Loop:
         self._register()
         saved = rank.load()
         self._saved_loop: dict[str, Any] | None = saved.get("loop")  # None for a run that has never saved
+        self._first_numbers: dict[str, list[int]] = saved.get("enumerated", {})  # of each `enumerate` around the loop
         self._saved_random: dict[str, Any] | None = None  # these two are None on another number of ranks too
         self._saved_top: dict[str, Any] | None = None
         if saved:
@@ -147,6 +147,7 @@ class _Loop:
         if self._updates.has_several:
             rank.register("gradients", self._updates, Scope.PER_RANK)
         rank.register("loop", State(self._position, is_copy=True), Scope.REPLICATED)
+        rank.register("enumerated", State(lambda: self._first_numbers, is_copy=True), Scope.REPLICATED)
         rank.register("random", random_state(lambda: objects.generators), Scope.PER_RANK)
         rank.register("epoch", State(lambda: self._top, is_copy=True), Scope.PER_RANK)
         rank.is_accumulating, rank.close_loop = self._updates.is_accumulating, self._leave
@@ -158,9 +159,7 @@ class _Loop:
 
     def steps(self, total: int | None) -> Iterator[int]:
         self._take_shape("steps")
-        steps = self._each_step(total)
-        self._steps = weakref.ref(steps)
-        return steps
+        return self._each_step(total)
 
     def epochs(self, total: int | None) -> Iterator[int]:
         """It saves only among an epoch's batches and at the loop's end, so resuming is simple."""
@@ -175,13 +174,13 @@ class _Loop:
                 f"session.batches() got a {type(loader).__name__}, which may hide a loader that keeps its own place. "
                 "Pass the loader itself, and wrap what session.batches() returns."
             )
-        self._batches = self._each_batch(loader)
+        self._batches = self._each_batch(loader, collections_so_far())
         return self._batches
 
     def _each_step(self, total: int | None) -> Iterator[int]:
         rank, first = self._rank, self._rank.step
         with self._running():
-            self._variables.begin(zipped_with(self._steps()))
+            self._variables.begin(self._mind_wrappers("steps", first))
             self._variables.wind_iterators()
             self._restore_again()
             for name in self._objects.loaders if self._saved_loop else ():
@@ -201,6 +200,7 @@ class _Loop:
     def _each_epoch(self) -> Iterator[int]:
         rank, first, generators = self._rank, self._number, self._objects.generators
         with self._running():
+            self._mind_wrappers("epochs", first)
             self._variables.begin({})
             if self._saved_top:
                 set_random_state(self._saved_top["random_at_top"], generators)
@@ -220,10 +220,11 @@ class _Loop:
                 rank.begin(rank.step)
             rank.end_loop(save=self._number > first)
 
-    def _each_batch(self, loader: Iterable[Any]) -> Generator[Any, None, None]:
+    def _each_batch(self, loader: Iterable[Any], collections: list[int]) -> Generator[Any, None, None]:
         rank = self._rank
         self._variables.enter_batches()
         if rank.has_begun:
+            self._mind_wrappers("batches", 0, collections)
             rank.stopwatch.switch("data")
             self._feed = self._data.batches(loader)
             self._end_step(self._number, f"epoch {self._number}")
@@ -245,12 +246,21 @@ class _Loop:
         elif self._data.is_new(loader):
             self._data.forget()
         feed = self._data.batches(loader)
+        self._mind_wrappers("batches", feed.done)
         if not self._was_saved_at_its_end:
             self._variables.wind_iterators()  # after the feed, which may have read them again
             self._variables.restore()
             self._restore_random_state()
         self._begin(self._total_steps(loader, feed.done))
         return feed
+
+    def _mind_wrappers(self, what: str, done: int, collections: list[int] | None = None) -> Mapping[str, Iterator[Any]]:
+        """In the first call for an item. Returns what is zipped with it."""
+        wrappers = Wrappers(collections)
+        first_numbers = self._first_numbers.get(what, []) if done else wrappers.first_numbers()
+        self._first_numbers = self._first_numbers | {what: first_numbers}
+        wrappers.count_on(first_numbers, done, what, follows_zips=what == "steps")
+        return wrappers.zipped()
 
     def _end_epoch(self) -> None:
         if self._batches:

@@ -129,11 +129,11 @@ class Iterators:
             return not _is_sized(iterator) or operator.length_hint(iterator) >= position[0]
         now = self._position_of(iterator)
         is_at_its_yield = now != ENDED and (now[0], len(now)) == (position[0], len(position))
-        return is_at_its_yield and all(map(self._can_reach, _inner(iterator), position[1:]))
+        return is_at_its_yield and all(map(self._can_reach, inner_iterators(iterator), position[1:]))
 
     def _wind(self, iterator: Any, position: Position) -> bool:
         if _is_own_generator(iterator) and position != ENDED:
-            return all(map(self._wind, _inner(iterator), position[1:]))
+            return all(map(self._wind, inner_iterators(iterator), position[1:]))
         is_a_share = len(position) > 1 and not self._rank.has_same_ranks and self._position_of(iterator) != position
         return not is_a_share and self._advance(iterator, lambda now: now == position != UNKNOWN)
 
@@ -156,7 +156,7 @@ class Iterators:
         if _is_sized(iterator):
             left = operator.length_hint(iterator)
             return [left, next(copy.copy(iterator), 0) if type(iterator) is _RANGE else self._content_of(iterator)]
-        inner = [self._position_of(each) for each in _inner(iterator)]
+        inner = [self._position_of(each) for each in inner_iterators(iterator)]
         try:
             _, *parts = iterator.__reduce__()
         except TypeError:
@@ -173,7 +173,7 @@ class Iterators:
         is_the_loop = generator.gi_running or str(frame.f_globals.get("__name__")).startswith("launcher.")
         if is_the_loop or any(isinstance(each, DataLoader) or _is_stateful_stream(each) for each in held):
             raise _GoesOnByItself
-        return [_yields_up_to(frame.f_code, frame.f_lasti), *map(self._position_of, _inner(generator))]
+        return [_yields_up_to(frame.f_code, frame.f_lasti), *map(self._position_of, inner_iterators(generator))]
 
     def _content_of(self, iterator: Any) -> str | None:
         """A digest of all its items, taken once. Wound on, it must not be over another shuffle."""
@@ -203,13 +203,6 @@ class _GeneratorVariables(Variables):
         super().put(name, value)
 
 
-def zipped_with(steps: object) -> dict[str, Iterator[Any]]:
-    """The others in `zip(session.steps(n), ...)`."""
-    rows = [each for each in gc.get_referrers(steps) if type(each) is tuple and each[0] is steps and each[1:]]
-    found = (each for row in rows if zip in map(type, gc.get_referrers(row)) for each in row[1:])
-    return {f"zip.{index}": each for index, each in enumerate(found, 1)}
-
-
 def _is_iterator(thing: Any) -> bool:
     """A log that is open for writing is none."""
     is_a_log = isinstance(thing, io.IOBase) and (thing.closed or thing.writable())
@@ -228,24 +221,24 @@ def _is_own_generator(thing: Any) -> bool:
     return isinstance(thing, GeneratorType) and bool(thing.gi_frame) and not is_library_file(thing.gi_code.co_filename)
 
 
-def _inner(iterator: Any) -> list[Any]:
+def inner_iterators(iterator: Any) -> list[Any]:
     """Those that it takes its items from. `zip` and `map` keep them in a tuple."""
     held = gc.get_referents(iterator)
     if type(iterator) in (zip, map):
-        held = list(held[0] if type(held[0]) is tuple else held[1])
+        held = list(held[0])
     return [each for each in held if _is_iterator(each)]
 
 
 def _goes_through(iterator: Any, items: list[Any]) -> bool:
     if _is_sized(iterator):
         return any(each is items for each in gc.get_referents(iterator))
-    return any(_goes_through(each, items) for each in _inner(iterator))
+    return any(_goes_through(each, items) for each in inner_iterators(iterator))
 
 
 def _own_generators(iterator: Any) -> Iterator[Any]:
     if _is_own_generator(iterator):
         yield iterator
-    for each in _inner(iterator):
+    for each in inner_iterators(iterator):
         yield from _own_generators(each)
 
 

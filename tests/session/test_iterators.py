@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from tqdm import tqdm
 
 from launcher import UserError
 from tests.session.test_variables import crash, run_loop
@@ -112,6 +113,24 @@ def renewed(script):
         script.update(batch)
 
 
+def counting_outside(script):
+    for number, _ in enumerate(script.session.epochs(2), 1):
+        for index, row in enumerate(tqdm(script.session.batches(DATA[:4]), disable=True), start=4 * number):
+            script.update(row * index)
+
+
+def counting_steps(script):
+    for index, (_, row) in enumerate(
+        zip(tqdm(script.session.steps(STEPS), disable=True), [*DATA, *DATA], strict=False)
+    ):
+        script.update(row * index)
+
+
+def counting_by_itself(script):
+    for index, _ in enumerate(script.session.steps(STEPS), start=script.session.step):
+        script.update(DATA[0] * index)
+
+
 class Warmup:
     calls = 0
 
@@ -140,7 +159,9 @@ def in_a_class_and_a_closure(script):
 LOOPS = {name: with_next(source) for name, source in SOURCES.items()}
 LOOPS |= {f"zip, {name}": with_zip(SOURCES[name]) for name in ("list", "shuffled by torch")}
 LOOPS |= {"beside epochs": beside_epochs(SOURCES["through another"]), "renewed": renewed}
-LOOPS |= {"in a class and a closure": in_a_class_and_a_closure}
+LOOPS |= {
+    each.__name__: each for each in (in_a_class_and_a_closure, counting_outside, counting_steps, counting_by_itself)
+}
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -169,3 +190,17 @@ def test_one_that_cannot_be_brought_back_is_named_and_can_be_left_out(tmp_path, 
         attempt(run, run_loop, loop)
     attempt(run := new_run(tmp_path / "accepted", checkpoint={"leave_out": ["train"]}), run_loop, loop, 4)
     assert attempt(run, run_loop, loop) != STOPPED
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda items: itertools.islice(items, 3), lambda items: zip(range(3), items, strict=False)]
+)
+def test_a_limit_around_the_batches_is_refused(run, wrap):
+    def loop(script):
+        for _ in script.session.epochs(2):
+            for _ in wrap(script.session.batches(DATA)):
+                script.update()
+
+    attempt(run, run_loop, loop, 1)
+    with pytest.raises(UserError, match=r"around session.batches\(\) would count from the start again. Put it inside"):
+        attempt(run, run_loop, loop)
