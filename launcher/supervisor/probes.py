@@ -25,6 +25,7 @@ STACK_FILE = "LAUNCHER_STACK_FILE"
 LOADS = "LAUNCHER_LOADS"  # the arguments of `_note_first_load`, as JSON; or empty
 WAITS = "LAUNCHER_WAITS"  # the path of each rank's record of its waiting, but for the rank's number
 FIRST_STEP = "LAUNCHER_FIRST_STEP"  # the file for what a standby needs to know of this process
+SIGNALS = "LAUNCHER_SIGNALS"  # a file that gets the number of each signal which a handler of the script takes
 
 WRITE_STACK = signal.SIGRTMIN + 2
 WAIT_SAMPLE_SECONDS = 0.25
@@ -112,6 +113,7 @@ class _FirstStep:
             return
         self._has_stepped = True
         _note_first_step(self._late_imports)
+        _note_signals()
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             _refuse_rank_without_group()
         elif torch.distributed.get_world_size() > 1:
@@ -126,6 +128,16 @@ def _note_first_step(late_imports: dict[str, list[str]]) -> None:
             attempt, executable = int(os.environ["LAUNCHER_ATTEMPT"]), os.readlink("/proc/self/exe")
             with open(os.environ[FIRST_STEP], "w") as file:
                 json.dump({"attempt": attempt, "executable": executable, "late_imports": late_imports}, file)
+
+
+def _note_signals() -> None:
+    """A TERM need not come through the keeper, and a script that saves at one may well exit with 0."""
+    with suppress(KeyError, OSError, ValueError):  # the last: this is not the main thread
+        ours = os.open(os.environ[SIGNALS], os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
+        if (theirs := signal.set_wakeup_fd(ours)) != -1:
+            signal.set_wakeup_fd(theirs)
+        else:
+            os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def _refuse_rank_without_group() -> None:

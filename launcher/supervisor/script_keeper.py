@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -69,6 +70,7 @@ class ScriptKeeper(Keeper):
         self.awaits_orphans = False
         self.has_handler = False  # whether any of its processes was ever seen to handle the notice
         self._next_search = 0.0
+        self._signals_taken = tempfile.TemporaryFile()  # noqa: SIM115
 
     def _before_release(self, standby: StandbyKeeper) -> None:
         try:
@@ -85,6 +87,7 @@ class ScriptKeeper(Keeper):
         if is_scheduled and self.notice not in (signal.SIGTERM, None):
             os.environ[redirect.SHIELD] = "1"
         os.environ[probes.PROBES] = probes.__file__
+        os.environ[probes.SIGNALS] = f"/proc/{os.getppid()}/fd/{self._signals_taken.fileno()}"
         if self.place.rank:  # watching one task's files is enough
             os.environ.pop(probes.LOADS, None)
         set_variables(self.script, self.run, self.attempt, self.place)
@@ -108,6 +111,8 @@ class ScriptKeeper(Keeper):
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if late := signal.sigtimedwait(STOP_SIGNALS, 0 if self._is_surely_a_fault(code) else LATE_SIGNAL_SECONDS):
             self._handle(late, child)
+        if code == 0 and not self.listeners and self.notice and self.notice in self._signals_taken.read():
+            self.is_stopping, is_deaf = True, False
         if code == 0 or self.is_stopping:
             self._await_orphans(child)
         self._record_end(code, is_deaf)

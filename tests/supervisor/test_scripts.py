@@ -251,3 +251,19 @@ def test_a_copy_of_a_live_run_is_stopped_and_cancelling_it_spares_the_original(r
     assert ending(start_cli("resume", copy))[0] == 0 and starts(copy) == [0, 4]
     orders.release("step-5")
     assert ending(command)[0] == 0 and reasons(run) == ["completed"]
+
+
+SAVES_AT_A_TERM = """
+import os, signal, sys, torch
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+os.system(f"kill -TERM {os.getpid()}")
+signal.pause()
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_exits_0_at_a_term_from_elsewhere_has_not_completed(run, tmp_path):
+    (tmp_path / "train.py").write_text(SAVES_AT_A_TERM)
+    assert ending(start_run(run, "--", sys.executable, "train.py"))[0] == 75
+    assert launcher.status(run)["state"] == "stopped"
