@@ -209,7 +209,8 @@ class Rescue:
                 continue
             self._checkpointer.publish_for_survivor(snapshot.step, state, is_recovery=not snapshot.is_regular)
             self._saved_step = snapshot.step
-            log.info("Saved step %d, the last that all ranks had finished.", snapshot.step)
+            if self._is_over:  # or the line would pass for a sign of life
+                log.info("Saved step %d, the last that all ranks had finished.", snapshot.step)
             return
         raise errors[0] if errors else StateChanged(self._why_not)
 

@@ -34,7 +34,7 @@ class Fit:
         self._patches, self._in_resumed_epoch = ExitStack(), ExitStack()
         patch = self._patches.enter_context
         # Lightning's own handlers would leave without saving on TERM, and requeue the job behind our back on USR1.
-        patch(changed(trainer._signal_connector, register_signal_handlers=nothing))
+        trainer._signal_connector.register_signal_handlers = nothing  # for a later `test` too
         patch(after(self._loop, "on_run_start", lambda: self.begin() if self.is_starting else None))
         self.state = FitState(rank, trainer, self._patches)
         self._first_step = rank.step

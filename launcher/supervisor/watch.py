@@ -32,6 +32,7 @@ from launcher.supervisor.faults import describe_hang
 from launcher.supervisor.program import RESCUE_SECONDS
 from launcher.supervisor.ranks import Process
 from launcher.supervisor.stacks import request_file
+from launcher.supervisor.standby_keeper import read_first_step
 
 POLL_SECONDS = 0.02
 LOOK_SECONDS = 0.5  # between looks at the run directory
@@ -175,7 +176,12 @@ class Watch:
             return modification_time(self.run.heartbeat)
         if self._has_watchdog() and time.monotonic() >= self._next_signs:
             self._next_signs = time.monotonic() + self.hang_seconds / 20
-            self._signs = modification_time(self.run.heartbeat), self.attempt.script.sign_of_life(self.attempt.tasks)
+            has_stepped = read_first_step(self.run, self.attempt.number, task=0) is not None
+            self._signs = (
+                has_stepped,
+                modification_time(self.run.heartbeat),
+                self.attempt.script.sign_of_life(self.attempt.tasks),
+            )
         return self._signs
 
     def _has_watchdog(self) -> bool:
