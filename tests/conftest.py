@@ -12,6 +12,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from tests.contract.warm import REAL_PYTHON, warm_python
 from tests.standin import control
 from tests.support.cluster import INSTALL_HINT, Cluster
 
@@ -21,6 +22,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has it ignor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+WARM = (
+    *("tests/training/", "tests/plain_loop/", "tests/results/", "tests/occupancy_flow/", "tests/radiance_field/"),
+    *("tests/test_language_model.py", "tests/cli/test_commands.py", "tests/cli/test_jobs_runs.py"),
+)
 
 
 def has_slurm():
@@ -99,6 +105,21 @@ def isolated_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def warm_where_it_may_be(request, isolated_environment):
+    """Those tests are about what is trained, and would spend most of their time on importing torch."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.nodeid.startswith(WARM) and not control.IS_ACTIVE:
+            patch.setattr(sys, "executable", warm_python())
+        yield
+
+
+@pytest.fixture
+def real_python(monkeypatch):
+    """For a test among them that is about how a process starts."""
+    monkeypatch.setattr(sys, "executable", REAL_PYTHON)
+
+
 @pytest.fixture
 def cli(tmp_path):
     """Runs `python -m launcher ...` in the test's folder."""
@@ -119,7 +140,7 @@ def running_cluster():
 
 
 @pytest.fixture
-def cluster(running_cluster, monkeypatch):
+def cluster(running_cluster, monkeypatch, real_python):
     """The test cluster, with no jobs and all nodes up. Each test process has one of its own."""
     for name, value in running_cluster.environment.items():
         monkeypatch.setenv(name, value)

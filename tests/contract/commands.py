@@ -3,20 +3,19 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
 
 import launcher
-from tests.contract.warm import warm_python
+from tests.contract.warm import REAL_PYTHON, warm_python
 
 STOPPED = 75
 
 
 def interpreter(variables):
     """The warm one has no standbys, since it is not the process that trains."""
-    return sys.executable if variables.get("STANDBYS") else warm_python()
+    return REAL_PYTHON if variables.get("STANDBYS") else warm_python()
 
 
 def environment(**variables):

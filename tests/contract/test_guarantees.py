@@ -1,6 +1,7 @@
 """The cells of the manual's table of guarantees that test_every_way.py and test_loops.py leave."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -26,7 +27,7 @@ def settings(way):
 def starts(trial):
     """The finished steps that each later attempt went on from, by the program's own count."""
     steps = trial.computed()
-    return [now - 1 for before, now in zip(steps, steps[1:], strict=False) if now <= before]
+    return [now - 1 for before, now in pairwise(steps) if now <= before]
 
 
 def assert_went_on(trial, steps, loses_none):

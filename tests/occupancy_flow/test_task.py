@@ -44,7 +44,7 @@ def test_an_impossible_config_is_refused(text, message):
         task_config(text)
 
 
-def test_reading_and_help_need_no_torch_and_leave_protobufs_default_pool_alone():
+def test_reading_and_help_need_no_torch_and_leave_protobufs_default_pool_alone(real_python):
     code = (
         "import sys, jobs.occupancy_flow.cli; from jobs.occupancy_flow import ground_truth, read_scenes;"
         "from jobs.occupancy_flow.womd.protos import Scenario, descriptor_pool;"

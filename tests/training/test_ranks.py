@@ -103,7 +103,7 @@ def test_worker_under_torchrun(run, undisturbed, cli):
     assert_same_bits(run, undisturbed(2))
 
 
-def test_the_pickled_trainer_imports_no_torch(run):
+def test_the_pickled_trainer_imports_no_torch(run, real_python):
     import pickle
 
     code = "import pickle, sys; pickle.load(sys.stdin.buffer); sys.exit('torch' in sys.modules)"

@@ -24,6 +24,7 @@ while step < EPOCHS * STEPS_PER_EPOCH and not stop:
     batch = default_collate(points(BATCH, seed := (step := step + 1) * ranks() + rank()))
     torch.manual_seed(seed)
     loss = (model(batch["x"]) - batch["labels"]).square().mean()
+    print(f"step {step}: loss {loss.item():.3f}", flush=True)
     reach("forward", step)
     optimizer.zero_grad()
     loss.backward()

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-HERE = Path(__file__).parent
+HERE, REAL_PYTHON = Path(__file__).parent, sys.executable
 
 
 @functools.cache
@@ -21,12 +21,12 @@ def warm_python():
     """The path of the program. Its server lives as long as this process."""
     folder = Path(tempfile.mkdtemp(prefix="warm-"))  # a socket's path must be short
     python = folder / "python"
-    python.write_text(f"#!{Path(sys.executable).resolve()} -IS\n{(HERE / 'python.py').read_text()}")
+    python.write_text(f"#!{Path(REAL_PYTHON).resolve()} -IS\n{(HERE / 'python.py').read_text()}")
     python.chmod(0o700)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(str(folder / "socket"))
         listener.listen(64)
-        command = [sys.executable, "-P", "-u", HERE / "server.py", str(listener.fileno())]
+        command = [REAL_PYTHON, "-P", "-u", HERE / "server.py", str(listener.fileno())]
         server = subprocess.Popen(command, pass_fds=[listener.fileno()], stdin=subprocess.PIPE)
     atexit.register(shutil.rmtree, folder)
     atexit.register(server.stdin.close)

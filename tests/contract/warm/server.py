@@ -19,6 +19,7 @@ import threading
 from contextlib import suppress
 
 LIBRARIES = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch.utils.tensorboard"]
+LIBRARIES += ["torchmetrics"]
 PACKAGES = ["actions", "cli", "core", "data", "job", "supervisor"]
 
 

@@ -146,7 +146,7 @@ def test_a_shard_that_was_cut_short_is_named_and_restored(split, out):
 
 
 @pytest.mark.slow
-def test_the_command_continues_after_a_kill(tmp_path, out):
+def test_the_command_continues_after_a_kill(tmp_path, out, real_python):
     first = write_numbered(tmp_path / "split" / "00.tfrecord", range(8))
     for number in range(1, 12):
         shutil.copy(first, first.with_stem(f"{number:02d}"))
