@@ -16,9 +16,9 @@ from launcher.config.durations import to_seconds
 from launcher.config.placeholders import fill
 from launcher.runs.deliveries import logger_errors
 from launcher.runs.disk import DiskUse, size
+from launcher.runs.events import read_kept
 from launcher.runs.goodput import duration
 from launcher.runs.heartbeat import modification_time
-from launcher.runs.kept import read_kept
 from launcher.runs.metrics import number
 from launcher.runs.usage import Sample
 from launcher.supervisor.status import Status

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from launcher.config.nodes import node_counts
 from launcher.config.section import Section, added
 from launcher.config.values import (
     Duration,
@@ -21,6 +20,7 @@ from launcher.config.values import (
     Positive,
     SignalName,
     Variables,
+    node_counts,
 )
 from launcher.errors import UserError
 

@@ -6,11 +6,24 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from launcher.config.durations import to_clock
-from launcher.config.nodes import read_nodes
 from launcher.config.validation import yes_or_no
 
 # Options of sbatch and srun for which `no` is a word, and does not switch them off.
 _TEXT_OPTIONS = ("account", "comment", "constraint", "job-name", "partition", "qos", "reservation", "wckey")
+
+
+def node_counts(nodes: int | str) -> range:
+    fewest, _, most = str(nodes).partition("-")
+    return range(int(fewest), int(most or fewest) + 1)
+
+
+def _nodes(value: Any) -> int | str:
+    """Checks a value of --nodes. A range stays text, and anything else becomes a number."""
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    text = re.sub(r"\s*[-\N{EN DASH}]\s*", "-", text.strip())
+    if not re.fullmatch(r"\+?\d{1,6}(-\d{1,6})?", text) or not (counts := node_counts(text)) or counts[0] == 0:
+        raise ValueError(f"{value!r} is not a number of nodes. Write 4, or a range such as 2-8 with the fewest first.")
+    return counts[0] if len(counts) == 1 else f"{counts[0]}-{counts[-1]}"
 
 
 def _one_line(text: str) -> str:
@@ -66,4 +79,4 @@ Memory = Annotated[str, BeforeValidator(_memory)]
 Variables = Annotated[dict[str, str], AfterValidator(_variable_names)]
 MailAddress = Annotated[str, AfterValidator(_mail_address)]
 SignalName = Annotated[Literal["TERM", "INT", "USR1", "USR2", "none"], BeforeValidator(_signal_name)]
-Nodes = Annotated[int | str, BeforeValidator(read_nodes)]
+Nodes = Annotated[int | str, BeforeValidator(_nodes)]

@@ -20,7 +20,7 @@ from launcher.core.random_state import Generator, pack
 from launcher.core.rank import Rank
 from launcher.core.registry import State
 from launcher.errors import UserError
-from launcher.runs.kept import write_kept
+from launcher.runs.events import write_kept
 
 SMALL_BYTES = 2**20
 SMALL_ARRAY_BYTES = 2**14

@@ -17,7 +17,7 @@ from launcher.core.script import ScriptRank
 from launcher.integrations.attributes import TrainerAttributes
 from launcher.integrations.lost import LostObjects
 from launcher.integrations.wrapping import keeping_files
-from launcher.runs.kept import write_kept
+from launcher.runs.events import write_kept
 
 _LATEST = "latest"
 

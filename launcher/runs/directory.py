@@ -56,6 +56,7 @@ class Run:
     heartbeat = _Entry("events", "heartbeat")
     inherited_settings = _Entry("events", "inherited.json")  # exists in a run that `resume --from-step` has made
     script_optimizers = _Entry("events", "optimizers.json")  # their names, each with what `resume` can change
+    kept = _Entry("events", "kept.json")  # the names of the variables and attributes that checkpoints keep
     threads = _Entry("events", "threads.json")
     wait_file = _Entry("events", "after.json")  # exists for as long as the run waits for another
     comparisons = _Entry("events", "comparisons.jsonl")  # the decisions of `--prune`

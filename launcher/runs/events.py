@@ -74,6 +74,16 @@ def read_progress(run: Run, attempt: int) -> ProgressRecord | None:
         return None
 
 
+def write_kept(run: Run, names: list[str]) -> None:
+    write_json(run.kept, names, durable=False)
+
+
+def read_kept(run: Run) -> list[str]:
+    with suppress(FileNotFoundError, ValueError):  # a node that is lost may leave it empty
+        return json.loads(run.kept.read_bytes())
+    return []
+
+
 def with_rescue(progress: ProgressRecord, events: list[RankEvent]) -> ProgressRecord:
     """Adds what the survivors of a fault know and have saved. Rank 0, which keeps the record, may be the victim."""
     rescues = [event for event in events if isinstance(event, Rescued)]

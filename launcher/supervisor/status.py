@@ -15,10 +15,9 @@ from launcher.errors import UserError
 from launcher.runs.changes import Change, read_changes
 from launcher.runs.deliveries import logger_errors
 from launcher.runs.directory import Run
-from launcher.runs.events import read_events
+from launcher.runs.events import read_events, read_kept
 from launcher.runs.goodput import TimeSpent, seconds_per_step, time_spent
 from launcher.runs.history import Attempt, History
-from launcher.runs.kept import read_kept
 from launcher.runs.protocol import Compared, Failure
 from launcher.runs.usage import Sample, latest_attempt, merged, read_usage, read_waiting
 from launcher.supervisor import advice
