@@ -12,7 +12,7 @@ from typing import Any
 from launcher.core.iterators import inner_iterators
 from launcher.errors import UserError
 
-_COUNTING = (type(iter(range(0))), type(iter([])), type(iter(())), itertools.count)
+_COUNTING: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())), itertools.count)
 
 
 def collections_so_far() -> list[int]:
@@ -31,7 +31,9 @@ class Wrappers:
             self._frames.append(frame)
         are_young = collections_before == collections_so_far()
         objects = [*gc.get_objects(0), *gc.get_objects(1)] if are_young else gc.get_objects()
-        self._all = [each for each in objects if type(each) in (enumerate, zip, itertools.islice) and self._waits(each)]
+        self._all: list[Any] = [
+            each for each in objects if type(each) in (enumerate, zip, itertools.islice) and self._waits(each)
+        ]
 
     def first_numbers(self) -> list[int]:
         return [each.__reduce__()[1][1] for each in self._all if type(each) is enumerate]
