@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -281,6 +282,25 @@ def test_a_survivor_saves_the_attributes_too(tmp_path, run, monkeypatch):
     monkeypatch.delenv("CRASH_AT")
     launcher.Trainer(run)()
     assert_same_bits(run, train(tmp_path / "straight", Annealed))
+
+
+COUNTING = """
+from tests.support.extras import Line
+
+class Counting(Line):
+    steps = 0
+
+    def after_step(self):
+        self.steps += 1
+"""
+
+
+def test_a_module_called_job_does_not_hide_the_jobs_attributes(tmp_path, run, monkeypatch):
+    (tmp_path / "job.py").write_text(COUNTING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "job", None)  # so that it is put back as it was
+    del sys.modules["job"]
+    assert launcher.load_job(train(run, Line, {"job": "job:Counting"}, stops=[5])).steps == 8
 
 
 def test_an_attribute_that_is_left_out_starts_over(run):

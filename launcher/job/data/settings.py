@@ -1,6 +1,6 @@
 """What a job changes in what its batches are made from: a curriculum's level, an image size, a list of negatives."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,6 @@ from launcher.core.owners import Holders, contents, generators_in, holders_in, i
 from launcher.core.plain_values import assign
 from launcher.core.random_state import Generator, set_state, states_of
 from launcher.core.rank import Rank
-from launcher.core.script_state import ScriptState
 from launcher.errors import UserError, listed
 from launcher.job.callbacks import Callback
 from launcher.job.data.changes import CONTAINERS, GONE, Changes, Place, is_long, near
@@ -48,13 +47,13 @@ class DatasetSettings:
         self._missed: list[str] = []  # by the workers. These stay, so that no survivor saves what was trained since
         self._has_loaded_unchecked = False  # workers have, since large values were last read
 
-    def watch(self, datasets: dict[str, Dataset], script: ScriptState, has_hooks: bool) -> None:
+    def watch(self, datasets: dict[str, Dataset], globals_: Callable[[], Holders], has_hooks: bool) -> None:
         def in_globals() -> Holders:
             apart = Dataset, Job, Callback
-            owners = walk_owners(script.owners(), {}, self._left_out, is_long, apart)
+            owners = walk_owners(globals_(), {}, self._left_out, is_long, apart)
             return {each.path: each.thing for each in owners}
 
-        self._datasets, self._script = datasets, script
+        self._datasets, self._refresh_closures = datasets, globals_
         self._classes = {f"{name}.__class__": type(dataset) for name, dataset in datasets.items()}
         self._can_set = has_hooks or any(isinstance(each, Dataset) for each in holders_in({"": self._job}).values())
         self._data = Changes(lambda: near({"": datasets}) | self._classes, (object,) * self._can_set)
@@ -99,7 +98,7 @@ class DatasetSettings:
             return
         self._look(is_thorough := is_first and not self._has_workers)
         yield
-        self._script.owners()
+        self._refresh_closures()
         for changes in (self._data, self._globals):
             found = changes.take() | (changes.take_inside() if is_thorough else {})
             changes.caches.update(map(changes.path_at, found))
@@ -171,7 +170,7 @@ class DatasetSettings:
 
     def _look(self, is_thorough: bool = False) -> None:
         """Takes all changes for the job's."""
-        self._script.owners()  # which brings its closures up to date
+        self._refresh_closures()
         self.reads.refresh()
         for changes in (self._data, self._globals, self._read):
             found = changes.take()

@@ -1,6 +1,6 @@
 """The attributes of a job and its callbacks and the globals of their code, which no state dict holds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 from torch.utils.data import Dataset
@@ -17,13 +17,25 @@ from launcher.job.job import Job
 _NOT_THE_USERS = ("job.progress", "_logged", "_finish", "_ddp_params_and_buffers_to_ignore")
 
 
+def globals_behind(objects: Iterable[Any]) -> Callable[[], dict[str, Any]]:
+    """Gives the modules, classes and closures of their code, up to date. The prefix is for a module called `job`."""
+    script = ScriptState(objects, with_callers=False)
+    owners = {f"globals.{name}": each for name, each in script.owners().items()}
+
+    def refreshed() -> dict[str, Any]:
+        script.owners()
+        return owners
+
+    return refreshed
+
+
 def attributes_of(
-    job: Job, callbacks: list[Callback], world: World, left_out: set[str], script: ScriptState | None = None
+    job: Job, callbacks: list[Callback], world: World, left_out: set[str], globals_: Callable[[], dict[str, Any]] = dict
 ) -> Attributes:
     """What changes in them from now on. `left_out` may still grow. Datasets are left to `DatasetSettings`."""
     own = {"job": job, **by_class(each for each in callbacks if not isinstance(each, Ema))}
     left_out.update(_NOT_THE_USERS)
-    return Attributes(world, lambda: own | script.owners() if script else own, dict, tuple, left_out, (Dataset,))
+    return Attributes(world, lambda: own | globals_(), dict, tuple, left_out, (Dataset,))
 
 
 def load_attributes(attributes: Attributes, checkpoint: Mapping[str, Any]) -> None:

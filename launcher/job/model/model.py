@@ -18,12 +18,11 @@ from launcher.core.owners import generators_in, holders_in
 from launcher.core.random_state import Generator, set_state, states_of
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, state_of
-from launcher.core.script_state import ScriptState
 from launcher.core.torch_internals import saved_buffers
 from launcher.core.watch import Watch
 from launcher.job.callbacks import Ema
 from launcher.job.data.settings import DatasetSettings
-from launcher.job.model.attributes import attributes_of
+from launcher.job.model.attributes import attributes_of, globals_behind
 from launcher.job.model.building import (
     build_job,
     checkpoint_activations,
@@ -94,17 +93,17 @@ class Model:
     def rebuild(self, train_data: Callable[[], Dataset]) -> None:
         """Gives the job the modules and parameters that the checkpoint has, and watches all else that it changes."""
         rank, hooks = self._rank, self.hooks
-        self._script = ScriptState([*self.job.modules(), *hooks.callbacks, *self._datasets.values()], False)
+        self._globals = globals_behind([*self.job.modules(), *hooks.callbacks, *self._datasets.values()])
         self.attributes = self.attributes_from_now()
         if rank.saved:
             if self.mesh:
                 self.mesh.cut_checkpoint(rank.saved, self.job)
             regrow(self.job, hooks, rank.saved, train_data, rank.config.train, rank.world.device)
-        self.settings.watch(self._datasets, self._script, hooks.has_users_code)
+        self.settings.watch(self._datasets, self._globals, hooks.has_users_code)
 
     def attributes_from_now(self) -> Attributes:
         callbacks, world = self.hooks.users_callbacks, self._rank.world
-        return attributes_of(self.job, callbacks, world, self.settings.not_to_save, self._script)
+        return attributes_of(self.job, callbacks, world, self.settings.not_to_save, self._globals)
 
     def register_and_restore(self) -> None:
         rank, saved, callbacks = self._rank, self._rank.saved, self.hooks.callbacks
@@ -152,7 +151,7 @@ class Model:
             watch.load(saved)
 
         def refresh() -> None:
-            self._script.owners()  # which brings its closures up to date
+            self._globals()  # for its closures
             watch.refresh()
 
         rank.register("attributes", replace(watch.state(), refresh=refresh), Scope.PER_RANK)
