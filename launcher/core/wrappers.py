@@ -36,7 +36,7 @@ class Wrappers:
         ]
 
     def first_numbers(self) -> list[int]:
-        return [each.__reduce__()[1][1] for each in self._all if type(each) is enumerate]
+        return [_next_number(each) for each in self._all if type(each) is enumerate]
 
     def zipped(self) -> Mapping[str, Iterator[Any]]:
         """What a `zip` reads after the loop's own item."""
@@ -58,7 +58,7 @@ class Wrappers:
         ):
             # It has no other way to be set, and is waiting for its item, so it cannot be wound on.
             ctypes.c_ssize_t.from_address(id(numbered) + object.__basicsize__).value = first + done
-            assert numbered.__reduce__()[1][1] == first + done
+            assert _next_number(numbered) == first + done
 
     def _waits(self, iterator: Any) -> bool:
         if inspect.isgenerator(iterator):
@@ -72,6 +72,10 @@ class Wrappers:
 
     def _place_in(self, row: list[Any]) -> int:
         return [*map(self._waits, row)].index(True)
+
+
+def _next_number(numbered: Any) -> int:
+    return numbered.__reduce__()[1][1]
 
 
 def _passes_items_on(frame: FrameType) -> bool:

@@ -161,7 +161,8 @@ def test_the_files_of_a_past_attempts_many_ranks_become_one_that_says_the_same(r
 def test_a_hang_that_ends_in_an_error_is_not_time_spent_on_steps(run, monkeypatch, silence, counted):
     clock, run = [0.0], Run(make_run(run))
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-    attempt, stopwatch = SimpleNamespace(steps_before=0, is_repeating=False), Stopwatch()
+    attempt = SimpleNamespace(run=run, check_identity=bool, number=1, steps_before=0, is_repeating=False)
+    stopwatch = Stopwatch()
     progress = ProgressReporter(attempt, True, Heartbeat(run, 10), stopwatch)
     stopwatch.switch("compute")
     clock[0] += 10
