@@ -12,7 +12,6 @@ from launcher.slurm.environment import first_node_address, node_allocation
 from launcher.supervisor.program import RESCUE_SECONDS, Program, python_module
 from launcher.supervisor.ranks import GATE, Gate, Process
 from launcher.supervisor.sampling import Allocated
-from launcher.supervisor.supervisor import with_threads
 
 SRUN_EXIT_SECONDS = 15
 
@@ -50,7 +49,6 @@ class SrunRanks:
         }
         # Without these, the ranks share their node's GPUs. NCCL fails where cgroups hide a peer's.
         self.unset = _GPU_BINDING if config.slurm.gpu_request == "gpus-per-task" else ()
-        self.threads = config.threads_per_rank
         # A container that srun itself starts has only the Python that slurm.python names.
         self.is_in_container = any(option.startswith("container") for option in config.slurm.srun)
         self.python = config.slurm.python
@@ -70,7 +68,7 @@ class SrunRanks:
         words = [f"--{key}" if value is True else f"--{key}={value}" for key, value in given.items()]
         command = ["srun", *words, *keeper.command]
         log.info("%s", shlex.join(command))
-        whole = with_threads(environment | ({GATE: "0"} if gate else {}), self.threads)
+        whole = os.environ | environment | ({GATE: "0"} if gate else {})
         kept = {name: value for name, value in whole.items() if name not in self.unset}
         return [subprocess.Popen(command, env=kept, stdin=gate.new_reader() if gate else subprocess.DEVNULL)]
 

@@ -12,20 +12,18 @@ from launcher.supervisor.processes import signal_descendants
 from launcher.supervisor.program import Program, python_module
 from launcher.supervisor.ranks import GATE, Gate, Process
 from launcher.supervisor.sampling import Allocated
-from launcher.supervisor.supervisor import with_threads
 
 
 class LocalRanks:
     def __init__(self, run: Run, config: Config) -> None:
         self.run, self.size, self.count = run, config.resources.ranks, config.tasks
-        self.threads = len(os.sched_getaffinity(0)) // config.resources.ranks
         self.allocated, self.takes_standbys = Allocated(cpus=len(os.sched_getaffinity(0))), True
 
     def address(self) -> str:
         return "127.0.0.1"
 
     def start(self, program: Program, environment: dict[str, str], gate: Gate | None = None) -> list[Process]:
-        shared = with_threads(environment | search_path(), self.threads)
+        shared = os.environ | environment | search_path()
         shared.setdefault("GLOO_SOCKET_IFNAME", "lo")
         # Idle OpenMP threads spin for long by default, which makes a step several times slower on a busy workstation.
         if "OMP_WAIT_POLICY" not in shared:

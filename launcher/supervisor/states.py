@@ -52,14 +52,10 @@ def recorded_state(history: History) -> Finding | None:
 
 def state_as_copy(run: Run, history: History) -> Finding | None:
     """`stopped` for a copy of a live run, whose records name the original's job and processes. Otherwise None."""
-    submission = history.submissions[-1]
-    # The first release recorded only the log, which is in the slurm/ folder of the run or of its sweep.
-    original = submission.path or (submission.log and os.path.dirname(os.path.dirname(submission.log)))
+    original = history.submissions[-1].path
     if not original or not os.path.exists(original):  # it has moved, or this host mounts it elsewhere
         return None
-    if any(
-        os.path.samefile(original, path) for path in ([run.path] if submission.path else [run.path, run.path.parent])
-    ):
+    if os.path.samefile(original, run.path):
         return None
     return "stopped", f"it is a copy of {original}"
 

@@ -1,7 +1,6 @@
 """Starts the ranks, watches them, and starts them again until the run ends or leaves this allocation."""
 
 import logging
-import os
 import signal
 import socket
 import threading
@@ -147,8 +146,3 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
         return probe.getsockname()[1]
-
-
-def with_threads(environment: dict[str, str], threads: int) -> dict[str, str]:
-    """The ranks' whole environment, with OMP_NUM_THREADS. Without it, each rank would start a thread per core."""
-    return {"OMP_NUM_THREADS": str(max(1, threads)), **os.environ, **environment}
