@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.interpreter import search_path
-from launcher.config.placeholders import BUILT_IN, fill, names_in
-from launcher.config.schema import Config
+from launcher.config.placeholders import BUILT_IN, fill, names_in, unknown_names
+from launcher.config.schema import Command, Config
 from launcher.config.words import SHELLS, first_line_of, is_python, module_of, program_index, script_index
 from launcher.errors import UserError, suggestion
 from launcher.runs import importable
@@ -27,6 +27,8 @@ def check_command(config: Config, has_copy: bool = False) -> Iterator[str]:
 
     A run that `has_copy` of the code no longer needs the original.
     """
+    assert config.command
+    yield from _check_placeholders(config.command)
     words, folder = _words_and_folder(config)
     site, is_local = config.slurm, config.resources.local
     program = words[program_index(words)]
@@ -112,6 +114,16 @@ def _words_and_folder(config: Config) -> tuple[list[str], Path]:
     command = config.command
     assert command
     return [fill(word, {"code": command.folder, **command.values}) for word in command.words], command.folder
+
+
+def _check_placeholders(command: Command) -> Iterator[str]:
+    """A command's words may have braces of their own, as in a line of Python, so those get only a warning."""
+    known = [*BUILT_IN, *command.values]
+    for name, near in unknown_names([command.resume_with or ""], [*known, "checkpoint"]).items():
+        raise UserError(f"--resume-with: {{{name}}} is no placeholder. Did you mean {{{near or 'checkpoint'}}}?")
+    for name, near in unknown_names(command.words, known).items():
+        if near:
+            yield f"{{{name}}} is no placeholder, so the command gets it as it is. Did you mean {{{near}}}?"
 
 
 def _which(program: str, folder: Path) -> str | None:

@@ -114,7 +114,7 @@ class Plan:
             found.append("notify.mail is sent by SLURM, so a run on this machine sends none. Use notify.command.")
         if self.is_local and (pack := self.runs[0].config.resources.pack) > (cpus := len(os.sched_getaffinity(0))):
             found.append(f"--pack {pack} is more than this machine's {cpus} CPU(s), so the runs slow each other down.")
-        if not can_be_imported_from(self.folder):
+        if not can_be_imported_from(self.folder):  # it has been moved there, or is from an earlier release
             found.append("Python cannot import from a path with a colon, so an upgrade of launcher reaches this run.")
         if not self.is_local and f"{self.folder}/".startswith(_NODE_LOCAL):
             found.append(
@@ -203,6 +203,11 @@ def new_folder(given: str | Path | None, home: Path, name: str) -> Path:
     if match := re.search(r"[\x00-\x1f\x7f]", str(folder)):
         raise UserError(
             f"--run-dir: {str(folder)!r} has the control character {match[0]!r} in it. Choose another path."
+        )
+    if not can_be_imported_from(folder):
+        raise UserError(
+            f"{folder} has a colon in it, so Python could not import the run's copy of launcher from there. "
+            f"Choose a --run-dir without one{'' if given else f', or make {home} a link to such a folder'}."
         )
     if is_run(folder):
         refuse_if_live(status := status_of(Run(folder)))

@@ -34,7 +34,10 @@ def settings_of(config: Record) -> Record:
 
 
 def differing(all_settings: Sequence[Record]) -> list[str]:
-    keys = dict.fromkeys(key for settings in all_settings for key in settings)
+    """Those of the job or the script come before launcher's own."""
+    own = tuple(f"{section}." for section in Config.model_fields if section not in JOB_SECTIONS)
+    found = dict.fromkeys(key for settings in all_settings for key in settings)
+    keys = sorted(found, key=lambda key: key.startswith(own))
     return [key for key in keys if any(settings.get(key) != all_settings[0].get(key) for settings in all_settings)]
 
 

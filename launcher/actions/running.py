@@ -1,7 +1,8 @@
 """Turns `run` into a checked plan: the user's own command in place of a job. Nothing is written or queued here."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher.actions.after import After
@@ -49,6 +50,7 @@ def plan_run(
     paths = run_paths(folder, variants, bool(samples))
     runs = [PlannedRun(Run(path), each, has_own_folder=bool(sweep)) for path, each in zip(paths, configs, strict=True)]
     cautions = [each for config in configs for each in check_command(config, has_copy=bool(earlier))]
+    cautions += _warnings_about_lists(variants)
     plan = Plan(folder, runs, None if earlier else command_sources(configs), cautions=cautions)
     plan.add_to(earlier)
     plan.wait_for(awaited.wait)
@@ -98,6 +100,13 @@ def _draft(
     command = {"words": list(words), "folder": os.getcwd(), "values": values, "per_node": per_node}
     base = Tree({"command": command}, {(): Origin("the command line", Path.cwd())})
     return draft(base, with_watch_implied(settings), flags, in_sweep=bool(variant))
+
+
+def _warnings_about_lists(variants: Sequence[Sequence[Override]]) -> Iterator[str]:
+    """Nothing says which type a command expects, so it may be that the list is meant."""
+    for first, *others in zip(*variants, strict=True):
+        if re.fullmatch(r"\[.*,.*\]", first.text) and all(each.text == first.text for each in others):
+            yield f"--sweep {first.key}={first.text} has one value, a list. For a run with each, drop the brackets."
 
 
 def _name_of(words: Sequence[str]) -> str:

@@ -183,6 +183,8 @@ def print_outcome(folder: Path, runs: list[Run]) -> int:
         failures = [status.failure for status in resumable if status.state == "failed" and status.failure]
         if any(failure.kind == "crashed" for failure in failures):
             print(f"To go on after fixing the code: {command('resume', folder, '--new-code')}")
+            if resumable[0].run.config_values().get("command"):
+                print(f"Or with other arguments: {command('resume', folder, 'command.words=[PROGRAM, WORD, ...]')}")
         else:
             print(f"To go on{' once the cause is mended' if 'failed' in states else ''}: {command('resume', folder)}")
     return EXIT_FAILED if "failed" in states else EXIT_RESUMABLE

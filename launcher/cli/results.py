@@ -84,7 +84,8 @@ def export(
     out = out or Path("pretrained" if pretrained else "weights.pt")
     step = (export_pretrained if pretrained else export_weights)(checkpoint or run, out, module)
     source = f" of {short_path(checkpoint.parents[1])}" if checkpoint else ""
-    print(f"Wrote the weights of step {step}{source} to {out}.")
+    which = f"that the script{source} ended with" if step is None else f"of step {step}{source}"
+    print(f"Wrote the weights {which} to {out}.")
 
 
 @app.command()

@@ -84,7 +84,22 @@ def _sweep(
     return Sweep(sweep or [], samples, _with(None, {"prune.key": prune, "prune.mode": mode, "resources.pack": pack}))
 
 
-class _RunCommand(TyperCommand):
+class _Start(TyperCommand):
+    """Answers an option of sbatch with the setting that stands for it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # where NoSuchOption is defined depends on typer's version
+            from launcher.config.schema import Slurm
+
+            option = error.option_name if type(error).__name__ == "NoSuchOption" else ""  # type: ignore[attr-defined]
+            if (key := option.lstrip("-").replace("-", "_")) in Slurm.model_fields:
+                raise UserError(f"There is no option {option}. Give it as a setting: slurm.{key}=VALUE") from None
+            raise
+
+
+class _RunCommand(_Start):
     """Keeps what follows the first `--` away from the parser. `verify` may have a config instead."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -125,7 +140,7 @@ def run(
     _start(plan, dry_run, follow)
 
 
-@app.command()
+@app.command(cls=_Start)
 @with_options(flags=_flags, sweep=_sweep)
 def submit(
     flags: "Flags",
@@ -180,7 +195,7 @@ def verify(
     raise Exit(0 if verdict.is_same else EXIT_FAILED)
 
 
-@app.command()
+@app.command(cls=_Start)
 @with_options(flags=_flags)
 def resume(
     run: RunName,
@@ -206,7 +221,7 @@ def resume(
     _start(plan, dry_run, follow)
 
 
-@app.command()
+@app.command(cls=_Start)
 @with_options(flags=_flags)
 def rerun(
     run: RunName,
@@ -223,7 +238,7 @@ def rerun(
     _start(plan_rerun(run, overrides or (), flags, run_dir, after), dry_run, follow)
 
 
-@app.command("eval")
+@app.command("eval", cls=_Start)
 @with_options(flags=_flags)
 def evaluate(
     run: Annotated[str, Argument(metavar="RUN|CHECKPOINT", help="A run, for its newest checkpoint, or a file.")],

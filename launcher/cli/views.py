@@ -19,7 +19,7 @@ from launcher.runs.disk import DiskUse, size
 from launcher.runs.events import read_kept
 from launcher.runs.goodput import duration
 from launcher.runs.heartbeat import modification_time
-from launcher.runs.metrics import number
+from launcher.runs.metrics import last_of_a_script, number
 from launcher.runs.usage import Sample
 from launcher.supervisor.status import Status
 
@@ -163,6 +163,9 @@ def details(status: Status, disk: DiskUse | None = None) -> str:
         ("run", short_path(status.run.path)),
         ("state", status.state_for_people + (f" ({status.detail})" if status.detail else "")),
     ]
+    own_step, values = (None, status.metrics) if status.has_steps else last_of_a_script(status.run)
+    if own_step is not None:
+        rows.append(("step", f"{own_step}, the last in its metrics.jsonl"))
     if status.has_steps:
         eta = f", about {duration(status.eta_seconds)} to go" if status.eta_seconds else ""
         since, stall = status.seconds_since_step, _stall(status)
@@ -196,8 +199,8 @@ def details(status: Status, disk: DiskUse | None = None) -> str:
             took = duration(attempt["end_time"] - attempt["start_time"])
             lines.append((index, steps, took, attempt["ranks"], attempt["nodes"], ended))
         blocks.append(table(lines))
-    if status.metrics:
-        blocks.append(results(status.metrics))
+    if values:
+        blocks.append(results(values))
     return "\n\n".join([*blocks, *filter(None, [failure(status)])])
 
 

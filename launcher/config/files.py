@@ -1,6 +1,7 @@
 """Finds configs and cluster profiles, by path or by name, and follows `extends`."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,11 @@ def load_config(config: str | Path | Mapping[str, Any]) -> Tree:
     if isinstance(config, Mapping):
         tree = Tree().merged(*(override.layer for override in parse_overrides(config)))
         return _merged_over_parents(tree, Path.cwd(), (), [])
+    if program := {".py": "python", ".sh": "bash"}.get(Path(config).suffix):
+        raise UserError(
+            f"{config} is a script, and this takes the YAML config of a Job. "
+            f"To start a script: launcher run -- {program} {shlex.quote(str(config))}"
+        )
     return _with_parents(_find(config, Path.cwd(), [SHIPPED], "config"), (), [])
 
 

@@ -32,6 +32,7 @@ MOST_POINTS = 600  # of a curve
 POINTS_PER_CHART = 20_000  # shared among the runs
 
 _HERE = Path(__file__).parent
+_PAGE_START = b"<!doctype html"
 _SECTIONS = {"train": 0, "val": 1, "speed": 3}  # the others come in between
 
 
@@ -46,10 +47,17 @@ def default_file(names: Sequence[str]) -> Path:
 def write_report(comparison: Comparison, out: Path) -> None:
     page = _render(comparison)
     try:
+        if out.is_file() and not _is_a_page_or_empty(out):
+            raise UserError(f"{out} exists, and is no HTML page. Choose another file with --out.")
         with publishing(out) as file:
             file.write(page.encode(errors="replace"))
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another file with --out.") from None
+
+
+def _is_a_page_or_empty(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_PAGE_START)).lower() in (_PAGE_START, b"")
 
 
 def _render(comparison: Comparison) -> str:

@@ -40,6 +40,17 @@ class Survey:
     unusable_lines: int = 0
     quoted: set[str] = field(default_factory=set)  # names with a number that was written as text
 
+    @property
+    def left_out(self) -> list[str]:
+        """A sentence for each kind of thing that cannot be used."""
+        found = []
+        if count := self.unusable_lines:
+            lines = "1 line of metrics.jsonl is" if count == 1 else f"{count:,} lines of metrics.jsonl are"
+            found.append(f'{lines} left out. Make each a JSON object with a number as its "step".')
+        if self.quoted:
+            found.append(f"Values of {min(self.quoted)!r} are left out. Write them without quotes.")
+        return found
+
 
 def survey_metrics(run: Run) -> Survey:
     survey, last_steps, before = Survey(), dict[str, float](), -math.inf
@@ -60,6 +71,17 @@ def survey_metrics(run: Run) -> Survey:
             if len(numbers) < len(record) - 1:
                 survey.quoted.update(name for name, value in record.items() if _is_quoted_number(value))
     return survey
+
+
+def last_of_a_script(run: Run) -> tuple[float | None, Values]:
+    """The last step that a script has written, and the latest value of each name. It reads only the last block."""
+    step, latest = None, Values()
+    with _open(run) as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - BLOCK_BYTES))
+        for record in _records(file.read(BLOCK_BYTES).splitlines(), None):
+            step = record["step"]
+            latest |= _numbers(record, by_script=True)
+    return step, latest
 
 
 def kept_metrics(run: Run, survey: Survey | None, name: str | None = None) -> Iterator[tuple[int, Values]]:

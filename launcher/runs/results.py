@@ -127,12 +127,7 @@ class Scores:
     @property
     def left_out(self) -> list[str]:
         """A sentence for each thing that a script has written and that cannot be used."""
-        found = []
-        if self.survey and (count := self.survey.unusable_lines):
-            lines = "1 line of metrics.jsonl is" if count == 1 else f"{count:,} lines of metrics.jsonl are"
-            found.append(f'{lines} left out. Make each a JSON object with a number as its "step".')
-        if self.survey and self.survey.quoted:
-            found.append(f"Values of {min(self.survey.quoted)!r} are left out. Write them without quotes.")
+        found = self.survey.left_out if self.survey else []
         if self.survey and not self.results and self.run.results.exists():
             found.append("results.json is left out. Make it a JSON object of names and values.")
         return found

@@ -8,7 +8,7 @@ from launcher.config.schema import Prune
 from launcher.runs.directory import Run, is_sweep
 from launcher.runs.events import read_events, read_progress, record_event
 from launcher.runs.history import Attempt
-from launcher.runs.metrics import MetricsTail, Values
+from launcher.runs.metrics import MetricsTail, Values, survey_metrics
 from launcher.runs.protocol import Compared, Failure
 from launcher.runs.rungs import REDUCTION, Rungs, is_in_best_third
 
@@ -113,9 +113,11 @@ class Pruner:
         self._last, self.why_pruned = event, event.why_pruned
 
     def _miss_key(self, when: str) -> None:
-        logged = f"It has logged {', '.join(sorted(self._latest))}." if self._latest else None
-        self.error = Failure(
-            "error",
-            f"--prune: the run has not logged {self.key!r} {when}. {logged or f'{self.run.metrics} has no values.'} "
-            "Resume the sweep with another prune.key, or with a later prune.first_step if the key comes later.",
+        said = [f"--prune: the run has not logged {self.key!r} {when}."]
+        if self._latest:
+            said.append(f"It has logged {', '.join(sorted(self._latest))}.")
+        said += survey_metrics(self.run).left_out or ([] if self._latest else [f"{self.run.metrics} has no values."])
+        said.append(
+            "Resume the sweep with --new-code, another prune.key, or a later prune.first_step if the key comes later."
         )
+        self.error = Failure("error", " ".join(said))

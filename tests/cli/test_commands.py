@@ -14,12 +14,13 @@ import torch
 
 import launcher
 from launcher import UserError
-from launcher.cli import main, views
+from launcher.cli import live, main, views
 from launcher.job.preflight import answer
 from launcher.runs.events import record_event
+from launcher.runs.metrics import BLOCK_BYTES
 from launcher.runs.protocol import Ended, Failure, Started
 from launcher.slurm.status import status_of
-from tests.support.results import finished
+from tests.support.results import finished, scripted
 from tests.support.runs import (
     EXTRAS,
     LINE,
@@ -91,6 +92,8 @@ def test_a_dry_run_prints_the_plan_and_the_script_and_makes_nothing(cli, tmp_pat
         ([], "Add --local"),
         (["--run-dir", "broken.py/run"], "is not a writable folder"),
         (["--run-dir", "100%", "--dry-run"], "SLURM would misread the '%'"),
+        (["--run-dir", "12:30", "--local"], "12:30 has a colon in it"),
+        (["--mem", "4G"], "Give it as a setting: slurm.mem="),
         (["--run-dir", "a\nb"], "control character"),
         (["--local", "--gpus", 64], "needs 64 GPU(s)"),
     ],
@@ -148,6 +151,25 @@ def test_looking_at_runs_imports_no_torch(cli, tmp_path):
 def test_a_runs_line_shows_its_losses_or_else_what_it_logs(run, values, shown):
     status = status_of(finished(run, [{"step": 1} | values]))
     assert views.overview([status], run.parent).endswith(f"-    {shown}")
+
+
+def test_the_status_of_a_plain_script_has_the_end_of_its_metrics(run):
+    lines = [{"step": 1, "early": 1}, {"step": 2, "note": "x" * BLOCK_BYTES}, {"step": 3, "loss": 2, "acc": 0.5}]
+    made = scripted(run, [*lines, {"step": 4, "loss": 1.5}, {"loss": 9}])
+    with made.metrics.open("a") as file:
+        file.write('{"step": 5, "lo')
+    shown = views.details(status_of(made))
+    assert re.search(r"^step +4, ", shown, re.MULTILINE) and shown.endswith("\n\nloss  1.5\nacc   0.5")
+
+
+def test_a_failed_command_is_told_how_to_change_its_code_and_its_words(run, capsys):
+    assert live.print_outcome(run, [scripted(run, [], error="exited with code 2")]) == 1
+    assert re.search(r"--new-code\n.* 'command.words=\[", capsys.readouterr().out)
+
+
+def test_a_script_in_place_of_a_config_is_pointed_to_run():
+    with pytest.raises(UserError, match=r"launcher run -- python train\.py"):
+        launcher.submit("train.py")
 
 
 @pytest.mark.parametrize(

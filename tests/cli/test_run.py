@@ -42,6 +42,9 @@ EDITABLE = {
 }
 
 
+SAVES = ["command.checkpoints=*.pt"]
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """The working directory, with a Python of its own that has no launcher."""
@@ -107,6 +110,8 @@ def test_a_script_in_another_folder_is_copied_with_its_neighbours(project, cli, 
         (["true", "{run}"], {"sweep": ["run=1,2"]}, "Choose another name"),
         (["true"], {"overrides": ["train.steps=5"]}, "train.steps is a setting of a Job"),
         (["true"], {"overrides": ["command.signal=KILL"]}, "command.signal: 'KILL' does not fit"),
+        (["true"], {"overrides": [*SAVES, "command.resume_with=-r {ckpt}"]}, r"\{ckpt\} .* mean \{checkpoint\}"),
+        (["true"], {"overrides": [*SAVES, "command.resume_with=-r {run_dir}/a"]}, r"Did you mean \{run\}"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_made(project, words, options, message):
@@ -118,6 +123,14 @@ def test_what_cannot_work_is_refused_before_anything_is_made(project, words, opt
 def test_what_cannot_be_known_here_is_a_warning(project):
     [warning, *_] = plan("deepspeed", "train.py", overrides=["slurm.setup=[module load ds]"], local=False).warnings
     assert "deepspeed is not found here" in warning
+
+
+def test_what_looks_like_a_mistyped_placeholder_or_sweep_is_a_warning(project):
+    words = ["true", "{run_folder}", "{LR}", "{lr}", "{sizes}", "{other}", "${rank}", '{"run": 1}', "{run}"]
+    resuming = [*SAVES, "command.resume_with=-r {checkpoint} {run}/{lr} ${HOME} {1,2}"]
+    folder, rate, sweep = plan(*words, overrides=resuming, sweep=["lr=[0.1,0.2]", "sizes=[1,2],[3,4]"]).warnings
+    assert folder.startswith("{run_folder}") and folder.endswith("{run}?") and rate.endswith("{lr}?")
+    assert sweep.startswith("--sweep lr=[0.1,0.2] has one value")
 
 
 @pytest.mark.parametrize(

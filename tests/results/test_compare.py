@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from launcher import UserError
-from launcher.actions.run_settings import settings_of
+from launcher.actions.run_settings import differing, settings_of
 from tests.support.results import curve, finished, resumed, scripted, with_rate
 
 
@@ -162,6 +162,8 @@ def test_a_commands_options_are_settings():
     assert own.items() <= settings.items() and not {"lr", "train.seed"} & settings.keys()
     settings = settings_of({"command": {"words": ["train", "--seed", "1", "mnist"]}})
     assert (settings["seed"], settings["command"]) == (1, "train mnist")
+    runs = [{"slurm": {"max_parallel": each}, "command": {"words": ["train", f"--lr={each}"]}} for each in (1, 2)]
+    assert differing([settings_of(each) for each in runs]) == ["lr", "slurm.max_parallel"]
 
 
 def test_a_sweep_of_a_command_that_writes_its_own_results(tmp_path, cli, command, compare):

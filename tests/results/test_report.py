@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import launcher
+from launcher import UserError
 from launcher.report.curves import as_curves
 from launcher.runs.events import record_event
 from launcher.runs.metrics import kept_metrics, survey_metrics
@@ -61,6 +62,15 @@ def test_several_runs_share_their_charts_and_show_their_changes(tmp_path, comman
     assert [each["values"] for each in chart["curves"][:2]] == [[9, 4, -1], [9, 0]]
     assert page.data["runs"][0]["changes"] == [{"step": 20, "text": "optimizers.default.lr: 0.1 -> 0.01"}]
     assert {"Changes of settings", "optimizers.default.lr", "20"} <= set(Page(command("report", run.path)).texts)
+
+
+def test_a_page_replaces_only_a_page(run, command, tmp_path):
+    finished(run, curve("loss", [1]))
+    assert command("report", run) == command("report", run)
+    (source := tmp_path / "train.py").write_text("import torch")
+    with pytest.raises(UserError, match="is no HTML page"):
+        command("report", run, "--out", source)
+    assert source.read_text() == "import torch"
 
 
 def test_a_long_curve_becomes_the_means_of_even_stretches():

@@ -107,6 +107,9 @@ def test_a_key_that_is_not_logged_is_an_error_that_names_the_others(runs):
     )
     (pruner := after(runs[1], {})).conclude(None, completed=True)
     assert "metrics.jsonl has no values" in pruner.error.message
+    runs[1].metrics.write_text('{"epoch": 1, "val/loss": 2}\n')
+    (pruner := Pruner(runs[1], 1, SETTINGS, ())).conclude(None, completed=True)
+    assert 'a number as its "step"' in pruner.error.message and "no values" not in pruner.error.message
 
 
 def test_it_follows_a_file_that_is_cut_off_or_whose_last_line_grows(runs):

@@ -17,9 +17,12 @@ from torch.optim.swa_utils import AveragedModel
 
 import launcher
 from launcher import UserError
+from launcher.cli.results import export
+from launcher.core.checkpoints import final_weights
 from launcher.job.preflight import _group_names
 from launcher.job.weights.export import export_pretrained, export_weights
 from launcher.job.weights.init_from import initialise
+from launcher.runs.directory import Run
 from tests.support.attempts import attempt, new_run
 from tests.support.runs import TOY, last_checkpoint, train_here
 
@@ -174,6 +177,27 @@ def test_a_session_with_several_models_exports_all_or_any_of_them(run):
         export_weights(run, run.with_name("out.pt"), "stats")
     with pytest.raises(UserError, match=r"no Hugging Face config. Drop --pretrained"):
         export_pretrained(run, run.with_name("folder"), None)
+
+
+def test_export_replaces_weights_and_nothing_else(run, tmp_path):
+    save_a_session(run, model=network())
+    (tmp_path / "out.pt").touch()
+    assert [export_weights(run, tmp_path / "out.pt") for _ in range(2)] == [1, 1]
+    (tmp_path / "config.json").write_text('{"lr": 0.1}')
+    for own in (tmp_path / "config.json", Path(shutil.make_archive(str(tmp_path / "logs"), "zip", run))):
+        before = own.read_bytes()
+        with pytest.raises(UserError, match="is no file of weights"):
+            export_weights(run, own)
+        assert own.read_bytes() == before
+    with pytest.raises(UserError, match=r"its config\.json could be replaced"):
+        export_pretrained(run, tmp_path, None)
+
+
+def test_export_names_no_step_for_what_a_script_ended_with(run, capsys):
+    save_a_session(run, model=network())
+    shutil.copyfile(Run(run).checkpoint(1), final_weights(Run(run)))
+    export(str(run), run.with_name("out.pt"))
+    assert "Wrote the weights that the script ended with" in capsys.readouterr().out
 
 
 def test_a_sessions_model_is_the_default_and_its_average_is_named(run, caplog):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import safetensors.torch
 import torch
 
 from launcher.config.stored import read_stored
+from launcher.core.checkpoints import final_weights
 from launcher.core.world import World
 from launcher.errors import UserError, listed
 from launcher.job.job import Job, Progress
@@ -27,26 +29,45 @@ _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|train
 log = logging.getLogger(__name__)
 
 
-def export_weights(run: str | Path, out: Path, module: str | None = None) -> int:
-    """Writes a state dict, of the whole model or of one `module`. Returns its step."""
+def export_weights(run: str | Path, out: Path, module: str | None = None) -> int | None:
+    """Writes a state dict, of the whole model or of one `module`. Returns its step, or None after a `break`."""
     path, step, weights = read_trained(run, module)
     if out.resolve().parent == path.parent:
         raise UserError(f"{out} is among the checkpoints, and could replace one. Choose another folder.")
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file in it, such as {out / 'model.safetensors'}.")
+    if out.exists() and not _may_be_replaced(out):
+        raise UserError(f"{out} exists, and is no file of weights as export writes them. Choose another --out.")
     out.parent.mkdir(parents=True, exist_ok=True)
     with publishing(out) as file:
         if out.suffix == ".safetensors":
             file.write(_as_safetensors(weights))
         else:
             torch.save(weights, file)
-    return step
+    return None if path.name == final_weights(Run(path.parent.parent)).name else step
+
+
+def _may_be_replaced(path: Path) -> bool:
+    """Whether it is an empty file, or by its content one of torch or of safetensors."""
+    if not path.is_file():
+        return False
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                return any(name.endswith("/data.pkl") for name in archive.namelist())
+        with safetensors.safe_open(path, "pt"):
+            return True
+    except (safetensors.SafetensorError, zipfile.BadZipFile):
+        return path.stat().st_size == 0
 
 
 def export_pretrained(run: str | Path, out: Path, module: str | None) -> int:
     """Writes the folder of a Hugging Face or peft model, with its config. Returns the step."""
     if out.is_file():
         raise UserError(f"{out} is a file, and --pretrained writes a folder. Choose another --out.")
+    has_a_model = any(file.suffix in (".safetensors", ".bin") for file in out.glob("*model*"))
+    if not has_a_model and (own := [name for name in ("config.json", "README.md") if (out / name).exists()]):
+        raise UserError(f"{out} is no model's folder, and its {own[0]} could be replaced. Choose another --out.")
     path, of_a_script = read_of_a_script(run)
     if of_a_script:
         _write_trainers_model(path, of_a_script.get("files", {}), out, module)
