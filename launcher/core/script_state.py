@@ -12,7 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any, Self
 
 from launcher.core.owners import Namespace, is_library_file
-from launcher.core.variables import Globals, script_globals
+from launcher.core.variables import Globals, path_of, script_globals
 
 _CODE = (ModuleType, type, property, logging.Logger)
 
@@ -53,7 +53,7 @@ class ScriptState:
         module = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
         if not (module and _is_own(module)):
             return ()
-        name = module.__name__.replace("__mp_main__", "__main__")
+        name = path_of(vars(module))
         if thing is module:
             self._owners[name] = Globals(vars(module))
             return list(vars(module).values())

@@ -184,7 +184,7 @@ def test_the_output_before_a_kill_is_cut_short_unless_the_run_has_failed(run, ki
 
 
 @slow
-def test_a_terminal_gets_a_progress_bar_and_the_log_does_not(run):
+def test_a_terminal_gets_a_progress_bar_and_the_log_does_not(run, real_python):
     terminal, line = pty.openpty()
     command = [sys.executable, "-m", "launcher", "submit", TOY, "params.pause=0.1", "--local", "--run-dir", run]
     with subprocess.Popen(command, stdout=line, stderr=line, env=os.environ | {"TERM": "xterm", "PATH": ""}) as process:
@@ -297,7 +297,7 @@ def test_a_local_sweep_runs_one_after_another(tmp_path):
 
 @slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(tmp_path, monkeypatch, source):
+def test_an_installed_copy_runs_beside_the_users_own_jobs_and_configs(real_python, tmp_path, monkeypatch, source):
     """The new environment borrows this one's dependencies, to spare a download of torch."""
     import site
     import venv

@@ -71,9 +71,12 @@ def test_a_lost_node(way, cluster, oracles, tmp_path, cli):
     trial.assert_ends_as(oracles.plain(way))
 
 
-def test_a_lone_script_saves_at_a_notice_and_goes_on_from_its_last_save_after_a_kill(oracles, tmp_path):
+def test_a_lone_script_saves_at_a_notice_and_goes_on_from_its_last_save_after_a_kill(oracles, tmp_path, cli):
     trial = Trial(way := replace(SCRIPT, ranks=1), tmp_path)
-    trial.start(faults="notice:0:forward:6", code=STOPPED)
+    variables = trial.environment("term:0:forward:6")  # for a real Python, whose signals its keeper can see
+    assert (
+        cli(*trial.words("--local", "--procs", 1), cwd=trial.project, env=variables, check=False).returncode == STOPPED
+    )
     trial.resume(faults="kill:0:forward:11")
     assert trial.computed() == [*range(1, 12), *range(9, LENGTH + 1)]
     trial.assert_ends_as(oracles.plain(way))
@@ -81,8 +84,9 @@ def test_a_lone_script_saves_at_a_notice_and_goes_on_from_its_last_save_after_a_
 
 @pytest.mark.parametrize("way", [JOB, LOOP, Program("fit.py stateless"), TRAINER], ids=str)
 def test_a_resume_on_another_number_of_ranks_repeats_no_step(way, tmp_path):
-    trial = Trial(replace(way, ranks=2), tmp_path)
-    trial.start("checkpoint.every_steps=7", faults="term:0:forward:7", code=STOPPED)
+    """The Trainer's own sampler cannot share out the rest of an epoch, so that stops at an epoch's end."""
+    trial, step = Trial(replace(way, ranks=2), tmp_path), 5 if way == TRAINER else 7
+    trial.start(f"checkpoint.every_steps={step}", faults=f"term:0:forward:{step}", code=STOPPED)
     command("resume", trial.run, "--procs", 1, cwd=trial.project, **trial.variables | {"RANKS": 1, "BATCH": 2 * BATCH})
     assert trial.computed() == list(range(1, LENGTH + 1))
     assert launcher.status(trial.run)["state"] == "completed"

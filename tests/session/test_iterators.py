@@ -2,12 +2,14 @@
 
 import itertools
 import random
+from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
 from tqdm import tqdm
 
+import launcher
 from launcher import UserError
 from tests.session.test_variables import crash, run_loop
 from tests.support.attempts import STOPPED, attempt, new_run, term
@@ -204,3 +206,18 @@ def test_a_limit_around_the_batches_is_refused(run, wrap):
     attempt(run, run_loop, loop, 1)
     with pytest.raises(UserError, match=r"around session.batches\(\) would count from the start again. Put it inside"):
         attempt(run, run_loop, loop)
+
+
+def test_a_module_called_model_does_not_hide_the_model(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "model", module := ModuleType("model"))
+    vars(module).update(__file__=str(tmp_path / "model.py"), WIDTH=3)
+
+    def loop(script):
+        script.model.scale = 1.0
+        for _ in script.session.steps(STEPS):
+            script.model.scale *= 0.9
+            script.update(scale=script.model.scale)
+
+    attempt(run, run_loop, loop, 2)
+    assert attempt(run, run_loop, loop) == run_loop(loop, plain=True)
+    assert launcher.status(run)["kept"] == ["model.scale"]

@@ -127,15 +127,6 @@ def term_to_every_process():
     time.sleep(1)  # the rest of a step, in which they die if they are going to
 
 
-def notice_through_the_keeper():
-    """Returns once the script's own handler has had it."""
-    handler, received = signal.getsignal(signal.SIGTERM), []
-    signal.signal(signal.SIGTERM, lambda *call: received.append(handler(*call)))
-    os.kill(int(os.environ["LAUNCHER_KEEPER"]), signal.SIGTERM)
-    while not received:
-        time.sleep(0.05)
-
-
 def die_once_saved():
     while not list(Path(os.environ["LAUNCHER_RUN"]).glob("checkpoints/step-*.pt")):
         time.sleep(0.05)
@@ -145,7 +136,6 @@ def die_once_saved():
 HAPPENINGS = {
     "term": lambda: signal.raise_signal(signal.SIGTERM),
     "usr2": lambda: signal.raise_signal(signal.SIGUSR2),
-    "notice": notice_through_the_keeper,
     "term-all": term_to_every_process,
     "kill": lambda: signal.raise_signal(signal.SIGKILL),
     "kill-once-saved": die_once_saved,
