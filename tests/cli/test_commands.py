@@ -128,7 +128,7 @@ def test_bad_code_gets_one_error_before_anything_is_made(cli, tmp_path, override
 
 
 @pytest.mark.slow
-def test_looking_at_runs_imports_no_torch(cli, tmp_path):
+def test_looking_at_runs_imports_no_torch(real_python, cli, tmp_path):
     train_with_stops(tmp_path / "runs" / "first", [2], config=LINE)
     for arguments in (["--help"], ["status"], ["status", "first"], ["logs", "first"], ["cancel", "first"]):
         imported = cli(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
@@ -196,7 +196,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_log_does_not(run, real_python):
 
 
 @slow
-def test_a_run_keeps_its_code_until_resume_asks_for_todays(cli, tmp_path, run):
+def test_a_run_keeps_its_code_until_resume_asks_for_todays(real_python, cli, tmp_path, run):
     project = tmp_path / "project"
     for folder in ("data", "lib", "env"):
         (project / folder).mkdir(parents=True)
