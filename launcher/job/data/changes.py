@@ -42,7 +42,8 @@ def near(roots: Holders, skip: type = Job) -> Holders:
     def enters(value: Any) -> bool:
         if isinstance(value[0] if isinstance(value, list | tuple) and value else value, nn.Module | Dataset):
             return not isinstance(value, skip)
-        return not is_long(value) and next(room, None) is not None
+        is_table = hasattr(type(value), "__array__")  # a data frame's values are in none of its attributes
+        return not (is_long(value) or is_table) and next(room, None) is not None
 
     return holders_in(roots, enters)
 

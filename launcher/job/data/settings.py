@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -97,23 +98,26 @@ class DatasetSettings:
             yield
             return
         self._look(is_thorough := is_first and not self._has_workers)
-        yield
-        self._refresh_closures()
-        for changes in (self._data, self._globals):
-            found = changes.take() | (changes.take_inside() if is_thorough else {})
-            changes.caches.update(map(changes.path_at, found))
-        self.not_to_save |= self._globals.caches - self._by_the_job
+        try:
+            yield
+        finally:
+            self._refresh_closures()
+            for changes in (self._data, self._globals):
+                found = changes.take() | (changes.take_inside() if is_thorough else {})
+                changes.caches.update(map(changes.path_at, found))
+            self.not_to_save |= self._globals.caches - self._by_the_job
 
     def loaded(self, batches: Iterator[Any], source: str = _TRAINING) -> Iterator[Any]:
-        """`batches`, each taken under `loading`."""
-        while source not in self._loaded or self._can_set:
+        """`batches`, each taken under `loading`. No generator, whose frame would keep a batch on the GPU."""
+
+        def take(batches: Iterator[Any]) -> Any:
+            if source in self._loaded and not self._can_set:
+                return next(batches)
             with self.loading(is_first=source not in self._loaded):
                 self._loaded.add(source)
-                batch = next(batches, GONE)
-            if batch is GONE:
-                return
-            yield batch
-        yield from batches
+                return next(batches)
+
+        return map(take, repeat(batches))  # which ends where they do
 
     def in_globals(self) -> Holders:
         return self._globals.holders
