@@ -126,7 +126,7 @@ class _Loop:
         self._register()
         saved = rank.load()
         self._saved_loop: dict[str, Any] | None = saved.get("loop")  # None for a run that has never saved
-        self._first_numbers: dict[str, list[int]] = saved.get("enumerated", {})  # of each `enumerate` around the loop
+        self._first_counts: dict[str, list[Any]] = saved.get("wrappers", {})
         self._saved_random: dict[str, Any] | None = None  # these two are None on another number of ranks too
         self._saved_top: dict[str, Any] | None = None
         if saved:
@@ -147,7 +147,7 @@ class _Loop:
         if self._updates.has_several:
             rank.register("gradients", self._updates, Scope.PER_RANK)
         rank.register("loop", State(self._position, is_copy=True), Scope.REPLICATED)
-        rank.register("enumerated", State(lambda: self._first_numbers, is_copy=True), Scope.REPLICATED)
+        rank.register("wrappers", State(lambda: self._first_counts, is_copy=True), Scope.FIRST_RANK)
         rank.register("random", random_state(lambda: objects.generators), Scope.PER_RANK)
         rank.register("epoch", State(lambda: self._top, is_copy=True), Scope.PER_RANK)
         rank.is_accumulating, rank.close_loop = self._updates.is_accumulating, self._leave
@@ -257,9 +257,10 @@ class _Loop:
     def _mind_wrappers(self, what: str, done: int, collections: list[int] | None = None) -> Mapping[str, Iterator[Any]]:
         """In the first call for an item. Returns what is zipped with it."""
         wrappers = Wrappers(collections)
-        first_numbers = self._first_numbers.get(what, []) if done else wrappers.first_numbers()
-        self._first_numbers = self._first_numbers | {what: first_numbers}
-        wrappers.count_on(first_numbers, done, what, follows_zips=what == "steps")
+        if done:
+            wrappers.count_on(self._first_counts.get(what, []), done, what)
+        else:
+            self._first_counts = self._first_counts | {what: wrappers.counts()}
         return wrappers.zipped()
 
     def _end_epoch(self) -> None:

@@ -7,6 +7,7 @@ import copy
 import dis
 import gc
 import io
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,10 +15,11 @@ from functools import cache
 from types import CodeType, GeneratorType
 from typing import Any
 
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from launcher.core.attributes import Place, name_of
-from launcher.core.owners import get, has_state, is_library_file
+from launcher.core.owners import get, has_state, is_library_file, is_the_scripts_own
 from launcher.core.plain_values import SCALARS, digest_of
 from launcher.core.rank import Rank
 from launcher.core.variables import Variables
@@ -43,9 +45,14 @@ class Iterators:
     """`holders` gives the variables that have one. `others` are those that have no variable, by name."""
 
     def __init__(
-        self, rank: Rank, holders: Callable[[], Iterable[tuple[Place, Any]]], others: Mapping[str, Iterator[Any]]
+        self,
+        rank: Rank,
+        holders: Callable[[], Iterable[tuple[Place, Any]]],
+        others: Mapping[str, Iterator[Any]],
+        saved_objects: Iterable[Any],
     ) -> None:
         self._rank, self._holders, self._others = rank, holders, others
+        self._saved_objects = {*map(id, saved_objects)}
         self.owners: dict[str, _GeneratorVariables] = {}  # the generators' variables
         self.state: dict[str, tuple[str | None, Position]] = {}  # it is replaced, and never changed
         self._generators: dict[str, Any] = {}
@@ -67,10 +74,9 @@ class Iterators:
         self.state, self._earlier_contents, self._contents = {}, self._contents, {}
         for name, iterator in found.items():
             with suppress(_GoesOnByItself):
-                if (position := self._position_of(iterator)) != UNKNOWN or type(iterator).__module__ == "itertools":
-                    self.state[name] = self._starts.get(name), position
-                    own = () if name in self._placed_by_script else _own_generators(iterator)
-                    generators |= {f"{name}{_INSIDE}{index}": each for index, each in enumerate(own)}
+                self.state[name] = self._starts.get(name), self._position_of(iterator)
+                own = () if name in self._placed_by_script else _own_generators(iterator)
+                generators |= {f"{name}{_INSIDE}{index}": each for index, each in enumerate(own)}
         earlier, self._generators = self._generators, generators
         self.owners = {
             path: self.owners[path] if earlier.get(path) is each else _GeneratorVariables(each)
@@ -114,8 +120,10 @@ class Iterators:
         )
 
     def _found(self) -> dict[str, Any]:
-        held = {name_of(place): get(owner, place[1]) for place, owner in self._holders() if _INSIDE not in place[0]}
-        return {name: each for name, each in held.items() if _is_iterator(each)} | {**self._others}
+        if not ((holders := self._holders()) or self._others):
+            return {}
+        held = {name_of(place): get(owner, place[1]) for place, owner in holders if _counts(place, owner)}
+        return {name: each for name, each in (held | {**self._others}).items() if _is_iterator(each)}
 
     def _run_to_its_yield(self, iterator: Any, position: Position) -> bool:
         """Only the script's generators. The rest of their way is skipped, since their variables come back anyway."""
@@ -135,11 +143,12 @@ class Iterators:
         if _is_own_generator(iterator) and position != ENDED:
             return all(map(self._wind, inner_iterators(iterator), position[1:]))
         is_a_share = len(position) > 1 and not self._rank.has_same_ranks and self._position_of(iterator) != position
-        return not is_a_share and self._advance(iterator, lambda now: now == position != UNKNOWN)
+        count = abs(int(position[0])) if isinstance(iterator, itertools.count) else 0
+        return not is_a_share and self._advance(iterator, lambda now: now == position and _is_known(now), count)
 
-    def _advance(self, iterator: Any, is_there: Callable[[Position], bool]) -> bool:
-        for _ in range(MAX_ITEMS_PER_STEP * (self._rank.step + 1) + operator.length_hint(iterator)):
-            if is_there(now := self._position_of(iterator)) or now == UNKNOWN:
+    def _advance(self, iterator: Any, is_there: Callable[[Position], bool], more: int = 0) -> bool:
+        for _ in range(MAX_ITEMS_PER_STEP * (self._rank.step + 1) + operator.length_hint(iterator) + more):
+            if is_there(now := self._position_of(iterator)) or not (_is_known(now) or _is_own_generator(iterator)):
                 break
             self._rank.progress.tick()
             if next(iterator, self) is self:
@@ -147,7 +156,8 @@ class Iterators:
         return is_there(self._position_of(iterator))
 
     def _position_of(self, iterator: Any) -> Position:
-        if str(type(iterator).__module__).startswith(_OF_LOADERS) or has_state(iterator):
+        is_a_loaders = str(type(iterator).__module__).startswith(_OF_LOADERS)
+        if is_a_loaders or has_state(iterator) or is_the_scripts_own(iterator):  # whose attributes are saved
             raise _GoesOnByItself
         if isinstance(iterator, GeneratorType):
             return self._position_of_generator(iterator)
@@ -171,9 +181,13 @@ class Iterators:
             return ENDED
         held = gc.get_referents(generator)
         is_the_loop = generator.gi_running or str(frame.f_globals.get("__name__")).startswith("launcher.")
-        if is_the_loop or any(isinstance(each, DataLoader) or _is_stateful_stream(each) for each in held):
+        if is_the_loop or any(isinstance(each, DataLoader) or self._is_saved_stream(each) for each in held):
             raise _GoesOnByItself
         return [_yields_up_to(frame.f_code, frame.f_lasti), *map(self._position_of, inner_iterators(generator))]
+
+    def _is_saved_stream(self, thing: Any) -> bool:
+        is_a_stream = hasattr(type(thing), "__iter__") and not isinstance(thing, nn.Module | dict | Tensor)
+        return is_a_stream and (id(thing) in self._saved_objects or (has_state(thing) and is_the_scripts_own(thing)))
 
     def _content_of(self, iterator: Any) -> str | None:
         """A digest of all its items, taken once. Wound on, it must not be over another shuffle."""
@@ -203,18 +217,28 @@ class _GeneratorVariables(Variables):
         super().put(name, value)
 
 
+def _counts(place: Place, owner: Any) -> bool:
+    """Not one that the loop never reads again. One that shows no place counts only as the loop's own variable."""
+    if _INSIDE in place[0]:
+        return False
+    if isinstance(owner, Variables):
+        return Variables.is_live(owner, place[1])
+    return type(get(owner, place[1])).__module__ in ("builtins", "itertools")
+
+
 def _is_iterator(thing: Any) -> bool:
-    """A log that is open for writing is none."""
-    is_a_log = isinstance(thing, io.IOBase) and (thing.closed or thing.writable())
-    return hasattr(type(thing), "__next__") and not is_a_log
+    """Of files, only text that is being read counts. The others are logs, or are read at any offset."""
+    if isinstance(thing, io.IOBase):
+        return isinstance(thing, io.TextIOBase) and not (thing.closed or thing.writable())
+    return hasattr(type(thing), "__next__")
+
+
+def _is_known(position: Position) -> bool:
+    return position != UNKNOWN and all(_is_known(each) for each in position if type(each) is list)
 
 
 def _is_sized(iterator: Any) -> bool:
     return type(iterator).__module__ in ("builtins", "itertools") and operator.length_hint(iterator, -1) >= 0
-
-
-def _is_stateful_stream(thing: Any) -> bool:
-    return hasattr(type(thing), "__iter__") and hasattr(type(thing), "state_dict") and not hasattr(thing, "forward")
 
 
 def _is_own_generator(thing: Any) -> bool:

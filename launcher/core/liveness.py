@@ -48,4 +48,9 @@ def _before(instruction: dis.Instruction, after: frozenset[str]) -> frozenset[st
 def _globals_read_by(code: CodeType) -> set[str]:
     """By a function or comprehension that is defined there."""
     own = {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    return own.union(*(_globals_read_by(each) for each in code.co_consts if isinstance(each, CodeType)))
+    return own | globals_of_functions_in(code)
+
+
+@cache
+def globals_of_functions_in(code: CodeType) -> frozenset[str]:
+    return frozenset().union(*(_globals_read_by(each) for each in code.co_consts if isinstance(each, CodeType)))

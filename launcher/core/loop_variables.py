@@ -1,12 +1,13 @@
 """Saves and restores what a Session's loop keeps in its variables, and in the objects that those lead to."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset, Sampler
 
-from launcher.core.attributes import Attributes, name_of
+from launcher.core.attributes import Attributes, Place, name_of
 from launcher.core.iterators import Iterators
 from launcher.core.nested import tensors_in, value_at
 from launcher.core.objects import Objects
@@ -28,48 +29,26 @@ class LoopVariables:
         self._frames: Frames | None = None
         self._watch: Watch | None = None
         self._iterators: Iterators | None = None
+        self._attributes: Attributes | None = None
         self._is_checked = False
         rank.register(KEY, State(lambda: NOTHING, is_copy=True), Scope.PER_RANK)
         rank.register(ITERATORS, State(dict, is_copy=True), Scope.PER_RANK)
 
     def begin(self, beside: Mapping[str, Iterator[Any]]) -> None:
         """In the loop's first call for an item. What differs from now on has changed. `beside` is zipped with it."""
-        rank, self._frames = self._rank, (frames := Frames())
-        elsewhere = ScriptState(self._objects.all_saved).without_pure_code().owners
-        generators: Callable[[], Mapping[str, Any]] = dict
-
-        def follow() -> Attributes:
-            return Attributes(
-                rank.world,
-                lambda: {**self._objects.modules, **elsewhere(), **frames.owners(), **generators()},
-                dict,
-                self._saved_elsewhere,
-                rank.config.checkpoint.leave_out,
-                passed_over=(IterableDataset, Sampler),  # they go on with their loader
-            )
-
-        def variables_of_generators() -> Mapping[str, Any]:
-            iterators.update()
-            return iterators.owners
-
-        def refresh() -> None:
-            frames.owners(), elsewhere()
-            has_others = iterators.update()
-            watch.refresh()
-            if iterators.update() or has_others:
-                watch.search()
-
-        attributes = follow()
-        beside = {
-            name: each for name, each in beside.items() if not is_named("", name, rank.config.checkpoint.leave_out)
-        }
-        self._iterators = iterators = Iterators(rank, lambda: attributes.iterators, beside)
-        generators = variables_of_generators
-        if iterators.owners:  # so that their arguments count as unchanged
-            attributes = follow()
-        self._watch = watch = Watch(rank, attributes)
-        rank.register(KEY, replace(watch.state(), refresh=refresh), Scope.PER_RANK)
-        rank.register(ITERATORS, State(lambda: iterators.state, is_copy=True), Scope.PER_RANK)  # read after those
+        rank, left_out = self._rank, self._rank.config.checkpoint.leave_out
+        # Before a later training, an undisturbed run has the earlier one's temporaries, and a resumed one has not.
+        self._frames = Frames(with_dead=not rank.attempt.steps_before)
+        # Other modules' globals are mostly caches, and would make each save slow.
+        self._script = ScriptState(self._objects.all_saved, within=self._frames.owners().keys())
+        self._attributes = self._follow()
+        beside = {name: each for name, each in beside.items() if not is_named("", name, left_out)}
+        self._iterators = Iterators(rank, self._holders_of_iterators, beside, self._objects.all_saved)
+        if self._iterators.owners:  # so that their arguments count as unchanged
+            self._attributes = self._follow()
+        self._watch = Watch(rank, self._attributes)
+        rank.register(KEY, replace(self._watch.state(), refresh=self._refresh), Scope.PER_RANK)
+        rank.register(ITERATORS, State(partial(getattr, self._iterators, "state"), is_copy=True), Scope.PER_RANK)
 
     def enter_batches(self) -> None:
         if self._frames and self._watch and self._frames.enter_inner():
@@ -111,7 +90,30 @@ class LoopVariables:
             self._watch.check()
 
     def close(self) -> None:
-        self._frames = self._watch = self._iterators = None
+        self._frames = self._watch = self._iterators = self._attributes = None
+
+    def _follow(self) -> Attributes:
+        rank, going_on_with_their_loader = self._rank, (IterableDataset, Sampler)
+        left_out = rank.config.checkpoint.leave_out
+        return Attributes(rank.world, self._owners, dict, self._saved_elsewhere, left_out, going_on_with_their_loader)
+
+    def _owners(self) -> dict[str, Any]:
+        owners = {**self._objects.modules, **self._script.owners(), **(self._frames.owners() if self._frames else {})}
+        if self._iterators:
+            self._iterators.update()
+            owners |= self._iterators.owners
+        return owners
+
+    def _holders_of_iterators(self) -> list[tuple[Place, Any]]:
+        return self._attributes.iterators if self._attributes else []
+
+    def _refresh(self) -> None:
+        if self._frames and self._watch and self._iterators:
+            self._frames.owners(), self._script.owners()
+            has_others = self._iterators.update()
+            self._watch.refresh()
+            if self._iterators.update() or has_others:
+                self._watch.search()
 
     def _wind(self, positions: Mapping[str, Any] | None, variables: Mapping[str, Any]) -> None:
         if self._iterators and positions:

@@ -210,9 +210,9 @@ class ScriptRank(Rank):
         attempt.steps = range(*world.from_first(take_up))
         attempt.run = TrainingFiles(attempt.run.path, attempt.steps)
 
-    def _note_end(self, step: int | None) -> None:
+    def _note_end(self, step: int | None, has_exited: bool = False) -> None:
         if self.world.is_first and not self.attempt.is_repeating and self.run.identity() == self.attempt.identity:
-            Trainings(self.run).note_end(None if step is None else self.attempt.steps_before + step)
+            Trainings(self.run).note_end(None if step is None else self.attempt.steps_before + step, has_exited)
 
     def _give_way(self) -> None:
         """To the process's next training. The attempt goes on, unless this process has opened it."""
@@ -283,6 +283,7 @@ class ScriptRank(Rank):
             is_done = self.has_begun and is_sure and not (error or self._has_stopped)
             if is_done:
                 self._complete()
+                self._note_end(self._steps_of_final_weights or self.step, has_exited=True)
             elif self._has_left_early:
                 self._note_end(None)
             if not isinstance(error, Exception):

@@ -1,26 +1,24 @@
 """What a script keeps outside any object: in the globals of its modules, in its classes and in its closures."""
 
 import gc
-import inspect
-import logging
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from enum import Enum
 from types import FunctionType, ModuleType
-from typing import Any, Self
+from typing import Any
 
 from launcher.core.owners import Namespace, is_library_file
 from launcher.core.variables import Globals, path_of, script_globals
-
-_CODE = (ModuleType, type, property, logging.Logger)
 
 
 class ScriptState:
     """All of the script's own that these objects, and perhaps the training's callers, refer to as it starts."""
 
-    def __init__(self, objects: Iterable[Any], with_callers: bool = True) -> None:
+    def __init__(self, objects: Iterable[Any], with_callers: bool = True, within: Container[str] | None = None) -> None:
+        """`within` has the paths of the only modules to look at."""
+        self._within = within
         self._owners: dict[str, Namespace] = {}
         self._closures: list[_Closure] = []
         callers = script_globals().values() if with_callers else ()
@@ -32,12 +30,6 @@ class ScriptState:
             if id(each := waiting.popleft()) not in seen:
                 seen[id(each)] = each
                 waiting += self._add(each)
-
-    def without_pure_code(self) -> Self:
-        """Leaves out the modules and classes that hold only functions and the like, to make each step's look short."""
-        self._owners = {path: each for path, each in self._owners.items() if _has_data(each)}
-        self._closures = [each for each in self._closures if _has_data(each)]
-        return self
 
     def owners(self) -> dict[str, Namespace]:
         for each in self._closures:
@@ -54,6 +46,8 @@ class ScriptState:
         if not (module and _is_own(module)):
             return ()
         name = path_of(vars(module))
+        if self._within is not None and name not in self._within:
+            return ()
         if thing is module:
             self._owners[name] = Globals(vars(module))
             return list(vars(module).values())
@@ -96,11 +90,6 @@ class _Closure(Namespace):
 
     def put(self, name: str, value: Any) -> None:
         self.__dict__[name] = self._cells[name].cell_contents = value
-
-
-def _has_data(names: Namespace) -> bool:
-    values = (each for name, each in vars(names).items() if not name.startswith(("__", "_abc_")))
-    return not all(isinstance(each, _CODE) or inspect.isroutine(each) for each in values)
 
 
 def _is_own(module: ModuleType) -> bool:

@@ -1,6 +1,7 @@
 """Several trainings in one command, such as folds. Each has its own checkpoints, and the run's steps count on."""
 
 import ast
+import inspect
 import linecache
 import os
 import sys
@@ -43,12 +44,22 @@ class TrainingFiles(Run):
         return [step - before for step in super().checkpoint_steps() if max(step, 1) in self.steps]
 
 
+class Name(msgspec.Struct):
+    """What a training is known by. These are digests, since an argument may be a secret."""
+
+    arguments: str
+    lines: str
+    loops: str
+
+
 class Training(msgspec.Struct):
-    key: str  # these two are digests, since an argument may be a secret
-    command: str  # with its code
+    name: Name
+    command: str  # a digest, with its code
     attempt: str  # the last that has come to it
     steps_before: int = 0
     end: int | None = None  # the run's step at which it has left its loop
+    has_exited: bool = False  # its process, once that was done
+    has_a_twin: bool = False
 
 
 class Trainings:
@@ -60,22 +71,29 @@ class Trainings:
 
     def take_up(self, now: Training) -> tuple[int, int]:
         """Returns the start and stop of the range of the run's steps that belong to this training."""
-        index = next((index for index, each in enumerate(self._all) if each.key == now.key), None)
+        index = next((index for index, each in enumerate(self._all) if each.name == now.name), None)
         if index is None:
             index = self._place_for(now)
-        elif (earlier := self._all[index]).attempt == now.attempt and earlier.end is not None:
+        elif (known := self._all[index]).has_a_twin or (known.attempt == now.attempt and known.end is not None):
+            known.has_a_twin = True  # or a resume that passes over the first would give its weights to the second
+            self._write()
             raise UserError(
                 f"The command has started a second training that cannot be told from the first. {_HOW_KNOWN} "
-                "Pass the fold as an argument, or loop over enumerate(...)."
+                "Pass the fold as an argument, or loop over enumerate(...), and start a new run."
             )
         training, following = self._all[index], self._all[index + 1 :]
-        training.key, training.command, training.attempt = now.key, now.command, now.attempt
-        self.note_end(self._all[-1].end if following else None)
+        training.name, training.command, training.attempt = now.name, now.command, now.attempt
+        if not following:
+            training.end, training.has_exited = None, False
+        self._write()
         return training.steps_before + 1, following[0].steps_before + 1 if following else ALL_STEPS.stop
 
-    def note_end(self, step: int | None) -> None:
+    def note_end(self, step: int | None, has_exited: bool = False) -> None:
         """Of the last training. None says that it is to go on."""
-        self._all[-1].end = step
+        self._all[-1].end, self._all[-1].has_exited = step, has_exited
+        self._write()
+
+    def _write(self) -> None:
         write_json(self._path, msgspec.to_builtins(self._all))
 
     def _place_for(self, now: Training) -> int:
@@ -84,18 +102,22 @@ class Trainings:
             self._all.append(now)
             return 0
         *earlier, last = self._all
-        is_new_command = not earlier and last.command != now.command  # with more steps, say
-        if last.end is not None and not is_new_command:
-            self._keep_last_checkpoint(last)
-            now.steps_before = last.end
-            self._all.append(now)
-        elif last.attempt == now.attempt:  # no UserError: after a kill that a shell has passed over, a restart helps
+        has_same_loops, has_come_by = last.name.loops == now.name.loops, last.attempt == now.attempt
+        if not earlier and has_same_loops and last.command != now.command:  # with more steps, say
+            return 0
+        if last.end is None and has_come_by:  # no UserError: if a shell has passed over a kill, a restart helps
             raise RuntimeError("A second training has begun while the first has not ended. They must take turns.")
-        elif any(each.attempt != now.attempt for each in earlier):
+        if last.end is None and has_same_loops and all(each.attempt == now.attempt for each in earlier):
+            return len(earlier)
+        may_be_the_last = has_same_loops and last.name.lines == now.name.lines and not (has_come_by or last.has_exited)
+        if last.end is None or (may_be_the_last and not earlier):
             raise UserError(
-                f"The run has had {len(self._all)} trainings, and this is none of them. {_HOW_KNOWN} "
-                "Keep those the same in every attempt, or start a new run."
+                f"This is none of the trainings that the run has had, of which the last was cut short. {_HOW_KNOWN} "
+                "Keep those the same in every attempt, and resume with --new-code."
             )
+        self._keep_last_checkpoint(last)
+        now.steps_before = last.end
+        self._all.append(now)
         return len(self._all) - 1
 
     def _keep_last_checkpoint(self, training: Training) -> None:
@@ -110,9 +132,9 @@ class Trainings:
 def this_training(arguments: list[str], command: list[Any], attempt: str) -> Training:
     """The one that the caller is starting."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_of_the_script(frame)]
-    place = [[*_line_of(frame), *_loop_values(frame)] for frame in frames]
+    lines, loops = [*map(_line_of, frames)], [each for frame in frames for each in _loop_values(frame)]
     main_file = [linecache.getlines(frame.f_code.co_filename) for frame in frames[-1:]]
-    return Training(exact_digest([arguments, place]), exact_digest([command, main_file]), attempt)
+    return Training(Name(*map(exact_digest, (arguments, lines, loops))), exact_digest([command, main_file]), attempt)
 
 
 def _is_of_the_script(frame: FrameType) -> bool:
@@ -128,17 +150,29 @@ def _line_of(frame: FrameType) -> tuple[str, str, int]:
 
 
 def _loop_values(frame: FrameType) -> Iterator[str]:
+    """Not those of a loop whose head makes the Session."""
+    here = inspect.getframeinfo(frame, 0).positions
+
+    def is_around(node: Any) -> bool:
+        start = (frame.f_lineno, (here and here.col_offset) or 0)
+        return (node.lineno, node.col_offset) <= start < (node.end_lineno, node.end_col_offset)
+
     with suppress(SyntaxError):  # a notebook's cell
         for node in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))):
-            loops: list[Any] = (
-                node.generators if isinstance(node, _COMPREHENSIONS) else [node] * isinstance(node, ast.For)
-            )
-            if loops and node.lineno <= frame.f_lineno <= node.end_lineno:  # type: ignore[attr-defined]
+            if isinstance(node, (ast.For, *_COMPREHENSIONS)) and is_around(node):
+                loops = (each for each in getattr(node, "generators", [node]) if not is_around(each.iter))
                 names = (each.id for loop in loops for each in ast.walk(loop.target) if isinstance(each, ast.Name))
                 yield from (_digest_of_variable(frame.f_locals.get(name)) for name in names)
 
 
-def _digest_of_variable(value: Any) -> str:
-    """A model's weights may differ from one start to the next."""
-    is_settings = not (has_state(value) or callable(value))
-    return (is_settings and (digest_of(value) or digest_of(getattr(value, "__dict__", value)))) or description_of(value)
+def _digest_of_variable(value: Any, depth: int = 4) -> str:
+    """Of settings, also in objects. A model's weights may differ from one start to the next."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if has_state(value) or callable(value) or not depth:
+        return description_of(value)
+    if digest := digest_of(value):
+        return digest
+    parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+    values = parts.values() if isinstance(parts, dict) else parts
+    return exact_digest([description_of(value), *(_digest_of_variable(each, depth - 1) for each in values)])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from launcher.core.liveness import live_variables
+from launcher.core.liveness import globals_of_functions_in, live_variables
 from launcher.core.owners import Namespace, is_library_file
 
 _WRITES_THROUGH = sys.version_info >= (3, 13)  # before, `f_locals` is a copy that the frame holds on to
@@ -19,10 +19,10 @@ class Variables(Namespace):
     All others are a step's temporaries. Methods are called through the class, since a variable may have their name.
     """
 
-    __slots__ = ("_all_names", "_frame", "_is_copied", "_names")
+    __slots__ = ("_all_names", "_frame", "_is_copied", "_live", "_names")
 
     def __init__(self, frame: FrameType, with_existing: bool) -> None:
-        self._frame, self._names = frame, set[str]()
+        self._frame, self._names, self._live = frame, set[str](), set[str]()
         self.package = str(frame.f_globals.get("__name__")).partition(".")[0]
         self.is_made_anew = not with_existing
         self._is_copied = not (_WRITES_THROUGH or _is_module(frame))
@@ -35,8 +35,18 @@ class Variables(Namespace):
         """As seen from where the frame stands now."""
         code = self._frame.f_code
         live = live_variables(code, self._frame.f_lasti)
-        self._names |= live if _is_module(self._frame) else live & {*code.co_varnames, *code.co_cellvars}
-        self._names.update(code.co_freevars, code.co_cellvars)  # another function may read them at any time
+        if _is_module(self._frame):
+            self._live |= live | globals_of_functions_in(code)
+        else:  # another function may read a cell at any time
+            self._live |= (live & {*code.co_varnames}) | {*code.co_freevars, *code.co_cellvars}
+        self._names |= live if _is_module(self._frame) else self._live
+        Variables.refresh(self)
+
+    def is_live(self, name: str) -> bool:
+        return name in self._live
+
+    def drop_dead(self) -> None:
+        self._names &= self._live
         Variables.refresh(self)
 
     def refresh(self) -> None:
@@ -65,12 +75,14 @@ class Globals(Namespace):
 class Frames:
     """The functions that run a loop and their modules, as owners for `Attributes`."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_dead: bool = True) -> None:
         """Make it in the first call for an item."""
         self._frames: dict[FrameType, Variables] = {}
         self._owners: dict[str, Namespace] = {}
         self._inner: list[FrameType] = []
         self._add(with_existing=True)
+        for variables in () if with_dead else self._frames.values():
+            Variables.drop_dead(variables)
 
     def owners(self) -> dict[str, Namespace]:
         for variables in self._frames.values():

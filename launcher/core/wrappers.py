@@ -4,8 +4,10 @@ import ctypes
 import gc
 import inspect
 import itertools
+import operator
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -35,30 +37,35 @@ class Wrappers:
             each for each in objects if type(each) in (enumerate, zip, itertools.islice) and self._waits(each)
         ]
 
-    def first_numbers(self) -> list[int]:
-        return [_next_number(each) for each in self._all if type(each) is enumerate]
+    def counts(self) -> list[Any]:
+        """Of those that count, by which a resume can tell whether the script has started them further on."""
+        return [_count_of(each) for each in self._counters()]
 
     def zipped(self) -> Mapping[str, Iterator[Any]]:
         """What a `zip` reads after the loop's own item."""
         after = (each for row in self._rows() for each in row[self._place_in(row) + 1 :])
         return {f"zip.{index}": each for index, each in enumerate(after, 1)}
 
-    def count_on(self, first_numbers: list[int], done: int, what: str, follows_zips: bool = False) -> None:
-        """After a resume that has passed over `done` items."""
-        beside = [each for row in self._rows() for each in row[: self._place_in(row) if follows_zips else None]]
-        limits = [each for each in self._all if type(each) is itertools.islice]
-        if done and (limits or any(type(each) in _COUNTING for each in beside)):
-            fix = "Put it inside" if what == "batches" else "Do without it"
-            raise UserError(
-                f"{'islice' if limits else 'zip'} around session.{what}() would count from the start again. "
-                f"{fix}, and resume with --new-code."
-            )
-        for numbered, first in zip(
-            (each for each in self._all if type(each) is enumerate), first_numbers, strict=False
-        ):
+    def count_on(self, first_counts: list[Any], done: int, what: str) -> None:
+        """After a resume that has passed over `done` items. Only a number of a batch is sure to mean just that."""
+        for each, first in zip(self._counters(), first_counts, strict=False):
+            if _count_of(each) != first or (what == "steps" and each in self.zipped().values()):
+                continue
+            if type(each) is not enumerate or what != "batches":
+                name = type(each).__name__ if type(each) in (enumerate, itertools.islice) else "zip"
+                fix = "Put it inside" if what == "batches" else "Start it at session.step, or do without it"
+                raise UserError(
+                    f"{name} around session.{what}() would count from the start again. "
+                    f"{fix}, and resume with --new-code."
+                )
             # It has no other way to be set, and is waiting for its item, so it cannot be wound on.
-            ctypes.c_ssize_t.from_address(id(numbered) + object.__basicsize__).value = first + done
-            assert _next_number(numbered) == first + done
+            ctypes.c_ssize_t.from_address(id(each) + object.__basicsize__).value = first + done
+            assert _count_of(each) == first + done
+
+    def _counters(self) -> list[Any]:
+        own = [each for each in self._all if type(each) is not zip and _count_of(each) is not None]
+        beside = [each for row in self._rows() for each in row if type(each) in _COUNTING]
+        return sorted([*own, *beside], key=lambda each: type(each).__name__)
 
     def _waits(self, iterator: Any) -> bool:
         if inspect.isgenerator(iterator):
@@ -74,8 +81,14 @@ class Wrappers:
         return [*map(self._waits, row)].index(True)
 
 
-def _next_number(numbered: Any) -> int:
-    return numbered.__reduce__()[1][1]
+def _count_of(counter: Any) -> Any:
+    """None for an `islice` that sets no limit."""
+    if type(counter) is enumerate:
+        return counter.__reduce__()[1][1]
+    if type(counter) is itertools.islice:
+        with suppress(TypeError):  # newer Pythons do not tell
+            return counter.__reduce__()[1][2]
+    return repr(counter) if type(counter) is itertools.count else operator.length_hint(counter)
 
 
 def _passes_items_on(frame: FrameType) -> bool:

@@ -42,7 +42,7 @@ class Loaders:
         """`generators` are those that the loop restores by itself."""
         if Loaders._latest:  # of a loop that never ran
             Loaders._latest.close()
-        Loaders._latest = self
+        Loaders._latest, Handle.follower = self, object()
         self._rank, self._generators = rank, generators
         self._places: dict[int, Place] = {}  # by their loaders' ids
         self._fed: dict[str, Place] = {}
@@ -128,7 +128,7 @@ class Loaders:
 
     def close(self) -> None:
         if self._thread:
-            self._thread = Loaders._latest = None
+            self._thread = Loaders._latest = Handle.follower = None
         self._hooks.close()
         for name in list(self._feeds):
             self.end(name)

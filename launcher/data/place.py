@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -221,8 +221,10 @@ class Batches:
 class Handle:
     """What `iter(loader)` returns. The pass is over when the script drops it."""
 
+    follower: ClassVar[object] = None  # stands for the loop that is running
+
     def __init__(self, batches: Batches, loader: Any) -> None:
-        self.batches, self.loader = batches, loader
+        self.batches, self.loader, self._follower = batches, loader, Handle.follower
         if batches.in_script is object:
             batches.in_script = weakref.ref(self)
         weakref.finalize(self, batches.close).atexit = False
@@ -231,6 +233,11 @@ class Handle:
         return self
 
     def __next__(self) -> Any:
+        if Handle.follower not in (None, self._follower):
+            raise UserError(
+                f"An iterator over {self.batches.place.name} is left from an earlier training, and this one could not "
+                "bring it back to its place. Call iter(loader) anew for each training."
+            )
         batch = next(self.batches.items)
         self.batches.place.taken += 1
         return batch

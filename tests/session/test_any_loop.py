@@ -103,7 +103,7 @@ def loop(recipe, stop_at=None, plain=False):
             term()
 
     if recipe.shape == "epochs":
-        for epoch in session.epochs(4):
+        for epoch in session.epochs(7 if recipe.workers == 1 and isinstance(data, Stream) else 4):  # of two batches
             set_epoch(epoch)
             for batch in session.batches(loader):
                 train(batch)

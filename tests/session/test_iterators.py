@@ -1,5 +1,7 @@
 """Loops that take their batches from iterators and generators. Each ends as it does without a Session."""
 
+import csv
+import heapq
 import itertools
 import random
 from types import ModuleType
@@ -116,15 +118,14 @@ def renewed(script):
 
 
 def counting_outside(script):
-    for number, _ in enumerate(script.session.epochs(2), 1):
-        for index, row in enumerate(tqdm(script.session.batches(DATA[:4]), disable=True), start=4 * number):
+    for epoch in script.session.epochs(2):
+        for index, row in enumerate(tqdm(script.session.batches(DATA[:4]), disable=True), start=4 * epoch):
             script.update(row * index)
 
 
 def counting_steps(script):
-    for index, (_, row) in enumerate(
-        zip(tqdm(script.session.steps(STEPS), disable=True), [*DATA, *DATA], strict=False)
-    ):
+    numbers, steps = range(script.session.step, STEPS), tqdm(script.session.steps(STEPS), disable=True)
+    for index, _, row in itertools.islice(zip(numbers, steps, [*DATA, *DATA], strict=False), None):
         script.update(row * index)
 
 
@@ -184,7 +185,11 @@ def over_a_file():
             yield DATA[0] * len(line)
 
 
-@pytest.mark.parametrize("source", [over_a_drawn_tuple, over_a_file])
+def over_a_librarys():
+    return map(DATA[0].mul, map(len, heapq.merge(csv.reader(["a,b"] * STEPS))))
+
+
+@pytest.mark.parametrize("source", [over_a_drawn_tuple, over_a_file, over_a_librarys])
 def test_one_that_cannot_be_brought_back_is_named_and_can_be_left_out(tmp_path, source):
     loop = with_next(lambda session: source())
     attempt(run := tmp_path / "refused", run_loop, loop, 4)

@@ -1,6 +1,7 @@
 """Several trainings in one command, each against the same code without launcher."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,13 +83,53 @@ def test_a_script_may_pass_over_what_it_has_finished(run, script, done, stop):
     assert_same_bits(through_stops(run, script, [stop], done()), attempt(None, script, [], done()))
 
 
+def test_stages_go_on_with_one_model_and_one_generator(run):
+    def stages(stops):
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := nn.Linear(1, 1)).parameters())
+        batches = (torch.ones(1) * each for each in range(99))
+        for rate in (0.1, 0.01, 0.001):
+            optimizer.param_groups[0]["lr"] = rate
+            for step in Session(model=model, optimizer=optimizer).steps(3):
+                optimizer.zero_grad()
+                model(next(batches)).square().backward()
+                optimizer.step()
+                if (rate, step) in stops:
+                    stops.remove((rate, step))
+                    term()
+        return model.state_dict()
+
+    assert_same_bits(through_stops(run, stages, [(0.01, 1), (0.001, 0)]), attempt(None, stages, []))
+
+
 def test_trainings_that_cannot_be_told_apart_are_refused(run):
     def script():
         while True:
             train(0, [])
 
-    with pytest.raises(UserError, match="cannot be told from the first"):
-        attempt(run, script)
+    for _ in range(2):  # also at a resume, which might pass over the first
+        with pytest.raises(UserError, match="cannot be told from the first"):
+            attempt(run, script)
+    assert Run(run).checkpoint_steps() == [6]
+
+
+def test_folds_in_another_order_and_a_shared_iterator_are_refused(run, tmp_path):
+    def script(folders):
+        for folder in folders:
+            train(len(folder.name), [(2, 1)])
+
+    assert attempt(run, script, [Path("de"), Path("fra")]) == STOPPED
+    with pytest.raises(UserError, match="none of the trainings"):
+        attempt(run, script, [Path("fra"), Path("de")])
+
+    def stages():
+        batches = iter(torch.utils.data.DataLoader(range(9)))
+        for _stage in (1, 2):
+            for _ in Session().steps(2):
+                next(batches)
+
+    with pytest.raises(UserError, match="left from an earlier training"):
+        attempt(tmp_path / "stages", stages)
 
 
 def test_a_finished_fold_cannot_grow_and_an_unknown_one_takes_no_others_state(run):
@@ -100,7 +141,7 @@ def test_a_finished_fold_cannot_grow_and_an_unknown_one_takes_no_others_state(ru
         return attempt(run, script, *arguments)
 
     assert start([1, 2]) == STOPPED
-    with pytest.raises(UserError, match="has had 2 trainings, and this is none of them"):
+    with pytest.raises(UserError, match="none of the trainings"):
         start([7, 8])
     with pytest.raises(UserError, match="had ended after 6 steps goes on now"):
         start([1, 2], 9)

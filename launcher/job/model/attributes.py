@@ -1,6 +1,6 @@
 """The attributes of a job and its callbacks and the globals of their code, which no state dict holds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from torch.utils.data import Dataset
@@ -8,25 +8,12 @@ from torch.utils.data import Dataset
 from launcher.core.attributes import Attributes
 from launcher.core.owners import by_class
 from launcher.core.rank import Rank
-from launcher.core.script_state import ScriptState
 from launcher.core.watch import Watch
 from launcher.core.world import World
 from launcher.job.callbacks import Callback, Ema
 from launcher.job.job import Job
 
 _NOT_THE_USERS = ("job.progress", "_logged", "_finish", "_ddp_params_and_buffers_to_ignore")
-
-
-def globals_behind(objects: Iterable[Any]) -> Callable[[], dict[str, Any]]:
-    """Gives the modules, classes and closures of their code, up to date. The prefix is for a module called `job`."""
-    script = ScriptState(objects, with_callers=False)
-    owners = {f"globals.{name}": each for name, each in script.owners().items()}
-
-    def refreshed() -> dict[str, Any]:
-        script.owners()
-        return owners
-
-    return refreshed
 
 
 def attributes_of(

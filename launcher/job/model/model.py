@@ -18,11 +18,12 @@ from launcher.core.owners import generators_in, holders_in
 from launcher.core.random_state import Generator, set_state, states_of
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, state_of
+from launcher.core.script_state import ScriptState
 from launcher.core.torch_internals import saved_buffers
 from launcher.core.watch import Watch
 from launcher.job.callbacks import Ema
 from launcher.job.data.settings import DatasetSettings
-from launcher.job.model.attributes import attributes_of, globals_behind
+from launcher.job.model.attributes import attributes_of
 from launcher.job.model.building import (
     build_job,
     checkpoint_activations,
@@ -93,7 +94,8 @@ class Model:
     def rebuild(self, train_data: Callable[[], Dataset]) -> None:
         """Gives the job the modules and parameters that the checkpoint has, and watches all else that it changes."""
         rank, hooks = self._rank, self.hooks
-        self._globals = globals_behind([*self.job.modules(), *hooks.callbacks, *self._datasets.values()])
+        objects = [*self.job.modules(), *hooks.callbacks, *self._datasets.values()]
+        self._globals = ScriptState(objects, with_callers=False).owners
         self.attributes = self.attributes_from_now()
         if rank.saved:
             if self.mesh:
