@@ -25,7 +25,6 @@ from benchmarks.turns import ratio, take_turns, tick
 BATCH = 32  # per rank
 TURN_STEPS = 40  # two of launcher's logging periods
 ROUNDS = {1: 12, 2: 8}  # by the number of ranks
-TARGETS = {1: 1.10, 2: 1.15}
 FOR_EVER = 10**6
 PEERS = [name for name in ("accelerate", "lightning") if find_spec(name)]
 
@@ -177,9 +176,7 @@ def main(rank_counts):
             for name in turns
         ]
         columns = ("loop", "CPU us a step", "CPU, of bare", "wall, of bare", f"CPU, of {peer}", f"wall, of {peer}")
-        print_table(
-            f"On {count} rank(s). Targets: Job 1.25, deterministic {TARGETS[count]}, Session 1.10", columns, rows
-        )
+        print_table(f"On {count} rank(s)", columns, rows)
 
 
 if __name__ == "__main__":

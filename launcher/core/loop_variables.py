@@ -39,7 +39,6 @@ class LoopVariables:
         rank, left_out = self._rank, self._rank.config.checkpoint.leave_out
         # Before a later training, an undisturbed run has the earlier one's temporaries, and a resumed one has not.
         self._frames = Frames(with_dead=not rank.attempt.steps_before)
-        # Other modules' globals are mostly caches, and would make each save slow.
         self._script = ScriptState(self._objects.all_saved, within=self._frames.owners().keys())
         self._attributes = self._follow()
         beside = {name: each for name, each in beside.items() if not is_named("", name, left_out)}

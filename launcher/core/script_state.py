@@ -17,7 +17,7 @@ class ScriptState:
     """All of the script's own that these objects, and perhaps the training's callers, refer to as it starts."""
 
     def __init__(self, objects: Iterable[Any], with_callers: bool = True, within: Container[str] | None = None) -> None:
-        """`within` has the paths of the only modules to look at."""
+        """`within` has the paths of the only modules to look at. The others' globals are mostly caches, and many."""
         self._within = within
         self._owners: dict[str, Namespace] = {}
         self._closures: list[_Closure] = []
@@ -90,6 +90,11 @@ class _Closure(Namespace):
 
     def put(self, name: str, value: Any) -> None:
         self.__dict__[name] = self._cells[name].cell_contents = value
+
+
+def modules_of(objects: Iterable[Any]) -> set[str]:
+    """The paths of those that define their classes."""
+    return {path_of({"__name__": kind.__module__}) for each in objects for kind in type(each).__mro__}
 
 
 def _is_own(module: ModuleType) -> bool:

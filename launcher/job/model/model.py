@@ -18,7 +18,7 @@ from launcher.core.owners import generators_in, holders_in
 from launcher.core.random_state import Generator, set_state, states_of
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, state_of
-from launcher.core.script_state import ScriptState
+from launcher.core.script_state import ScriptState, modules_of
 from launcher.core.torch_internals import saved_buffers
 from launcher.core.watch import Watch
 from launcher.job.callbacks import Ema
@@ -95,7 +95,7 @@ class Model:
         """Gives the job the modules and parameters that the checkpoint has, and watches all else that it changes."""
         rank, hooks = self._rank, self.hooks
         objects = [*self.job.modules(), *hooks.callbacks, *self._datasets.values()]
-        self._globals = ScriptState(objects, with_callers=False).owners
+        self._globals = ScriptState(objects, with_callers=False, within=modules_of(objects)).owners
         self.attributes = self.attributes_from_now()
         if rank.saved:
             if self.mesh:
