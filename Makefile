@@ -50,9 +50,14 @@ lint: venv
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-chaos: venv
-	CHAOS_FAULTS=200 $(BIN)/pytest --capture=no tests/test_chaos.py
-	set -e; for job in sharded-stream own-step; do CHAOS_FAULTS=18 CHAOS_JOB=$$job $(BIN)/pytest --capture=no tests/test_chaos.py; done
+# It takes hours. `make chaos-lightning`, say, runs one way in alone.
+chaos: $(addprefix chaos-,job loop lightning trainer script sharded_stream own_step job_on_gpus loop_on_gpus)
+
+FAULTS = 200
+chaos-sharded_stream chaos-own_step: FAULTS = 18
+chaos-%_on_gpus: FAULTS = 50
+chaos-%: venv
+	CHAOS_FAULTS=$(FAULTS) $(if $(findstring gpus,$*),$(STANDIN) pytest,$(BIN)/pytest) --capture=no 'tests/chaos/test_chaos.py::test_chaos[$*]'
 
 plain-loop: venv
 	PLAIN_LOOP_CASES=200 $(BIN)/pytest --numprocesses 2 tests/plain_loop
