@@ -126,7 +126,7 @@ class _Loop:
         self._register()
         saved = rank.load()
         self._saved_loop: dict[str, Any] | None = saved.get("loop")  # None for a run that has never saved
-        self._first_counts: dict[str, list[Any]] = saved.get("wrappers", {})
+        self._first_counts: dict[str, dict[str, Any]] = saved.get("wrappers", {})
         self._saved_random: dict[str, Any] | None = None  # these two are None on another number of ranks too
         self._saved_top: dict[str, Any] | None = None
         if saved:
@@ -258,7 +258,7 @@ class _Loop:
         """In the first call for an item. Returns what is zipped with it."""
         wrappers = Wrappers(collections)
         if done:
-            wrappers.count_on(self._first_counts.get(what, []), done, what)
+            wrappers.count_on(self._first_counts.get(what, {}), done, what)
         else:
             self._first_counts = self._first_counts | {what: wrappers.counts()}
         return wrappers.zipped()

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from launcher.core.iterators import inner_iterators
+from launcher.core.owners import by_class
 from launcher.errors import UserError
 
 _COUNTING: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())), itertools.count)
@@ -37,23 +38,24 @@ class Wrappers:
             each for each in objects if type(each) in (enumerate, zip, itertools.islice) and self._waits(each)
         ]
 
-    def counts(self) -> list[Any]:
+    def counts(self) -> dict[str, Any]:
         """Of those that count, by which a resume can tell whether the script has started them further on."""
-        return [_count_of(each) for each in self._counters()]
+        return {name: _count_of(each) for name, each in self._counters().items()}
 
     def zipped(self) -> Mapping[str, Iterator[Any]]:
         """What a `zip` reads after the loop's own item."""
         after = (each for row in self._rows() for each in row[self._place_in(row) + 1 :])
         return {f"zip.{index}": each for index, each in enumerate(after, 1)}
 
-    def count_on(self, first_counts: list[Any], done: int, what: str) -> None:
+    def count_on(self, first_counts: Mapping[str, Any], done: int, what: str) -> None:
         """After a resume that has passed over `done` items. Only a number of a batch is sure to mean just that."""
-        for each, first in zip(self._counters(), first_counts, strict=False):
+        for key, each in self._counters().items():
+            first = first_counts.get(key, 0)  # it may be new in the code
             if _count_of(each) != first or (what == "steps" and each in self.zipped().values()):
                 continue
             if type(each) is not enumerate or what != "batches":
                 name = type(each).__name__ if type(each) in (enumerate, itertools.islice) else "zip"
-                fix = "Put it inside" if what == "batches" else "Start it at session.step, or do without it"
+                fix = "Use enumerate and break" if what == "batches" else "Start it where the loop starts"
                 raise UserError(
                     f"{name} around session.{what}() would count from the start again. "
                     f"{fix}, and resume with --new-code."
@@ -62,10 +64,10 @@ class Wrappers:
             ctypes.c_ssize_t.from_address(id(each) + object.__basicsize__).value = first + done
             assert _count_of(each) == first + done
 
-    def _counters(self) -> list[Any]:
+    def _counters(self) -> dict[str, Any]:
         own = [each for each in self._all if type(each) is not zip and _count_of(each) is not None]
         beside = [each for row in self._rows() for each in row if type(each) in _COUNTING]
-        return sorted([*own, *beside], key=lambda each: type(each).__name__)
+        return by_class([*own, *beside])
 
     def _waits(self, iterator: Any) -> bool:
         if inspect.isgenerator(iterator):

@@ -209,8 +209,17 @@ def test_a_limit_around_the_batches_is_refused(run, wrap):
                 script.update()
 
     attempt(run, run_loop, loop, 1)
-    with pytest.raises(UserError, match=r"around session.batches\(\) would count from the start again. Put it inside"):
+    with pytest.raises(UserError, match=r"around session.batches\(\) would count from the start again. Use enumerate"):
         attempt(run, run_loop, loop)
+
+    def mended(script):
+        for _ in script.session.epochs(2):
+            for index, _ in enumerate(script.session.batches(DATA)):
+                if index == 3:
+                    break
+                script.update()
+
+    assert attempt(run, run_loop, mended) == run_loop(mended, plain=True)
 
 
 def test_a_module_called_model_does_not_hide_the_model(run, tmp_path, monkeypatch):
