@@ -39,7 +39,7 @@ class LoopVariables:
         rank, left_out = self._rank, self._rank.config.checkpoint.leave_out
         # Before a later training, an undisturbed run has the earlier one's temporaries, and a resumed one has not.
         self._frames = Frames(with_dead=not rank.attempt.steps_before)
-        self._script = ScriptState(self._objects.all_saved, within=self._frames.owners().keys())
+        self._script = ScriptState(self._objects.all_saved, within={*self._frames.owners()})
         self._attributes = self._follow()
         beside = {name: each for name, each in beside.items() if not is_named("", name, left_out)}
         self._iterators = Iterators(rank, self._holders_of_iterators, beside, self._objects.all_saved)

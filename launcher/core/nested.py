@@ -118,7 +118,10 @@ def as_plain(
             "Keep state in tensors, arrays, numbers, text, lists and dicts."
         )
 
-    return walk(value, visit, key)
+    try:
+        return walk(value, visit, key)
+    finally:
+        visit = None  # type: ignore[assignment]  # as a cycle, it would keep the script's objects for long
 
 
 def with_its_gpu(tensor: Tensor, own: torch.device) -> Any:

@@ -48,7 +48,9 @@ class Note(NamedTuple):
 
 
 def _is_empty(state: Any) -> bool:
-    return state is None or (isinstance(state, dict) and all(map(_is_empty, state.values())))
+    if isinstance(state, dict):
+        return all(map(_is_empty, state.values()))
+    return state is None or (isinstance(state, list) and not state)
 
 
 class Notes:

@@ -204,6 +204,7 @@ class ScriptRank(Rank):
         def take_up() -> tuple[int, int]:
             are_fixed = command and attempt.is_supervised and not command.resume_with
             words = [command.words, command.values, attempt.run.code().name] if command else []
+            words += [] if attempt.is_supervised else sys.argv
             start = str(attempt.number) if attempt.is_supervised else ScriptRank.start
             return Trainings(attempt.run).take_up(this_training(sys.argv if are_fixed else [], words, start))
 

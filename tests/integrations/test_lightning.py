@@ -144,7 +144,7 @@ def test_ours_is_later_than_the_checkpoint_that_the_script_starts_from(tmp_path,
     assert attempts(run) == [(4, 6, "signal"), (6, 12, "completed")]
 
 
-def test_the_tuner_and_a_test_around_the_fit(tmp_path, run):
+def test_the_tuner_and_a_test_around_the_fit(monkeypatch, tmp_path, run):
     class Tuned(Module):
         lr = 0.1
 
@@ -166,6 +166,7 @@ def test_the_tuner_and_a_test_around_the_fit(tmp_path, run):
 
     attempt(run, script, 1), attempt(run, script, 2)
     assert attempts(run) == [(0, 8, "completed"), (8, 16, "completed")] and results(run)["test/score"] == 2
+    monkeypatch.setattr("sys.argv", ["train.py", "--find-rate-in-fit"])
     attempt(run, script, 3, [LearningRateFinder(num_training_steps=3, update_attr=False)])
     assert attempts(run)[-1] == (16, 24, "completed")
 

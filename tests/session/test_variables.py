@@ -3,6 +3,7 @@
 import argparse
 import copy
 import dataclasses
+import gc
 import math
 import random
 import sys
@@ -257,6 +258,22 @@ def test_what_has_not_changed_is_not_kept_and_no_temporary_outlives_its_variable
 
     attempt(run, script)
     assert launcher.status(run)["kept"] == []
+
+
+def test_nothing_of_a_script_waits_for_the_garbage_collector(run):
+    """A loader's iterator that is collected late waits long for its workers, and a tensor keeps its GPU's memory."""
+
+    def script():
+        helper = Crash()
+        for _ in launcher.Session().steps(2):
+            helper.args = ()
+        return weakref.ref(helper)
+
+    gc.disable()
+    try:
+        assert attempt(run, script)() is None
+    finally:
+        gc.enable()
 
 
 def test_what_else_a_script_has_in_its_variables_is_left_alone(run, tmp_path):

@@ -38,6 +38,7 @@ def start(run, *overrides):
     return start_cli("resume", make_run(run, overrides))
 
 
+@pytest.mark.long
 def test_three_ranks_stopped_in_every_way_end_with_the_same_bits(run, orders, undisturbed, cli):
     """Two ranks would hide a changed order of additions. Steps 4 and 8 end an epoch, so a validation is due."""
     orders.give("step-0", "await_signal")

@@ -229,7 +229,7 @@ def test_standbys_take_over_or_give_way_count_for_no_usage_and_leave_nothing(run
         second = start_of(tmp_path, 2)
         assert second["pid"] in [each.pid for each in waiting] and second["words"][1] == second["MASTER_PORT"]
         by_attempt = {"pid", "words", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "LAUNCHER_ATTEMPT"}
-        by_attempt |= {"LAUNCHER_KEEPER", "LAUNCHER_KEEPER_EVENTS", "LAUNCHER_LOADS"}
+        by_attempt |= {"LAUNCHER_KEEPER", "LAUNCHER_KEEPER_EVENTS", "LAUNCHER_LOADS", "LAUNCHER_SIGNALS"}
         assert {name for name in first | second if first.get(name) != second.get(name)} == by_attempt
 
         lost, kept = await_standbys(run, 2)
