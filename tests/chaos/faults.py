@@ -143,6 +143,7 @@ class Faults:
             case "node down":
                 node = self.cluster("scontrol", "show", "hostnames", self.cluster.job(job, "NodeList")).split()[victim]
                 self.cluster.kill_node(node)
+                time.sleep(5)  # a real controller takes minutes to notice, and then kills the other ranks at once
                 self.cluster("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=chaos")
                 wait_until(lambda: self.cluster.job(job, "JobState") != "COMPLETING", "the other nodes", pause=0.3)
                 self.cluster.revive_nodes()
