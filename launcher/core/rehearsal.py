@@ -16,7 +16,7 @@ from torch import nn
 from launcher.config.section import dotted
 from launcher.core.digest import exact_digest
 from launcher.core.lines import METRICS
-from launcher.core.nested import TYPE
+from launcher.core.nested import INSIDE, TYPE, walk
 from launcher.core.registry import Entry, Scope
 from launcher.core.watch import by_name
 from launcher.runs.rehearsal import DIGEST, END, Recorder, digest_of_bytes, fingerprints
@@ -104,11 +104,16 @@ def fingerprints_of_file(name: str, content: bytes) -> Prints:
         if name.endswith(".safetensors"):
             return fingerprints(safetensors.torch.load(content), name, exact_digest)
         if not content.startswith(b"PK"):
-            return fingerprints(json.loads(content), name)
+            return fingerprints(walk(json.loads(content), _names_in_order), name)
         classes = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
         with torch.serialization.safe_globals([(_Inert, each) for each in classes]):
             return fingerprints(torch.load(io.BytesIO(content), "cpu", weights_only=True), name, exact_digest)
     return {name: DIGEST + digest_of_bytes(content)}
+
+
+def _names_in_order(value: Any, key: object) -> Any:
+    """JSON has no sets, and a set of names, such as peft's `target_modules`, has another order in each process."""
+    return sorted(value) if type(value) is list and all(type(each) is str for each in value) else INSIDE
 
 
 class _Inert(dict[str, Any]):

@@ -40,3 +40,8 @@ def test_other_formats():
     assert fingerprints_of_file("a.json", b'{"step": 3}') == {"a.json.step": "3"}
     for garbled in (b"", b"PK\x03\x04 cut short", b"\x80\x04\xff"):
         assert fingerprints_of_file("a.pt", garbled) != fingerprints_of_file("a.pt", garbled + b"!")
+
+
+def test_a_set_of_names_in_json_has_no_order():
+    first, turned, other = (fingerprints_of_file("a.json", each) for each in (b'["q", "v"]', b'["v", "q"]', b'["q"]'))
+    assert first == turned != other
