@@ -35,6 +35,7 @@ _BOOKKEEPING = (
     "training.seconds.",
     "replay.calls.",
     "replay.now.attributes.gained.",
+    "replay.now.attributes.replaced.",
 )
 
 

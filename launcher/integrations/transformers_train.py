@@ -28,6 +28,8 @@ from launcher.integrations.wrapping import after, around, changed, nothing
 
 # The Trainer starts these afresh at a resume, so that its losses would leave out the steps before it.
 _SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "_initial_num_input_tokens_seen")
+# We replace these only in a resumed epoch, and that is no state of the script's.
+_PATCHED = ("_load_rng_state", "get_resumed_dataloader")
 
 
 class Training:
@@ -99,7 +101,7 @@ class Training:
         """From here on, what changes is saved."""
         trainer, rank = self._trainer, self._rank
         self._weights = OtherWeights(trainer.model)
-        attributes = TrainerAttributes(rank, self._owners, self._data_owners, self._saved_by_the_trainer)
+        attributes = TrainerAttributes(rank, self._owners, self._data_owners, self._saved_by_the_trainer, _PATCHED)
         position = State(self._position, lambda saved: vars(trainer.state).update(saved))
         self._replay = Replay(rank, trainer.model, attributes, position, self._parts)
         return attributes
