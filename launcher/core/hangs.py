@@ -8,7 +8,6 @@ import sys
 import sysconfig
 import threading
 import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from launcher.core.attempt import RankAttempt
 from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.protocol import ASK_POSITION, Stalled
 from launcher.slurm.environment import node_name
+from launcher.supervisor.probes import places_in, scratch_file
 
 LOOK_SECONDS = 0.5
 MAX_COMPILE_SECONDS = 2 * 3600
@@ -29,7 +29,6 @@ _COLLECTIVES = (
     f"{_LAUNCHER}/core/world.py",
     f"{_LAUNCHER}/job/step/",
 )
-_COMPILERS = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 
 
 class HangReporter(threading.Thread):
@@ -55,7 +54,9 @@ class HangReporter(threading.Thread):
             self._beat_while_compiling()
 
     def _answer(self) -> None:
-        attempt, places = self._attempt, _places_in(threading.main_thread().ident)
+        attempt = self._attempt
+        with scratch_file() as scratch:
+            places = places_in(threading.main_thread().ident or 0, scratch) or [("?", 0)]
         libraries = (_LAUNCHER, "<", sysconfig.get_path("stdlib"))
         own = [(file, line) for file, line in places if not file.startswith(libraries) and "-packages/" not in file]
         file, line = (own or places)[0]
@@ -66,9 +67,7 @@ class HangReporter(threading.Thread):
         attempt.record(answer)
 
     def _beat_while_compiling(self) -> None:
-        """Any thread may be the one: on a GPU, autograd's own compiles the backward pass."""
-        files = {file for thread in sys._current_frames() for file, _ in _places_in(thread)}
-        if not any(file.endswith(_COMPILERS) for file in files):
+        if not is_compiling():
             self._compile_start = None
             return
         self._compile_start = self._compile_start or time.monotonic()
@@ -76,7 +75,7 @@ class HangReporter(threading.Thread):
             self._heartbeat.beat()
 
 
-def _places_in(thread: int | None) -> list[tuple[str, int]]:
-    """Files and lines, innermost first."""
-    frame = sys._current_frames().get(thread or 0)
-    return [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)] if frame else []
+def is_compiling() -> bool:
+    """In any thread: on a GPU, autograd's own compiles the backward pass. torch's callbacks would go at a `reset`."""
+    handler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+    return bool(getattr(handler, "_CompilationCallbackHandler__pending_callbacks_counter", 0))

@@ -12,12 +12,13 @@ import gc
 import json
 import os
 import posix
+import re
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 # Variables, from the keeper. A probe whose variable is unset stays off.
 PROBES = "LAUNCHER_PROBES"  # this file
@@ -156,14 +157,34 @@ def _refuse_rank_without_group() -> None:
 def _sample_waiting(path: str, thread: int) -> None:
     """Counts how often the training thread is found in a collective. It writes ever more seldom."""
     samples, waiting, next_write = 0, 0, 20.0
-    while frame := sys._current_frames().get(thread):
-        samples += 1
-        waiting += any(part in frame.f_code.co_filename for part in _WAITS_FOR_OTHERS)
-        del frame  # it would keep its tensors alive
-        if samples >= next_write:
-            next_write = samples * 1.25
-            with suppress(OSError), open(path, "w") as file:
-                json.dump(
-                    {"attempt": int(os.environ["LAUNCHER_ATTEMPT"]), "samples": samples, "waiting": waiting}, file
-                )
-        time.sleep(WAIT_SAMPLE_SECONDS)
+    with suppress(OSError), scratch_file() as scratch:
+        while places := places_in(thread, scratch):
+            samples += 1
+            waiting += any(part in places[0][0] for part in _WAITS_FOR_OTHERS)
+            if samples >= next_write:
+                next_write = samples * 1.25
+                record = {"attempt": int(os.environ["LAUNCHER_ATTEMPT"]), "samples": samples, "waiting": waiting}
+                with suppress(OSError), open(path, "w") as file:
+                    json.dump(record, file)
+            time.sleep(WAIT_SAMPLE_SECONDS)
+
+
+def scratch_file() -> IO[bytes]:
+    import tempfile  # not into every Python that a command starts
+
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def places_in(thread: int, scratch: IO[bytes]) -> list[tuple[str, int]]:
+    """Another thread's files and lines, innermost first, and at most 100.
+
+    `sys._current_frames` and `f_back` can crash Python 3.11: they make objects, so the garbage collector may let the
+    thread run on while its frames are read. faulthandler makes none, and keeps the GIL.
+    """
+    scratch.seek(0)
+    faulthandler.dump_traceback(scratch)
+    length = scratch.tell()
+    scratch.seek(0)
+    stack = scratch.read(length).partition(b"%016x" % thread)[2].partition(b"\n\n")[0]
+    places = re.findall(rb'File "(.*)", line (\d+) in ', stack)
+    return [(file.decode("unicode_escape", "replace"), int(line)) for file, line in places]

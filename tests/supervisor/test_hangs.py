@@ -3,6 +3,8 @@
 import logging
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 import launcher
+from launcher.core.hangs import is_compiling
 from launcher.runs.protocol import Stalled
 from launcher.supervisor.faults import describe_hang
 from tests.support.runs import assert_same_bits, attempts, make_run, start_cli
@@ -71,6 +74,53 @@ def test_a_rank_that_logs_its_retries_trips_the_watchdog_is_named_and_costs_no_s
     assert (failure["rank"], failure["node"]) == (1, os.uname().nodename)
     assert "waited for rank 1 on" in failure["message"] and "which was at test_hangs.py:" in failure["message"]
     assert_same_bits(run, undisturbed(2))
+
+
+RESTLESS = """
+import gc, random, threading, time
+from launcher.supervisor.probes import places_in, scratch_file
+
+def descend(depth):
+    return descend(depth - 1) if depth else time.sleep(0)
+
+def descend_widely(depth, a=1, b=2, c=3):
+    return descend_widely(depth - 1) if depth else time.sleep(0)
+
+def look():
+    with scratch_file() as scratch:
+        found.extend(places_in(main, scratch) for _ in range(100))
+
+main, found = threading.get_ident(), []
+gc.freeze()
+gc.set_threshold(2)
+gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(1e-5))  # as a finalizer may
+(thread := threading.Thread(target=look)).start()
+while thread.is_alive():
+    random.choice([descend, descend_widely])(random.randrange(300))
+assert len(found) == 100 and all(found) and {(__file__, 6), (__file__, 9)} & {places[0] for places in found}
+"""
+
+
+@pytest.mark.slow
+def test_a_thread_that_runs_on_while_its_stack_is_read_comes_to_no_harm(tmp_path):
+    (script := tmp_path / 'données "λ".py').write_text(RESTLESS)
+    subprocess.run([sys.executable, script], check=True)
+
+
+def test_torch_tells_when_it_compiles_either_pass():
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    seen = []
+
+    def note(graph, inputs):
+        seen.append(is_compiling())
+        return make_boxed_func(graph)
+
+    loss = torch.compile(torch.sin, backend=aot_autograd(fw_compiler=note))(torch.ones((), requires_grad=True))
+    seen.append(is_compiling())
+    loss.backward()
+    assert seen == [True, False, True]
 
 
 class CompilesSlowly(Toy):
