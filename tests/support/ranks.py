@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import socket
 import sys
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from torch.distributed import TCPStore
 
 import launcher
+from launcher.core.failures import RanksApart
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -69,6 +71,8 @@ def _rank(run, rank, variables, errors):
     try:
         launcher.Trainer(run)()
     except Exception as error:
+        if isinstance(error, RanksApart) and str(error).endswith("has failed."):
+            signal.pause()  # that rank has the cause, and may be slower to report it
         if errors:
             errors.put(f"{type(error).__name__}: {error}"[:4000])
         sys.excepthook(*sys.exc_info())
