@@ -2,9 +2,7 @@
 
 import inspect
 import itertools
-import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,7 +18,7 @@ from launcher.data.counting import Appetite, mind_wrappers
 from launcher.data.feed import Feed, Followed, ReadAgain, Stateful
 from launcher.data.held import Values, epochs
 from launcher.data.passes import Saved
-from launcher.data.place import Batches, Handle, Place, base_of, can_follow, description_of, prepared_kinds
+from launcher.data.place import Batches, Follower, Handle, Place, base_of, can_follow, description_of, prepared_kinds
 from launcher.data.trail import OtherItems
 from launcher.errors import UserError
 
@@ -28,6 +26,7 @@ KEY = "data"
 
 _ROUNDS = "<passes begun>"  # kept in a generator's frame, so that it ends with that
 _HANDLE = "_launcher_handle"
+_THREADS = "threads"
 
 
 class Loaders:
@@ -42,7 +41,8 @@ class Loaders:
         """`generators` are those that the loop restores by itself."""
         if Loaders._latest:  # of a loop that never ran
             Loaders._latest.close()
-        Loaders._latest, Handle.follower = self, object()
+        Loaders._latest = self
+        self._follower = Handle.follower = Follower()
         self._rank, self._generators = rank, generators
         self._places: dict[int, Place] = {}  # by their loaders' ids
         self._fed: dict[str, Place] = {}
@@ -55,7 +55,6 @@ class Loaders:
         self._appetite = Appetite()
         self._positions: dict[str, int] = {}  # at which passes were taken up
         self._made_before: Collection[Any] = ()  # the loaders that were there as the loop began again
-        self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
         self._is_waiting = False  # with a pass, since a saved one will take its place
         self._is_reading_again = False
         self._hooks = ExitStack()
@@ -69,6 +68,12 @@ class Loaders:
         rank = self._rank
         if not (saved := rank.saved.get(KEY)):
             return
+        if saved.get(_THREADS) and _THREADS not in rank.config.checkpoint.leave_out:
+            raise UserError(
+                f"Another thread reads a DataLoader, which therefore cannot go on from step {rank.step}. Take batches "
+                "in the loop's own thread, or through session.batches. If its place does not matter, resume with "
+                f"checkpoint.leave_out=[{_THREADS}]."
+            )
         self._saved_fed, self._saved_feeds = dict(saved["fed"]), dict(saved["feeds"])
         self._first_step, self._saved_places = rank.step, dict(saved["places"])
         self._appetite.state = saved.get("taken", {})
@@ -127,8 +132,8 @@ class Loaders:
             place.taken = 0
 
     def close(self) -> None:
-        if self._thread:
-            self._thread = Loaders._latest = Handle.follower = None
+        if Loaders._latest is self:
+            Loaders._latest = Handle.follower = None
         self._hooks.close()
         for name in list(self._feeds):
             self.end(name)
@@ -150,7 +155,8 @@ class Loaders:
             fed[name] = place.state()
         for name, feed in self._feeds.items():
             feeds[name] = feed.state()
-        return {"places": self._state_of_places(), "fed": fed, "feeds": feeds, "taken": self._appetite.state}
+        state = {"places": self._state_of_places(), "fed": fed, "feeds": feeds, "taken": self._appetite.state}
+        return state | {_THREADS: True} if self._follower.has_other_readers and not fed else state
 
     def _state_of_places(self) -> dict[str, Any]:
         places = {place.name: place.state() for place in list(self._places.values()) if not place.is_fed}
@@ -254,7 +260,7 @@ class Loaders:
         return can_follow(loader) and getattr(type(loader).__iter__, "is_hook", False)
 
     def _is_following(self) -> bool:
-        return self._thread == (os.getpid(), threading.get_ident()) and (KEY,) in self._rank.registry.entries
+        return Loaders._latest is self and self._follower.is_here() and (KEY,) in self._rank.registry.entries
 
     def _hook_on_iter(self, plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def __iter__(loader: Any) -> Any:
@@ -271,6 +277,7 @@ class Loaders:
                 return next(handle)
             if self._is_following() and workers.is_plain_iterator(iterator):
                 return next(self._adopt(iterator))
+            self._follower.note_reader()
             return workers.plain_next(iterator)
 
         return __next__

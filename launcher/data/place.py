@@ -1,6 +1,8 @@
 """A loader's place in its data over all passes, and the iterator that a script gets for one of them."""
 
+import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -218,10 +220,25 @@ class Batches:
             loader.iteration = iteration + 1
 
 
+class Follower:
+    """The thread that runs a loop. Where another takes batches, nothing tells how many of them the loop has had."""
+
+    def __init__(self) -> None:
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self.has_other_readers = False
+
+    def is_here(self) -> bool:
+        return self._thread == threading.get_ident() and self._process == os.getpid()
+
+    def note_reader(self) -> None:
+        if self._thread != threading.get_ident():
+            self.has_other_readers = True
+
+
 class Handle:
     """What `iter(loader)` returns. The pass is over when the script drops it."""
 
-    follower: ClassVar[object] = None  # stands for the loop that is running
+    follower: ClassVar[Follower | None] = None  # of the loop that is running
 
     def __init__(self, batches: Batches, loader: Any) -> None:
         self.batches, self.loader, self._follower = batches, loader, Handle.follower
@@ -238,6 +255,8 @@ class Handle:
                 f"An iterator over {self.batches.place.name} is left from an earlier training, and this one could not "
                 "bring it back to its place. Call iter(loader) anew for each training."
             )
+        if Handle.follower:
+            Handle.follower.note_reader()
         batch = next(self.batches.items)
         self.batches.place.taken += 1
         return batch

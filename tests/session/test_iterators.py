@@ -3,12 +3,15 @@
 import csv
 import heapq
 import itertools
+import queue
 import random
+import threading
 from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import launcher
@@ -187,6 +190,43 @@ def over_a_file():
 
 def over_a_librarys():
     return map(DATA[0].mul, map(len, heapq.merge(csv.reader(["a,b"] * STEPS))))
+
+
+class Prefetcher:
+    def __init__(self, batches):
+        self.queue = queue.Queue(2)
+        threading.Thread(target=lambda: [*map(self.queue.put, itertools.chain(batches, [None]))], daemon=True).start()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if (batch := self.queue.get()) is None:
+            raise StopIteration
+        return batch
+
+
+@pytest.mark.parametrize("begin", [lambda loader: loader, iter], ids=["by the thread", "by the loop"])
+def test_a_loader_that_a_thread_reads_is_refused_beside_steps_and_read_again_in_batches(tmp_path, begin):
+    def prefetched(session):
+        return Prefetcher(begin(DataLoader(DATA.repeat(2, 1), generator=torch.Generator())))
+
+    class Epoch:
+        def __iter__(self):
+            return prefetched(None)
+
+    def in_batches(script):
+        for _ in script.session.epochs(1):
+            for batch in script.session.batches(Epoch()):
+                script.update(batch)
+
+    attempt(run := tmp_path / "refused", run_loop, loop := with_next(prefetched), 4)
+    with pytest.raises(UserError, match=r"Another thread reads a DataLoader.*leave_out=\[threads\]"):
+        attempt(run, run_loop, loop)
+    attempt(run := new_run(tmp_path / "accepted", checkpoint={"leave_out": ["threads"]}), run_loop, loop, 4)
+    assert attempt(run, run_loop, loop) != STOPPED
+    assert attempt(tmp_path / "in batches", run_loop, in_batches, 4) == STOPPED
+    assert attempt(tmp_path / "in batches", run_loop, in_batches) == run_loop(in_batches, plain=True)
 
 
 @pytest.mark.parametrize("source", [over_a_drawn_tuple, over_a_file, over_a_librarys])
