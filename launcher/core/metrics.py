@@ -29,10 +29,9 @@ class MetricsWriter:
     def __init__(self, run: Run, attempt: int, first_step: int, steps_before: int = 0) -> None:
         """Drops what earlier attempts logged from `first_step` on, since that work was not kept."""
         self._run, self._steps_before = run, steps_before
-        first_step = steps_before + max(first_step, 1) if steps_before else first_step
-        self._last, self.latest = drop_steps_from(run, first_step)
-        if steps_before and first_step == steps_before + 1:
-            self.latest = {}  # they were another training's
+        since = steps_before + 1 if steps_before else 0  # all before is an earlier training's
+        first_step = max(steps_before + first_step, since)
+        self._last, self.latest = drop_steps_from(run, first_step, since)
         # Unbuffered, so that a kill loses nothing and a forked loader worker has nothing to flush.
         self._lines = run.metrics.open("ab", buffering=0)
         self._board: Logger = TensorBoard(attempt)

@@ -146,12 +146,13 @@ def as_line(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 
-def drop_steps_from(run: Run, first_step: int) -> tuple[Record, Values]:
-    """Cuts the file off before `first_step`. Returns its last line, and the latest value of each name.
+def drop_steps_from(run: Run, first_step: int, since: int = 0) -> tuple[Record, Values]:
+    """Cuts the file off before `first_step`. Returns its last line, and each name's latest value from step `since` on.
 
     The values that the last attempt has reported spare reading more than the file's end.
     """
-    reported = next((attempt.metrics for attempt in reversed(read_history(run).attempts) if attempt.metrics), {})
+    attempts = (each for each in reversed(read_history(run).attempts) if (each.end_step or 0) >= since)
+    reported = next((attempt.metrics for attempt in attempts if attempt.metrics), {})
     last: Record = {}
     latest: Record = {}
     dropped: set[str] = set()
@@ -165,6 +166,8 @@ def drop_steps_from(run: Run, first_step: int) -> tuple[Record, Values]:
                 continue
             if not last:
                 last, start, last_line = record, offset, line
+            if record["step"] < since:
+                break
             latest = record | latest
             # The report may be a moment older than the file, so one block is read in any case.
             if reported and start - offset > BLOCK_BYTES and dropped <= latest.keys():

@@ -10,6 +10,7 @@ from torch import nn
 import launcher
 from launcher import Session
 from launcher.errors import UserError
+from launcher.job.weights.export import export_weights
 from launcher.runs.directory import Run
 from tests.contract.commands import assert_same_bits, command, exported
 from tests.support.attempts import STOPPED, attempt, new_run, term
@@ -100,6 +101,21 @@ def test_stages_go_on_with_one_model_and_one_generator(run):
         return model.state_dict()
 
     assert_same_bits(through_stops(run, stages, [(0.01, 1), (0.001, 0)]), attempt(None, stages, []))
+
+
+def test_the_results_and_the_exported_step_are_the_last_trainings_own(run):
+    def script(stops):
+        for name in ("first", "second"):
+            session = Session(model=nn.Linear(1, 1))
+            for step in session.steps(4):
+                session.log({name: step})
+                if (name, step) in stops:
+                    stops.remove((name, step))
+                    term()
+
+    through_stops(new_run(run, log={"every_steps": 1}), script, [("first", 1), ("second", 1), ("second", 2)])
+    assert json.loads((run / "results.json").read_text()) == {"step": 8, "second": 3}
+    assert export_weights(run, run.with_name("weights.pt")) == 8
 
 
 def test_trainings_that_cannot_be_told_apart_are_refused(run):

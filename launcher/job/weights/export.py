@@ -18,7 +18,7 @@ from launcher.job.model.attributes import attributes_of, load_attributes
 from launcher.job.model.building import build_job, fill_whole, load_weights
 from launcher.job.model.hooks import Hooks
 from launcher.job.model.parameters import regrow
-from launcher.job.weights.files import evaluation_weights, read_checkpoint, read_of_a_script, read_trained
+from launcher.job.weights.files import evaluation_weights, read_checkpoint, read_of_a_script, read_trained, step_in_run
 from launcher.job.weights.own_code import code_of_a_run
 from launcher.runs.directory import Run
 from launcher.runs.files import publishing
@@ -71,7 +71,7 @@ def export_pretrained(run: str | Path, out: Path, module: str | None) -> int:
     path, of_a_script = read_of_a_script(run)
     if of_a_script:
         _write_trainers_model(path, of_a_script.get("files", {}), out, module)
-        return of_a_script["step"]
+        return step_in_run(of_a_script)
     job = load_job(path)
     savers = {name: each for name, each in job.named_modules() if hasattr(each, "save_pretrained")}
     outermost = [name for name in savers if not any(name.startswith(f"{other}.") for other in savers)]

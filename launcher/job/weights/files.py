@@ -82,9 +82,14 @@ def read_trained(name: str | Path, module: str | None = None) -> tuple[Path, int
     _refuse_a_foreign_file(path, state)
     if module and "objects" in state:
         checkpoints.join_parts(state, path.parent, ["objects"])
-        return path, state["step"], session_part(state, module)
+        return path, step_in_run(state), session_part(state, module)
     weights = _weights_in(path, state)
-    return path, state["step"], part_of(weights, module) if module else weights
+    return path, step_in_run(state), part_of(weights, module) if module else weights
+
+
+def step_in_run(state: dict[str, Any]) -> int:
+    """It counts a command's earlier trainings too."""
+    return state.get("steps_before", 0) + state["step"]
 
 
 def read_of_a_script(name: str | Path) -> tuple[Path, dict[str, Any] | None]:
