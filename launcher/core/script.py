@@ -31,7 +31,7 @@ from launcher.core.registry import Scope, State
 from launcher.core.signals import StopSignals, keeper_has_sent_term
 from launcher.core.steering import SteeredOptimizer
 from launcher.core.torch_internals import is_flattened, own_part
-from launcher.core.trainings import TrainingFiles, Trainings, this_training
+from launcher.core.trainings import Trainings, take_up_training
 from launcher.core.world import World
 from launcher.errors import UserError, suggestion
 from launcher.runs import protocol
@@ -66,7 +66,7 @@ class ScriptRank(Rank):
         if run.rank_file(attempt.number, placement.rank).exists():
             attempt.record(protocol.Rejoined())
         try:
-            self._take_up_training(attempt, world)
+            take_up_training(attempt, world, ScriptRank.start)
         except Exception as error:
             attempt.fail(error, None)
             raise
@@ -196,20 +196,6 @@ class ScriptRank(Rank):
         with suppress(OSError):  # the error that has ended the loop must not be hidden
             self._note_end(steps or self.step)
         self._end()
-
-    def _take_up_training(self, attempt: RankAttempt, world: World) -> None:
-        """Finds out which of the command's trainings this is."""
-        command = attempt.run.config().command
-
-        def take_up() -> tuple[int, int]:
-            are_fixed = command and attempt.is_supervised and not command.resume_with
-            words = [command.words, command.values, attempt.run.code().name] if command else []
-            words += [] if attempt.is_supervised else sys.argv
-            start = str(attempt.number) if attempt.is_supervised else ScriptRank.start
-            return Trainings(attempt.run).take_up(this_training(sys.argv if are_fixed else [], words, start))
-
-        attempt.steps = range(*world.from_first(take_up))
-        attempt.run = TrainingFiles(attempt.run.path, attempt.steps)
 
     def _note_end(self, step: int | None, has_exited: bool = False) -> None:
         if self.world.is_first and not self.attempt.is_repeating and self.run.identity() == self.attempt.identity:

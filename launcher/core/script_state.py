@@ -4,13 +4,12 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Container, Iterable
-from contextlib import suppress
 from enum import Enum
 from types import FunctionType, ModuleType
 from typing import Any
 
-from launcher.core.owners import Namespace, is_library_file
-from launcher.core.variables import Globals, path_of, script_globals
+from launcher.core.owners import Namespace, contents, is_library_file, put
+from launcher.core.variables import Globals, module_path, script_globals
 
 
 class ScriptState:
@@ -45,7 +44,7 @@ class ScriptState:
         module = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
         if not (module and _is_own(module)):
             return ()
-        name = path_of(vars(module))
+        name = module_path(vars(module))
         if self._within is not None and name not in self._within:
             return ()
         if thing is module:
@@ -74,27 +73,24 @@ class _Class(Namespace):
 
 
 class _Closure(Namespace):
-    __slots__ = ("_cells",)
+    __slots__ = ("_function",)
 
     def __init__(self, function: FunctionType) -> None:
-        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        self._cells.pop("__class__", None)
-        self.package, self.is_made_anew = "", False
+        self._function, self.package, self.is_made_anew = function, "", False
         _Closure.refresh(self)
 
     def refresh(self) -> None:
         """In place, since a `Watch` holds the dict."""
-        for name, cell in self._cells.items():
-            with suppress(ValueError):  # it has no value yet
-                self.__dict__[name] = cell.cell_contents
+        vars(self).update(each for each in contents(self._function).items() if each[0] != "__class__")
 
     def put(self, name: str, value: Any) -> None:
-        self.__dict__[name] = self._cells[name].cell_contents = value
+        vars(self)[name] = value
+        put(self._function, name, value)
 
 
 def modules_of(objects: Iterable[Any]) -> set[str]:
     """The paths of those that define their classes."""
-    return {path_of({"__name__": kind.__module__}) for each in objects for kind in type(each).__mro__}
+    return {module_path({"__name__": kind.__module__}) for each in objects for kind in type(each).__mro__}
 
 
 def _is_own(module: ModuleType) -> bool:

@@ -15,10 +15,11 @@ from typing import Any
 
 import msgspec
 
-from launcher.core.attempt import ALL_STEPS
+from launcher.core.attempt import ALL_STEPS, RankAttempt
 from launcher.core.digest import exact_digest
 from launcher.core.owners import has_state, is_library_file
 from launcher.core.plain_values import description_of, digest_of
+from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
@@ -129,8 +130,22 @@ class Trainings:
             link.symlink_to(files.checkpoint(step).name)
 
 
-def this_training(arguments: list[str], command: list[Any], attempt: str) -> Training:
-    """The one that the caller is starting."""
+def take_up_training(attempt: RankAttempt, world: World, process: str) -> None:
+    """Finds out which of the command's trainings the caller is starting, and gives the attempt its steps and files."""
+    command = attempt.run.config().command
+
+    def take_up() -> tuple[int, int]:
+        are_fixed = command and attempt.is_supervised and not command.resume_with
+        words = [command.words, command.values, attempt.run.code().name] if command else []
+        words += [] if attempt.is_supervised else sys.argv
+        start = str(attempt.number) if attempt.is_supervised else process
+        return Trainings(attempt.run).take_up(_this_training(sys.argv if are_fixed else [], words, start))
+
+    attempt.steps = range(*world.from_first(take_up))
+    attempt.run = TrainingFiles(attempt.run.path, attempt.steps)
+
+
+def _this_training(arguments: list[str], command: list[Any], attempt: str) -> Training:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_of_the_script(frame)]
     lines, loops = [*map(_line_of, frames)], [each for frame in frames for each in _loop_values(frame)]
     main_file = [linecache.getlines(frame.f_code.co_filename) for frame in frames[-1:]]

@@ -107,7 +107,7 @@ class Frames:
                 continue
             added.append(frame)
             self._frames[frame] = variables = Variables(frame, with_existing)
-            module = path_of(frame.f_globals)
+            module = module_path(frame.f_globals)
             if _is_module(frame):
                 self._owners = self._owners | {module: variables}
             else:
@@ -115,7 +115,7 @@ class Frames:
         return added
 
 
-def path_of(names: dict[str, Any]) -> str:
+def module_path(names: dict[str, Any]) -> str:
     """Of a module's globals. Without its ending, model.py would take the model's path."""
     name = str(names.get("__name__"))
     return "__main__" if name in ("__main__", "__mp_main__") else f"{name}.py"
@@ -124,7 +124,7 @@ def path_of(names: dict[str, Any]) -> str:
 def script_globals() -> dict[str, Namespace]:
     """Of the script's own modules among the callers."""
     own = (frame.f_globals for frame in _callers() if not is_library_file(frame.f_code.co_filename))
-    return {path_of(names): Globals(names) for names in own}
+    return {module_path(names): Globals(names) for names in own}
 
 
 def _callers() -> Iterator[FrameType]:
