@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import signal
@@ -26,6 +27,11 @@ settings.load_profile("seeded")
 WARM = (
     *("tests/training/", "tests/plain_loop/", "tests/results/", "tests/occupancy_flow/", "tests/radiance_field/"),
     *("tests/test_language_model.py", "tests/cli/test_commands.py", "tests/cli/test_jobs_runs.py"),
+    *(
+        "tests/supervisor/test_hangs.py",
+        "tests/supervisor/test_local_interruptions.py",
+        "tests/supervisor/test_resuming.py",
+    ),
 )
 
 
@@ -112,6 +118,13 @@ def warm_where_it_may_be(request, isolated_environment):
         if request.node.nodeid.startswith(WARM) and not control.IS_ACTIVE:
             patch.setattr(sys, "executable", warm_python())
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Collections, and launcher's searches for loaders, would go through every library that any test has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def test_files_of_steps_that_a_crash_has_undone_are_written_again_under_their_na
 
 
 def fork_the_ranks():
-    attempts._FORKS = multiprocessing.get_context("fork")
+    attempts.FORKS = multiprocessing.get_context("fork")
 
 
 @pytest.fixture(scope="module")

@@ -23,12 +23,9 @@ from launcher.core.script import ScriptRank
 from launcher.core.signals import StopSignals
 from launcher.core.world import World, listen
 from launcher.runs.directory import Run
+from tests.support.forks import FORKS
 
 STOPPED = "stopped"
-
-# The ranks are forked from one process that has imported torch.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "launcher.job.loop", "torchmetrics"])
 
 
 def new_run(path, **sections):
@@ -76,7 +73,7 @@ def attempt_on(ranks, run, script, *arguments, **keywords):
         for rank, file in enumerate(files):
             own = {name: str(value) for name, value in (variables | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             work = (file, os.environ | own, run, script, arguments, keywords)
-            processes.append(_FORKS.Process(target=_be_a_rank, args=work))
+            processes.append(FORKS.Process(target=_be_a_rank, args=work))
             processes[-1].start()
         try:
             for process in processes:

@@ -12,17 +12,7 @@ from torch.distributed import TCPStore
 
 import launcher
 from launcher.core.failures import RanksApart
-
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "launcher.job.loop",
-        "torch._dynamo",
-        "torchmetrics",
-        "launcher.core.sharded",
-        "launcher.job.model.mesh",
-    ]
-)
+from tests.support.forks import FORKS
 
 
 @contextmanager
@@ -32,7 +22,7 @@ def started_ranks(run, ranks, errors=None):
     store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     variables = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": host, "MASTER_PORT": str(store.port)}
     variables |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    processes = [_CONTEXT.Process(target=_rank, args=(run, rank, variables, errors)) for rank in range(ranks)]
+    processes = [FORKS.Process(target=_rank, args=(run, rank, variables, errors)) for rank in range(ranks)]
     for process in processes:
         process.start()
     try:
@@ -45,7 +35,7 @@ def started_ranks(run, ranks, errors=None):
 
 def train_on_ranks(run, ranks):
     """Returns whether the run has completed, and False if it has stopped. Raises the text of a rank's error."""
-    errors = _CONTEXT.SimpleQueue()
+    errors = FORKS.SimpleQueue()
     with started_ranks(run, ranks, errors) as processes:
         running = processes
         while running and all(process.exitcode in (None, 0, 75) for process in processes):
