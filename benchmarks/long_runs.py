@@ -1,6 +1,9 @@
 """Time and peak memory of what could grow with a run's length or a sweep's size: as usual, and at ten times that.
 
 Name some parts to measure only those, as in `python -m benchmarks.long_runs metrics logs`.
+
+The time is that of a command with all its processes. A resume's is the least of three, and the first attempt after
+`--from-step` would read all the metrics that it inherits.
 """
 
 import contextlib

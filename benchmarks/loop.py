@@ -1,6 +1,9 @@
 """What the loop costs on a model so small that little else does, beside a bare loop and the peers.
 
 All train with the same dataset, model and optimizer, and otherwise with their default settings.
+
+The model is an MLP of 64-128-10, with batch 32 a rank, fused AdamW and no workers. A figure is the geometric mean of
+the rounds' ratios, with its interval over ten starts. `python -m benchmarks.loop 1` measures one rank alone.
 """
 
 import logging

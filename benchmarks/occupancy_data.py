@@ -1,4 +1,7 @@
-"""The cost of one full-size scene: from its record, from a prepared folder, and through the seven metrics."""
+"""The cost of one full-size scene: from its record, from a prepared folder, and through the seven metrics.
+
+It reads Waymo's real test scene from the page cache. Without WOMD_SAMPLES it takes a simulated one, which is smaller.
+"""
 
 import itertools
 import os

@@ -2,6 +2,9 @@
 
 Each stage runs in a new process, on one thread. Its time leaves out the imports, except for validation, which is a
 whole `launcher submit --local` of one step.
+
+The scenes are copies of one record, and indexing reads hard links from the page cache. Validation's memory grows up
+to 1,000 raw scenes, which a dataset keeps once parsed. A larger one keeps none.
 """
 
 import argparse

@@ -4,6 +4,8 @@
 
 For the savings, each run of a sampled sweep is trained to its end on scikit-learn's handwritten digits. The curves are
 then played to both pruners in the same order: to launcher's through the files that a run would write.
+
+The defaults were chosen on other seeds. A real run also takes steps until its notice comes, a second or two later.
 """
 
 import json

@@ -1,4 +1,9 @@
-"""What an interruption costs: the pause for a checkpoint, the time from a signal to a durable one, and a restart."""
+"""What an interruption costs: the pause for a checkpoint, the time from a signal to a durable one, and a restart.
+
+The pause is the time for which the loop is blocked; with no core to spare, the write slows the next step as well. The
+signal comes at the start of a long step, on one rank. Several ranks vote before their last backward pass, so there a
+signal that comes during it waits for the next step.
+"""
 
 import os
 import signal

@@ -1,4 +1,7 @@
-"""How long a Session takes to go on at a late batch of a DataLoader, beside reading the batches before it."""
+"""How long a Session takes to go on at a late batch of a DataLoader, beside reading the batches before it.
+
+The loader shuffles a TensorDataset, with batch 4 and no workers. The batch that it goes on with is checked.
+"""
 
 import logging
 import multiprocessing

@@ -2,6 +2,9 @@
 
 A real supervisor runs in a job of the test cluster, beside `status --watch`. The ranks and their keepers are threads
 of one process that imports no torch. They go through launcher's own code for all that touches the run directory.
+
+Each of three attempts waits 5 s for rank 0's address, beats for 5 s, and ends with a signal. Few cores stretch the
+seconds of the largest size, which lowers its rates; a rank's own count does not depend on that.
 """
 
 import os

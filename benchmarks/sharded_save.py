@@ -1,4 +1,7 @@
-"""The pause for a sharded save on two ranks, beside a synced `torch.save` of each rank's shards."""
+"""The pause for a sharded save on two ranks, beside a synced `torch.save` of each rank's shards.
+
+A Session's is the longer, since it copies its optimizer's state within the pause.
+"""
 
 import multiprocessing
 import os

@@ -1,6 +1,8 @@
 """A rank's peak memory under FSDP and under DDP, for the language model at 200 M parameters on 4 ranks.
 
 DDP needs 18 GB in all, and FSDP 9 GB. `python -m benchmarks.sharding fsdp` leaves DDP out.
+
+Pages of mapped files count. DDP's peak comes after its resume.
 """
 
 import ctypes

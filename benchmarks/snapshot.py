@@ -1,4 +1,7 @@
-"""What 100,000 data files beside the code add to the time of a submission."""
+"""What 100,000 data files beside the code add to the time of a submission.
+
+It times a whole local run of an empty script against the same project without data, with a warm cache.
+"""
 
 import statistics
 import subprocess

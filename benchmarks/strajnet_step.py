@@ -1,4 +1,8 @@
-"""What a full-size training step costs on one CPU thread or, with --device cuda, the trainer's speed on one GPU."""
+"""What a full-size training step costs on one CPU thread or, with --device cuda, the trainer's speed on one GPU.
+
+A step at batch 1 is expanding the batch, forward, loss, backward and AdamW. `--bf16` and `--compile` add their rows;
+compiling takes minutes. On a GPU it gives samples a second, data wait and memory, for eager float32 and the tuned path.
+"""
 
 import argparse
 import json

@@ -1,4 +1,9 @@
-"""What `occupancy_scores` trains beside the demo's STrajNet, to find out why that starts slowly."""
+"""What `occupancy_scores` trains beside the demo's STrajNet, to find out why that starts slowly.
+
+`quick`'s settings, a lower rate, Glorot's starting weights and a convolution around the patches each add at most .04 to
+its observed AUC on 106 real scenes, and five plain convolutions reach .501 in 128 steps. It overfits one real scene to
+an AUC of 1.00, and no fault is known in it.
+"""
 
 import math
 

@@ -1,6 +1,9 @@
 """Compares our grids, metrics and messages with Waymo's own package, which it installs in .venv-waymo.
 
 With --update, it rewrites the small official results that `make test` checks against instead.
+
+It needs Python 3.11 on x86-64, and uses release 1.6.1 with the messages of 1.6.7, whose metric raises
+NotImplementedError. One grid value in 10,000 may differ, since TensorFlow's sine can differ in its last bit.
 """
 
 import argparse

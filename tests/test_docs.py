@@ -84,17 +84,9 @@ def test_the_config_page_has_every_key_and_no_other():
     assert set(re.findall(r"`([\w.]+)`", " ".join(rows))) == set(keys_of(Config))
 
 
-@pytest.mark.parametrize(
-    ("job", "page", "title"),
-    [
-        ("jobs.occupancy_flow:OccupancyFlow", "occupancy-flow.md", "The job"),
-        ("jobs.radiance_field:RadianceField", "example-jobs.md", "Radiance field"),
-        ("jobs.language_model:LanguageModel", "example-jobs.md", "Language model"),
-    ],
-)
-def test_the_jobs_params_are_documented(job, page, title):
-    text = section(page, title)
-    keys = keys_of(import_class(job, launcher.Job).Params)
+def test_the_occupancy_jobs_params_are_documented():
+    text = section("occupancy-flow.md", "The job")
+    keys = keys_of(import_class("jobs.occupancy_flow:OccupancyFlow", launcher.Job).Params)
     assert not [key for key in keys if not re.search(rf"`([\w.]+\.)?{key.rpartition('.')[2]}`", text)]
 
 

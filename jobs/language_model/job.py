@@ -23,7 +23,7 @@ class LanguageModel(Job):
     class Params(Job.Params):
         train: Path | None = None
         val: Path | None = None
-        context: PositiveInt = 64
+        context: PositiveInt = 64  # tokens in a window
         width: PositiveInt = 96
         depth: PositiveInt = 3
         heads: PositiveInt = 4

@@ -1,4 +1,8 @@
-"""The challenge's seven metrics, for each scene. Nothing here but `score` waits for the device."""
+"""The challenge's seven metrics, for each scene. Nothing here but `score` waits for the device.
+
+An occupancy metric counts a waypoint whose truth is not empty. The three with flow count one where the observed or the
+occluded truth is not empty, there and at the waypoint before. The flow error is over cells whose true flow is not zero.
+"""
 
 from functools import reduce
 from typing import Any

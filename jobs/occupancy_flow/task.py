@@ -25,18 +25,18 @@ _POSITIVE = (
 class TaskConfig:
     """A checked `OccupancyFlowTaskConfig`. The defaults are the challenge's, and `str()` gives the text form."""
 
-    num_past_steps: int = 10
+    num_past_steps: int = 10  # at 10 Hz
     num_future_steps: int = 80
     num_waypoints: int = 8
-    cumulative_waypoints: bool = False
+    cumulative_waypoints: bool = False  # a waypoint covers all steps since the one before
     grid_height_cells: int = 256
     grid_width_cells: int = 256
-    sdc_y_in_grid: int = 192
+    sdc_y_in_grid: int = 192  # the ego's row
     sdc_x_in_grid: int = 128
     pixels_per_meter: float = 3.2
-    agent_points_per_side_length: int = 48
+    agent_points_per_side_length: int = 48  # the points that cover each box
     agent_points_per_side_width: int = 16
-    normalize_sdc_yaw: bool = True
+    normalize_sdc_yaw: bool = True  # the ego faces up
 
     def __post_init__(self) -> None:
         for name in _POSITIVE:

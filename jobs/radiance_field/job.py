@@ -22,16 +22,16 @@ class RadianceField(Job):
     """A batch is `train.batch_size` views. The controller sets how many rays of each the next step renders."""
 
     class Params(Job.Params):
-        scene: Path | None = None
-        downscale: PositiveInt = 1
-        bound: PositiveFloat = 1.5
-        resolutions: tuple[PositiveInt, ...] = Setting(default=(16, 64), min_length=1)
-        features: PositiveInt = 4
-        width: PositiveInt = 32
-        steps_per_ray: PositiveInt = 96
+        scene: Path | None = None  # a folder of views, or else the procedural scene
+        downscale: PositiveInt = 1  # the factor by which to shrink the views
+        bound: PositiveFloat = 1.5  # the scene lies within this distance of the origin along each axis
+        resolutions: tuple[PositiveInt, ...] = Setting(default=(16, 64), min_length=1)  # a side of each grid
+        features: PositiveInt = 4  # at each point of a grid
+        width: PositiveInt = 32  # hidden units in each MLP
+        steps_per_ray: PositiveInt = 96  # points along a ray, before empty ones are skipped
         occupancy_resolution: PositiveInt = 48
-        refresh_every_steps: PositiveInt = 16
-        points_per_step: PositiveInt = 2**15
+        refresh_every_steps: PositiveInt = 16  # of the occupancy grid
+        points_per_step: PositiveInt = 2**15  # the target of the dynamic batch size, over all ranks
         max_rays_per_view: PositiveInt = 1024
 
     params: Params

@@ -1,4 +1,7 @@
-"""`verify`: rehearses a run's first steps twice undisturbed and once interrupted, and leaves nothing behind."""
+"""`verify`: rehearses a run's first steps twice undisturbed and once interrupted, and leaves nothing behind.
+
+All three start at one path, since state may hold that path.
+"""
 
 import json
 import os

@@ -1,4 +1,46 @@
-"""Finds a run's newest whole checkpoint, verifies it and its parts, and loads it."""
+"""Finds a run's newest whole checkpoint, verifies it and its parts, and loads it.
+
+Besides the keys in docs/formats.md, every checkpoint has:
+
+    run, kind           the run's identity, unless it has none; the way in that has written it
+    rank_differences    for each rank, a list of (keys, value): what it has in place of rank 0's state
+    best, metrics       the goal of checkpoint.best with its best value and step; logged values not yet written
+
+A Job's has no global generator, and no position in a dataset with indices: both follow from the seed and the step.
+
+    scaler, loop        the GradScaler's state; whether a validation is due, an early end, and the last results
+    progress, data      the run's length; the training set's size, a digest of three samples, and its files
+    parameters, modes   what the job has frozen, unfrozen, made, tied or removed; modules whose mode has changed
+    group_members       the names in each optimizer
+    attributes          the changed attributes of the job and its callbacks, and globals of its code
+    generators, dataset the job's own random generators; those of its datasets, and what hooks have set in them
+    feed                a stream's position, or whether the shuffle is computed
+    weight_per_sample   the scale of `Output.weight` in the run's first batches
+    averages, evaluated which callbacks hold an average; the weights that a schedule-free optimizer evaluates with
+    torch, unsaved, base_at_start
+                        for the checks at a resume: torch's version, what hooks have set in datasets and is not
+                        saved, and a digest of the frozen base
+
+A script's:
+
+    random, buckets     the random generators; the order of DDP's gradients
+    data, workers       the place in each loader; for a Session, the generators of a stateful loader's workers
+    steps_before        the steps of the command's earlier trainings. The file's name counts them, and `step` does not
+  a Session's
+    loop, epoch         the epoch and batch; the random state and small variables that the epoch began with
+    variables           each changed one by its owner and name; what could not be saved, and the flags that stand for it
+    iterators, wrappers where each iterator began and stands; where an `enumerate`, `islice` or `zip` around it began
+    modes, gradients    what is frozen or in eval mode; the gradients of optimizers that have not stepped
+  a callback's
+    replay              changed attributes, modes and counters: now, and before each epoch's start that a resume
+                        repeats; the objects that it cannot make again; whether DDP sends its buffers
+    fit or training     the sums of logged values, the optimizers' groups, and weights that the library leaves out
+    should_stop, is_between_epochs, output
+                        where Lightning's loop was; what the Trainer's `train()` has returned, or None
+
+In place of a sharded tensor stands a dict with its `shape`, `dtype`, `layout` and, under `__launcher_shards__`, its key
+in the folder of shards. Parts are written before their checkpoint, and removed once none refers to them.
+"""
 
 import errno
 import logging
@@ -161,7 +203,10 @@ def final_weights(run: Run) -> Path:
 
 
 class MappedCheckpoints:
-    """Remembers the tensors that it has mapped, since restoring keeps some, such as an optimizer's on the CPU."""
+    """Remembers the tensors that it has mapped, since restoring keeps some, such as an optimizer's on the CPU.
+
+    A node's ranks share the mapped pages, but a tensor that stayed mapped would hold a pruned file on the disk.
+    """
 
     def __init__(self) -> None:
         self._tensors: list[weakref.ref[torch.Tensor]] = []

@@ -1,4 +1,7 @@
-"""Which of a function's variables can still matter, by the liveness analysis that compilers make."""
+"""Which of a function's variables can still matter, by the liveness analysis that compilers make.
+
+It errs only towards saving too much.
+"""
 
 import dis
 from functools import cache

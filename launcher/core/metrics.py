@@ -1,4 +1,8 @@
-"""metrics.jsonl, the previews and TensorBoard. They show each step once, however often it was run."""
+"""metrics.jsonl, the previews and TensorBoard. They show each step once, however often it was run.
+
+The first is cut off in place, so that a resume reads only its end. It is also the trackers' queue, which outlives a
+requeue.
+"""
 
 import io
 import logging

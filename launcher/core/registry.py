@@ -1,4 +1,9 @@
-"""The one list of a rank's saved state. Checkpoints, resumes and survivors' saves all go by it."""
+"""The one list of a rank's saved state. Checkpoints, resumes and survivors' saves all go by it.
+
+A thing in it is a module, an optimizer, a tensor, a dict, anything with `state_dict` and `load_state_dict`, or a
+`State`. In all scopes but `RUN` it is read after every step; if that is dear, see `State`. Survivors can pass on only
+small tensors that differ between ranks.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """A quick record of a rank's state between two steps, from which that state can be had again during the next step.
 
 It has a copy of what is small, and a checksum of what is large. So it holds for as long as nothing large changes.
+
+A survivor checks its state against the checksums of all ranks, so a host may queue an update behind a collective that
+never ends.
 """
 
 import ctypes

@@ -1,4 +1,8 @@
-"""Several trainings in one command, such as folds. Each has its own checkpoints, and the run's steps count on."""
+"""Several trainings in one command, such as folds. Each has its own checkpoints, and the run's steps count on.
+
+So curves, `status` and trackers know nothing of them. They are not known by their order, since a script may pass over
+those that it has finished.
+"""
 
 import ast
 import inspect

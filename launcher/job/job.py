@@ -1,4 +1,8 @@
-"""What a user writes: a `Job`, whose `forward` returns an `Output`."""
+"""What a user writes: a `Job`, whose `forward` returns an `Output`.
+
+A new hook never takes a name that a user's module might have. So `Job` does not define `blocks`, `init_weights` or
+`training_step`, and a method counts as the hook only if it has the hook's arguments.
+"""
 
 from __future__ import annotations
 

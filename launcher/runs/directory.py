@@ -1,4 +1,35 @@
-"""Where things are in a run directory. docs/formats.md describes the files."""
+"""Where things are in a run directory. Each file has one writer, and is appended to or replaced by a rename.
+
+docs/formats.md describes what users read. Besides that and what `Run` explains below, a run has:
+
+    .lib-XXXXXXXX/                  a submission's copy of launcher
+    .launcher/trainings.json        the steps of each of a command's trainings
+    .launcher/work.json             describes work/
+    .launcher/written/              an empty mark for each copied file that the script has written
+    code/.listing.json              the names of all the project's files
+    code/.origins.json              where each part of the copy came from, and how it is served
+    loggers/NAME/                   how far that logger has got, and its own files
+
+And in events/:
+
+    submission-NNNN.jsonl           the back end, path, version, process, job id and pack; creating it claims the run
+    submission-NNNN.config.json     the config with a resume's changes
+    attempt-NNNN.jsonl              from the supervisor: the start, the end with its reason, and lost nodes
+    attempt-NNNN.progress.json      from rank 0, each second: steps, time by phase and the latest metrics
+    attempt-NNNN.rank-*.jsonl       why a rank left, where it hung and what it saved; how a command exited.
+                                    Over 16 such files are joined into .rank-all.jsonl
+    attempt-NNNN.loads              the time of the first file that a command read of an earlier attempt's
+    heartbeat, supervisor-heartbeat their times are the signs of life
+    address-*.json                  rank 0's address and the store's secret, for the owner, while the ranks meet
+    reader-IDENTITY                 the path of a run that names one of this run's checkpoints, for `clean`
+    usage/node-NNNN.jsonl           at most 256 samples of a node's use, whose neighbours merge
+    usage/waits-N.json              how often rank N was waiting for the others
+    first-steps/task-N.json         the variables that a task changed before its slow imports, for its standby
+    stacks-request, stacks/         touching the first asks for the stacks in the second
+    reserve                         64 kB that are freed when the disk is full, so that the run can say so
+
+A pruned sweep has rungs/KEY-from-STEP/RUNG-GROUP/, with an empty file NUMBER_VALUE for each run that has got there.
+"""
 
 from __future__ import annotations
 
@@ -54,10 +85,10 @@ class Run:
     loggers = _Entry("home", "loggers")
     folder_link = _Entry("home", "working-folder")  # leads to the working folder, if the run has its own
     heartbeat = _Entry("events", "heartbeat")
-    inherited_settings = _Entry("events", "inherited.json")  # exists in a run that `resume --from-step` has made
+    inherited_settings = _Entry("events", "inherited.json")  # those before `resume --from-step`, in a branch
     script_optimizers = _Entry("events", "optimizers.json")  # their names, each with what `resume` can change
     kept = _Entry("events", "kept.json")  # the names of the variables and attributes that checkpoints keep
-    threads = _Entry("events", "threads.json")
+    threads = _Entry("events", "threads.json")  # of each rank, by the resources for which they were chosen
     wait_file = _Entry("events", "after.json")  # exists for as long as the run waits for another
     comparisons = _Entry("events", "comparisons.jsonl")  # the decisions of `--prune`
 

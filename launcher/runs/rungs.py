@@ -1,6 +1,8 @@
 """Where the runs of a pruned sweep leave their results for each other.
 
 A result is the name of an empty file, so one listing reads a whole rung, and nobody writes to another's file.
+
+Large sweeps are split into groups, so that listings do not grow with them.
 """
 
 import math

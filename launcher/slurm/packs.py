@@ -1,4 +1,7 @@
-"""The one job that a pack's runs share."""
+"""The one job that a pack's runs share.
+
+Its requeue is held back until all have saved.
+"""
 
 import threading
 

@@ -1,6 +1,8 @@
 """`--after`. The awaited runs' own records decide, since a job's end or id says little about its run.
 
 On SLURM, a dependency only wakes the waiting job for a look. If it is too early, the job goes back into the queue.
+
+Where there is no job to depend on, it looks ever more seldom, down to once an hour.
 """
 
 import logging

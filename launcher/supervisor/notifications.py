@@ -1,4 +1,7 @@
-"""Tells the user that a run has ended, by mail or by a command. A failure to do so changes nothing else."""
+"""Tells the user that a run has ended, by mail or by a command. A failure to do so changes nothing else.
+
+Mail is switched on only as the run ends, since `--mail-type` would also report requeues.
+"""
 
 import logging
 import os

@@ -1,4 +1,7 @@
-"""`--pack`: several supervisors as threads of one process, each with its share of the CPUs and GPUs."""
+"""`--pack`: several supervisors as threads of one process, each with its share of the CPUs and GPUs.
+
+Under SLURM their steps overlap, since it cannot give one GPU to several.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence

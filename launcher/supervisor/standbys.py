@@ -1,6 +1,11 @@
 """Starts the next attempt's keepers while the present attempt trains, and lets them go on after a fault.
 
 They wait at a gate, which is a pipe: a line says that their attempt has begun, and its end that it never will.
+
+A standby is no fork: one of a process that has imported torch would have the wrong variables, threads and imports.
+
+They need 1.5 GiB free for each rank, leave below 0.5 GiB, and are the kernel's first choice to kill. On busy CPUs
+they start within a minute of the first step.
 """
 
 import json

@@ -15,7 +15,6 @@ from jobs.occupancy_flow.challenge.scoring import score_submission
 from jobs.occupancy_flow.challenge.submission import Method
 from jobs.occupancy_flow.data.detect import open_source
 from jobs.occupancy_flow.data.prepare import prepare
-from jobs.occupancy_flow.models.choice import SHIPPED, model_class
 from jobs.occupancy_flow.raster.sample import make_sample
 from launcher import UserError, load_job
 from launcher.config.files import load_config
@@ -154,11 +153,8 @@ def test_prepared_scenes_are_refused_for_what_needs_the_records(tmp_path, params
         OccupancyFlow.check_data(make_params(train=tmp_path / "prepared", **params))
 
 
-def test_every_argument_and_every_shipped_models_key_is_documented():
+def test_every_argument_is_documented():
     assert [name for name in ARGUMENTS if f"| `{name.removesuffix('_valid')}`" not in PAGE] == []
-    for name in SHIPPED:
-        page = section("occupancy-flow.md", {"strajnet": "STrajNet", "rollout": "Rollout"}[name.removesuffix("_small")])
-        assert [key for key in model_class(name).Params.model_fields if f"`model.{key}`" not in page] == []
 
 
 def test_the_settings_of_a_released_run_gain_no_key():

@@ -16,7 +16,7 @@ from launcher.job.seeding import Use, mix
 # RandomState's stream is frozen, so a newer NumPy resumes with the same order.
 Order = Callable[[np.random.RandomState], np.ndarray | range | ComputedShuffle]
 
-MOST_SAMPLES_LISTED = 2**24  # in a shuffled order. Stored runs depend on this number
+MOST_SAMPLES_LISTED = 2**24  # in a shuffled order, at 4 bytes each on every rank. Stored runs depend on this number
 
 _BATCHES_SORTED_TOGETHER = 50  # more would pad less, but repeat the same batches in every epoch
 

@@ -1,4 +1,7 @@
-"""The usual step: one backward pass of the summed losses for each micro-batch, and then one update of all groups."""
+"""The usual step: one backward pass of the summed losses for each micro-batch, and then one update of all groups.
+
+Gradients are corrected after the all-reduce, since a step's total weight is known only then.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager

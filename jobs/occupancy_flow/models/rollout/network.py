@@ -40,14 +40,14 @@ class Rollout(Model):
     class Params(Model.Params):
         """The defaults are sized for a CPU and a grid of 64 x 64 cells."""
 
-        vehicles: int = Field(default=28, ge=1, le=MAX_AGENTS)
-        futures: int = Field(default=6, ge=3)
-        lane_points: int = Field(default=640, ge=NEAR_LANE_POINTS, le=LANE_POINTS)
-        context_width: int = Field(default=96, ge=8)
-        driver_width: PositiveInt = 48
-        refiner_width: PositiveInt = 24
-        refiner_stride: Literal[1, 2, 4] = 1
-        dropout: float = Field(default=0.1, ge=0, lt=1)
+        vehicles: int = Field(default=28, ge=1, le=MAX_AGENTS)  # that are driven
+        futures: int = Field(default=6, ge=3)  # for each
+        lane_points: int = Field(default=640, ge=NEAR_LANE_POINTS, le=LANE_POINTS)  # that are read
+        context_width: int = Field(default=96, ge=8)  # of a vehicle's vector
+        driver_width: PositiveInt = 48  # of a future's memory
+        refiner_width: PositiveInt = 24  # the U-Net's channels
+        refiner_stride: Literal[1, 2, 4] = 1  # it reads the grid reduced by this
+        dropout: float = Field(default=0.1, ge=0, lt=1)  # in the context
 
     grid_multiple = 32  # The refiner halves the grid three times, after its stride.
     params: Params

@@ -8,17 +8,18 @@ from jobs.occupancy_flow.models.base import Model
 
 
 class ModelParams(Model.Params):
-    width: PositiveInt = 96
-    depths: tuple[PositiveInt, PositiveInt, PositiveInt] = (2, 2, 2)
+    width: PositiveInt = 96  # channels of the encoder's first stage
+    depths: tuple[PositiveInt, PositiveInt, PositiveInt] = (2, 2, 2)  # Swin blocks in each stage
     heads: tuple[PositiveInt, PositiveInt, PositiveInt] = (3, 6, 12)
-    window: PositiveInt = 8
-    actor_width: PositiveInt = 64
-    cross_width: PositiveInt = 128
+    window: PositiveInt = 8  # the largest side of an attention window
+    actor_width: PositiveInt = 64  # of each head of the trajectory encoder
+    cross_width: PositiveInt = 128  # of the cross-attention
+    # Channels at 1/8, 1/4, 1/2 and all of the output resolution.
     decoder_widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (192, 128, 96, 48)
     dropout: float = Field(default=0.1, ge=0, lt=1)
-    drop_path: float = Field(default=0.1, ge=0, lt=1)
-    flow_attention: bool = True
-    pedestrians_and_cyclists: bool = True
+    drop_path: float = Field(default=0.1, ge=0, lt=1)  # stochastic depth at the last Swin block
+    flow_attention: bool = True  # the authors' training script leaves it out
+    pedestrians_and_cyclists: bool = True  # embeds their history too, which the published code stores and never reads
 
     @property
     def widths(self) -> tuple[int, int, int]:
