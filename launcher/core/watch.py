@@ -146,7 +146,7 @@ class Watch:
         owners, attributes.walked = attributes.walked, []
         self._changing = [(place, marks[place].owner) for place in sorted(attributes.changed & marks.keys())]
         self._inside = {
-            place: Look(*_inside(mark.value))
+            place: look_inside(mark.value)
             for place, mark in marks.items()
             if place not in attributes.changed
             and (mark.digest or mark.has_state)
@@ -239,8 +239,8 @@ def _getter(owner: Owner, changed: set[Place]) -> Callable[[], Iterable[Any]] | 
     return partial(operator.itemgetter(*names, names[0]), contents) if names else None
 
 
-def _inside(value: Any) -> tuple[list[Any], list[Callable[[], Any]]]:
-    """The containers and readers that show a change in place."""
+def look_inside(value: Any) -> Look:
+    """It shows a change in place."""
     containers: list[Any] = []
     readers: list[Callable[[], Any]] = []
     waiting, room = deque([value]), MAX_ITEMS
@@ -262,4 +262,4 @@ def _inside(value: Any) -> tuple[list[Any], list[Callable[[], Any]]]:
             room -= len(each)
             containers.append(each)
             waiting += each.values() if isinstance(each, dict) else each
-    return containers, readers
+    return Look(containers, readers)

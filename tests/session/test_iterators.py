@@ -192,6 +192,68 @@ def over_a_librarys():
     return map(DATA[0].mul, map(len, heapq.merge(csv.reader(["a,b"] * STEPS))))
 
 
+def with_noise(loader):
+    kept = np.random.default_rng(0)
+    while True:
+        for batch in loader:
+            yield batch + kept.random()
+
+
+def mixed(loader):
+    kept = 0
+    while True:
+        for batch in loader:
+            yield batch + kept
+            kept = batch
+
+
+def warming_up(loader, kept=0):
+    for batch in with_nothing_of_its_own(loader, random.Random):
+        kept += 1
+        yield batch * kept
+
+
+def with_nothing_of_its_own(loader, drawing):
+    batches, epoch = iter(loader), 0
+    while True:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            batches = iter(loader)
+            epoch += 1
+        else:
+            yield batch * epoch + (drawing.random() if isinstance(drawing, random.Random) else 0)
+
+
+@pytest.mark.parametrize("stop", [0, 1, 3])
+@pytest.mark.parametrize("generator", [with_noise, mixed, warming_up])
+def test_what_a_generator_carries_from_batch_to_batch_is_named_and_can_be_left_out(tmp_path, generator, stop):
+    loop = with_next(lambda session: generator(DataLoader(DATA, 2)))
+    attempt(run := tmp_path / "refused", run_loop, loop, stop)
+    with pytest.raises(UserError, match=r"A generator carries kept from.*leave_out=\[kept\]"):
+        attempt(run, run_loop, loop)
+    attempt(run := new_run(tmp_path / "accepted", checkpoint={"leave_out": ["kept"]}), run_loop, loop, stop)
+    assert attempt(run, run_loop, loop) != STOPPED
+
+
+def test_it_may_count_epochs_use_the_loops_objects_and_keep_anything_inside_batches(tmp_path):
+    def beside_steps(script):
+        drawing = random.Random(0)
+        batches = with_nothing_of_its_own(DataLoader(DATA, 2), drawing)
+        for _ in script.session.steps(STEPS):
+            script.update(next(batches))
+
+    def in_batches(script):
+        for _ in script.session.epochs(1):
+            for batch in script.session.batches(itertools.islice(mixed(DataLoader(DATA, 2)), STEPS)):
+                script.update(batch)
+
+    for loop in (beside_steps, in_batches):
+        for stop in (1, 4):
+            assert attempt(tmp_path / loop.__name__, run_loop, loop, stop) == STOPPED
+        assert attempt(tmp_path / loop.__name__, run_loop, loop) == run_loop(loop, plain=True)
+
+
 class Prefetcher:
     def __init__(self, batches):
         self.queue = queue.Queue(2)
