@@ -301,7 +301,7 @@ class _Loop:
 
     def _count_step(self) -> None:
         self._rank.step += 1
-        self._variables.check_once()
+        self._variables.after_step()
         if self._updates.end_step():
             for name in self._objects.forgotten():
                 self._rank.progress.remark(f"The Session was not given {name}, so a resume will start that afresh.")

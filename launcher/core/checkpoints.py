@@ -30,6 +30,7 @@ A script's:
     loop, epoch         the epoch and batch; the random state and small variables that the epoch began with
     variables           each changed one by its owner and name; what could not be saved, and the flags that stand for it
     iterators, wrappers where each iterator began and stands; where an `enumerate`, `islice` or `zip` around it began
+    pipelines           for each generator around a loader, a digest of its variables, or that it keeps state
     modes, gradients    what is frozen or in eval mode; the gradients of optimizers that have not stepped
   a callback's
     replay              changed attributes, modes and counters: now, and before each epoch's start that a resume

@@ -68,7 +68,7 @@ class Iterators:
 
     def update(self) -> bool:
         """Returns whether there are other generators than before."""
-        if not ((found := self._found()) or self.state):
+        if not ((found := self.found()) or self.state):
             return False
         generators: dict[str, Any] = {}
         self.state, self._earlier_contents, self._contents = {}, self._contents, {}
@@ -88,7 +88,7 @@ class Iterators:
 
     def restore(self, saved: Mapping[str, Any], restore_variables: Callable[[], None]) -> None:
         """It calls `restore_variables` in between, since a generator may be going through one that it has shuffled."""
-        found, moved = self._found(), {}
+        found, moved = self.found(), {}
         for name, (start, position) in saved.items():
             if start and self._starts.get(name, start) != start:  # as with `batches(first=session.step)`
                 self._placed_by_script.add(name)
@@ -119,7 +119,7 @@ class Iterators:
             f"itself, resume with checkpoint.leave_out=[{name.rpartition('.')[2]}]."
         )
 
-    def _found(self) -> dict[str, Any]:
+    def found(self) -> dict[str, Any]:
         if not ((holders := self._holders()) or self._others):
             return {}
         held = {name_of(place): get(owner, place[1]) for place, owner in holders if _counts(place, owner)}
@@ -127,20 +127,20 @@ class Iterators:
 
     def _run_to_its_yield(self, iterator: Any, position: Position) -> bool:
         """Only the script's generators. The rest of their way is skipped, since their variables come back anyway."""
-        if not _is_own_generator(iterator) or position == ENDED:
+        if not is_scripts_generator(iterator) or position == ENDED:
             return True
         return self._advance(iterator, lambda now: self._can_reach(iterator, position))
 
     def _can_reach(self, iterator: Any, position: Position) -> bool:
         """Whether winding on is all that is left to do."""
         if not isinstance(iterator, GeneratorType) or position == ENDED:
-            return not _is_sized(iterator) or operator.length_hint(iterator) >= position[0]
+            return not is_sized(iterator) or operator.length_hint(iterator) >= position[0]
         now = self._position_of(iterator)
         is_at_its_yield = now != ENDED and (now[0], len(now)) == (position[0], len(position))
         return is_at_its_yield and all(map(self._can_reach, inner_iterators(iterator), position[1:]))
 
     def _wind(self, iterator: Any, position: Position) -> bool:
-        if _is_own_generator(iterator) and position != ENDED:
+        if is_scripts_generator(iterator) and position != ENDED:
             return all(map(self._wind, inner_iterators(iterator), position[1:]))
         is_a_share = len(position) > 1 and not self._rank.has_same_ranks and self._position_of(iterator) != position
         count = abs(int(position[0])) if isinstance(iterator, itertools.count) else 0
@@ -148,7 +148,7 @@ class Iterators:
 
     def _advance(self, iterator: Any, is_there: Callable[[Position], bool], more: int = 0) -> bool:
         for _ in range(MAX_ITEMS_PER_STEP * (self._rank.step + 1) + operator.length_hint(iterator) + more):
-            if is_there(now := self._position_of(iterator)) or not (_is_known(now) or _is_own_generator(iterator)):
+            if is_there(now := self._position_of(iterator)) or not (_is_known(now) or is_scripts_generator(iterator)):
                 break
             self._rank.progress.tick()
             if next(iterator, self) is self:
@@ -156,14 +156,13 @@ class Iterators:
         return is_there(self._position_of(iterator))
 
     def _position_of(self, iterator: Any) -> Position:
-        is_a_loaders = str(type(iterator).__module__).startswith(_OF_LOADERS)
-        if is_a_loaders or has_state(iterator) or is_the_scripts_own(iterator):  # whose attributes are saved
+        if goes_on_by_itself(iterator):
             raise _GoesOnByItself
         if isinstance(iterator, GeneratorType):
             return self._position_of_generator(iterator)
         if type(iterator).__module__ not in ("builtins", "itertools"):
             return UNKNOWN
-        if _is_sized(iterator):
+        if is_sized(iterator):
             left = operator.length_hint(iterator)
             return [left, next(copy.copy(iterator), 0) if type(iterator) is _RANGE else self._content_of(iterator)]
         inner = [self._position_of(each) for each in inner_iterators(iterator)]
@@ -180,8 +179,7 @@ class Iterators:
         if (frame := generator.gi_frame) is None:
             return ENDED
         held = gc.get_referents(generator)
-        is_the_loop = generator.gi_running or str(frame.f_globals.get("__name__")).startswith("launcher.")
-        if is_the_loop or any(isinstance(each, DataLoader) or self._is_saved_stream(each) for each in held):
+        if is_the_loop(generator) or any(isinstance(each, DataLoader) or self._is_saved_stream(each) for each in held):
             raise _GoesOnByItself
         return [_yields_up_to(frame.f_code, frame.f_lasti), *map(self._position_of, inner_iterators(generator))]
 
@@ -233,15 +231,26 @@ def _is_iterator(thing: Any) -> bool:
     return hasattr(type(thing), "__next__")
 
 
+def goes_on_by_itself(iterator: Any) -> bool:
+    """One of the script's own classes does, since its attributes are saved."""
+    is_a_loaders = str(type(iterator).__module__).startswith(_OF_LOADERS)
+    return is_a_loaders or has_state(iterator) or is_the_scripts_own(iterator)
+
+
+def is_the_loop(iterator: Any) -> bool:
+    frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
+    return bool(frame and (iterator.gi_running or str(frame.f_globals.get("__name__")).startswith("launcher.")))
+
+
 def _is_known(position: Position) -> bool:
     return position != UNKNOWN and all(_is_known(each) for each in position if type(each) is list)
 
 
-def _is_sized(iterator: Any) -> bool:
+def is_sized(iterator: Any) -> bool:
     return type(iterator).__module__ in ("builtins", "itertools") and operator.length_hint(iterator, -1) >= 0
 
 
-def _is_own_generator(thing: Any) -> bool:
+def is_scripts_generator(thing: Any) -> bool:
     return isinstance(thing, GeneratorType) and bool(thing.gi_frame) and not is_library_file(thing.gi_code.co_filename)
 
 
@@ -254,13 +263,13 @@ def inner_iterators(iterator: Any) -> list[Any]:
 
 
 def _goes_through(iterator: Any, items: list[Any]) -> bool:
-    if _is_sized(iterator):
+    if is_sized(iterator):
         return any(each is items for each in gc.get_referents(iterator))
     return any(_goes_through(each, items) for each in inner_iterators(iterator))
 
 
 def _own_generators(iterator: Any) -> Iterator[Any]:
-    if _is_own_generator(iterator):
+    if is_scripts_generator(iterator):
         yield iterator
     for each in inner_iterators(iterator):
         yield from _own_generators(each)

@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import IterableDataset, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from launcher.core.attributes import Attributes, Place, name_of
 from launcher.core.iterators import Iterators
 from launcher.core.nested import tensors_in, value_at
 from launcher.core.objects import Objects
 from launcher.core.owners import is_named
+from launcher.core.pipelines import Pipelines
 from launcher.core.random_state import without_drawing
 from launcher.core.registry import Scope, State
 from launcher.core.script import ScriptRank
@@ -20,7 +21,7 @@ from launcher.core.variables import Frames
 from launcher.core.watch import NOTHING, Watch, completed, without_generators
 from launcher.errors import UserError
 
-KEY, ITERATORS = "variables", "iterators"
+KEY, ITERATORS, PIPELINES = "variables", "iterators", "pipelines"
 
 
 class LoopVariables:
@@ -29,10 +30,12 @@ class LoopVariables:
         self._frames: Frames | None = None
         self._watch: Watch | None = None
         self._iterators: Iterators | None = None
+        self._pipelines: Pipelines | None = None
         self._attributes: Attributes | None = None
         self._is_checked = False
         rank.register(KEY, State(lambda: NOTHING, is_copy=True), Scope.PER_RANK)
-        rank.register(ITERATORS, State(dict, is_copy=True), Scope.PER_RANK)
+        for key in (ITERATORS, PIPELINES):
+            rank.register(key, State(dict, is_copy=True), Scope.PER_RANK)
 
     def begin(self, beside: Mapping[str, Iterator[Any]]) -> None:
         """In the loop's first call for an item. What differs from now on has changed. `beside` is zipped with it."""
@@ -48,6 +51,9 @@ class LoopVariables:
         self._watch = Watch(rank, self._attributes)
         rank.register(KEY, replace(self._watch.state(), refresh=self._refresh), Scope.PER_RANK)
         rank.register(ITERATORS, State(partial(getattr, self._iterators, "state"), is_copy=True), Scope.PER_RANK)
+        self._pipelines = Pipelines(rank, self._iterators.found, self._saved)
+        self._pipelines.restore(rank.saved.get(PIPELINES, {}))
+        rank.register(PIPELINES, State(partial(getattr, self._pipelines, "state"), is_copy=True), Scope.PER_RANK)
 
     def enter_batches(self) -> None:
         if self._frames and self._watch and self._frames.enter_inner():
@@ -83,13 +89,15 @@ class LoopVariables:
                 self._wind(top["variables"].get(ITERATORS), at_top := completed(top["variables"], saved))
                 self._load(at_top, is_strict=False)
 
-    def check_once(self) -> None:
+    def after_step(self) -> None:
+        if self._pipelines:
+            self._pipelines.after_step()
         if self._watch and not self._is_checked:
             self._is_checked = True
             self._watch.check()
 
     def close(self) -> None:
-        self._frames = self._watch = self._iterators = self._attributes = None
+        self._frames = self._watch = self._iterators = self._pipelines = self._attributes = None
 
     def _follow(self) -> Attributes:
         rank, going_on_with_their_loader = self._rank, (IterableDataset, Sampler)
@@ -102,6 +110,10 @@ class LoopVariables:
             self._iterators.update()
             owners |= self._iterators.owners
         return owners
+
+    def _saved(self) -> list[Any]:
+        marks = self._follow().marks(is_thorough=False).values()
+        return [*self._saved_elsewhere(), *(mark.value for mark in marks if not isinstance(mark.value, DataLoader))]
 
     def _holders_of_iterators(self) -> list[tuple[Place, Any]]:
         return self._attributes.iterators if self._attributes else []

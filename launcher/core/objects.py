@@ -32,7 +32,7 @@ class Objects:
         self.given = {name: each for name, each in given.items() if each is not None and not _has_no_state(each)}
         self.generators = {name: each for name, each in self.given.items() if isinstance(each, Generator)}
         self.stateful = {name: unwrapped(each) for name, each in self.given.items() if name not in self.generators}
-        self.loaders = {name: each for name, each in self.stateful.items() if _is_loader(each)}
+        self.loaders = {name: each for name, each in self.stateful.items() if is_loader(each)}
         self.optimizers = {name: each for name, each in self.stateful.items() if isinstance(each, Optimizer)}
         self.modules = {name: each for name, each in self.stateful.items() if isinstance(each, nn.Module)}
         self.states = {name: _checked_state(name, each) for name, each in self.stateful.items()}
@@ -189,7 +189,7 @@ def _has_no_state(each: Any) -> bool:
     return isinstance(each, DataLoader) and not is_stateful(getattr(each, "base_dataloader", each))
 
 
-def _is_loader(each: Any) -> bool:
+def is_loader(each: Any) -> bool:
     return isinstance(each, Iterable) and is_stateful(each) and not isinstance(each, nn.Module)
 
 

@@ -32,6 +32,7 @@ _BOOKKEEPING = (
     "data.",
     "workers.",
     "iterators.",
+    "pipelines.",
     "training.seconds.",
     "replay.calls.",
     "replay.now.attributes.gained.",

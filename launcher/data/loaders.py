@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from launcher.core.random_state import Generator, without_drawing
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, is_stateful
-from launcher.data import carried, workers
+from launcher.data import workers
 from launcher.data.counting import Appetite, mind_wrappers
 from launcher.data.feed import Feed, Followed, ReadAgain, Stateful
 from launcher.data.held import Values, epochs
@@ -242,15 +242,6 @@ class Loaders:
 
     def _resume_pass(self, batches: Batches, saved_pass: Saved, saved: Saved) -> None:
         place, done_before = batches.place, batches.done
-
-        def refuse_carried(origin: Saved) -> None:
-            if names := [
-                name for name in origin.get("carried", ()) if name not in self._rank.config.checkpoint.leave_out
-            ]:
-                raise carried.refusal(names, place.name)
-
-        refuse_carried(saved_pass["origin"])
-        batches.on_carried = refuse_carried  # after a run's first batch, nothing has shown yet
         left = self._saved_places.pop(place.name, saved)["open"]
         if left := [each for each in left if each is not saved_pass and each["origin"]["is_generator"]]:
             self._saved_places[place.name] = {**saved, "open": left}  # those ask for their passes themselves
@@ -310,8 +301,6 @@ class Loaders:
         origin["is_renewed"] = bool(
             last and last.origin["is_in_loop"] and last.current and not last.current.is_finished
         )
-        if origin["rounds"] and last and "carried" in last.origin:
-            origin["carried"] = last.origin["carried"]
         handle = Handle(batches := Batches(place, loader, origin, plain), loader)
         if saved:
             others = [each for each in self._places.values() if each.is_restored and each is not place]

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from launcher.core.registry import is_stateful
 from launcher.data import workers
-from launcher.data.carried import Carried
 from launcher.data.held import Held, Values, counters, epochs, moved
 from launcher.data.passes import Pass, Saved, length_of
 from launcher.data.trail import OtherItems
@@ -127,11 +126,10 @@ class Batches:
         self.ahead: Callable[[], int] | None = None  # of whoever takes them
         self._loader, self._plain_iter = loader, plain_iter
         self._unseen: Any = None
+        self.is_resumed = False
         self.in_script: Callable[[], Any] = object  # gives the iterator that the script holds
         self._is_prepared, self._given = base_of(loader) is not loader, 0
         self._is_dispatched = self._is_prepared and issubclass(type(loader), prepared_kinds()[1])
-        self.carried = Carried() if origin["is_generator"] else None
-        self.on_carried: Callable[[Saved], None] = lambda origin: None
         place.open.append(self)
 
     def start(self, unseen: Any = None) -> None:
@@ -147,7 +145,7 @@ class Batches:
     def resume(self, saved: Saved, place: Saved, has_same_ranks: bool) -> None:
         """It moves the global generators."""
         self._stop()
-        self.origin, given = saved["origin"], saved["outer"]
+        self.origin, given, self.is_resumed = saved["origin"], saved["outer"], True
         if not has_same_ranks:
             self._new_pass(partial(Pass.resume_on_other_ranks, saved={**saved, "used": given}))
             given = 0
@@ -167,11 +165,6 @@ class Batches:
                 self.place.tick()
         self.place.restore(place, has_same_ranks)
 
-    def note_carried(self, names: set[str]) -> None:
-        if not names.issubset(known := self.origin.get("carried", ())):
-            self.origin = {**self.origin, "carried": sorted(names.union(known))}
-            self.on_carried(self.origin)
-
     def end_early(self) -> None:
         self.close()
         self.items = iter(())
@@ -180,7 +173,7 @@ class Batches:
         if self in self.place.open:
             self.place.open.remove(self)
             self._stop()
-            self._loader = self._unseen = self.ahead = self.carried = None
+            self._loader = self._unseen = self.ahead = None
 
     @property
     def done(self) -> int:
@@ -265,11 +258,13 @@ class Handle:
             )
         if Handle.follower:
             Handle.follower.note_reader()
-        if self.batches.carried:
-            self.batches.note_carried(self.batches.carried.changed(sys._getframe(1)))
         batch = next(self.batches.items)
         self.batches.place.taken += 1
         return batch
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.batches.is_resumed
 
     def __len__(self) -> int:
         return len(self.loader)

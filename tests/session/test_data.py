@@ -135,7 +135,7 @@ def for_ever(loader):
 AROUND = {
     "zip": lambda loader: loader,
     "endless": for_ever,
-    "given": for_ever,
+    "given": lambda loader: itertools.chain.from_iterable(itertools.repeat(loader)),
     "cycle": itertools.cycle,
     "islice": lambda loader: itertools.islice(loader, 4),
     "late islice": lambda loader: (batch for _ in range(9) for batch in itertools.islice(loader, 4)),

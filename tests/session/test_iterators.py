@@ -6,12 +6,14 @@ import itertools
 import queue
 import random
 import threading
+import time
 from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 
 import launcher
@@ -192,54 +194,114 @@ def over_a_librarys():
     return map(DATA[0].mul, map(len, heapq.merge(csv.reader(["a,b"] * STEPS))))
 
 
-def with_noise(loader):
-    kept = np.random.default_rng(0)
+def for_ever(loader):
     while True:
-        for batch in loader:
-            yield batch + kept.random()
+        yield from loader
+
+
+def with_noise(loader, drawing):
+    for batch in for_ever(loader):
+        yield batch + drawing.random()
 
 
 def mixed(loader):
-    kept = 0
+    last = 0
+    for batch in for_ever(loader):
+        yield batch + last
+        last = batch
+
+
+def packed(source):
+    values = []
+    for batch in for_ever(source):
+        values += batch.flatten().tolist()[1:]
+        while len(values) > 1:
+            yield torch.tensor([values.pop(0), values.pop(0)])
+
+
+def in_rows(loader):
+    for batch in for_ever(loader):
+        yield from batch
+
+
+def in_turns(loader):
+    passes = [for_ever(loader), for_ever(DataLoader(DATA, 3))]
+    for turn in itertools.count():
+        yield next(passes[turn % 2])
+
+
+def by_shards(loader):
     while True:
-        for batch in loader:
-            yield batch + kept
-            kept = batch
+        for shard in random.sample(range(100), 100):
+            for batch in loader:
+                yield batch * shard / 100
 
 
-def warming_up(loader, kept=0):
-    for batch in with_nothing_of_its_own(loader, random.Random):
-        kept += 1
-        yield batch * kept
+class Counted(IterableDataset):
+    done = 0
+
+    def __iter__(self):
+        while True:
+            self.done += 1
+            yield DATA[self.done % 3 :][:2]
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
 
 
-def with_nothing_of_its_own(loader, drawing):
-    batches, epoch = iter(loader), 0
-    while True:
-        try:
-            batch = next(batches)
-        except StopIteration:
-            batches = iter(loader)
-            epoch += 1
-        else:
-            yield batch * epoch + (drawing.random() if isinstance(drawing, random.Random) else 0)
+KEEPING_STATE = {each.__name__: each for each in (mixed, packed, in_rows, in_turns, by_shards)} | {
+    "its own random numbers": lambda loader: with_noise(loader, random.Random(0)),
+    "over a stateful stream": lambda loader: packed(Counted()),
+    "a count": lambda loader: map(torch.mul, for_ever(loader), itertools.count()),
+    "sums": lambda loader: itertools.accumulate(for_ever(loader)),
+}
 
 
-@pytest.mark.parametrize("stop", [0, 1, 3])
-@pytest.mark.parametrize("generator", [with_noise, mixed, warming_up])
-def test_what_a_generator_carries_from_batch_to_batch_is_named_and_can_be_left_out(tmp_path, generator, stop):
-    loop = with_next(lambda session: generator(DataLoader(DATA, 2)))
+@pytest.mark.parametrize(("name", "stop"), [*zip(KEEPING_STATE, itertools.repeat(4)), ("mixed", 0), ("mixed", 3)])
+def test_what_keeps_state_between_a_loaders_batches_is_named_and_can_be_left_out(tmp_path, name, stop):
+    loop = with_next(lambda session: KEEPING_STATE[name](DataLoader(DATA, 2)))
     attempt(run := tmp_path / "refused", run_loop, loop, stop)
-    with pytest.raises(UserError, match=r"A generator carries kept from.*leave_out=\[kept\]"):
+    with pytest.raises(UserError, match=r"batches\.train keeps something of its own.*leave_out=\[train\]"):
         attempt(run, run_loop, loop)
-    attempt(run := new_run(tmp_path / "accepted", checkpoint={"leave_out": ["kept"]}), run_loop, loop, stop)
+    attempt(run := new_run(tmp_path / "accepted", checkpoint={"leave_out": ["train"]}), run_loop, loop, stop)
     assert attempt(run, run_loop, loop) != STOPPED
 
 
-def test_it_may_count_epochs_use_the_loops_objects_and_keep_anything_inside_batches(tmp_path):
+@pytest.mark.parametrize(
+    ("is_given", "stops", "words"), [(True, (1, 2, 3), "keeps something of its own"), (False, (1,), "reads a Stateful")]
+)
+def test_a_stateful_loader_must_be_given_and_its_epochs_not_be_counted_outside(run, is_given, stops, words):
+    def epochs_of(loader):
+        for epoch in itertools.count():
+            loader.sampler.set_epoch(epoch)
+            yield from loader
+
+    def script(stop=None):
+        batches = epochs_of(loader := StatefulDataLoader(DATA, 2, sampler=DistributedSampler(DATA, 1, 0)))
+        for step in launcher.Session(loader=loader if is_given else None).steps(STEPS):
+            next(batches)
+            if step == stop:
+                term()
+
+    assert {attempt(run, script, stop) for stop in stops} == {STOPPED}
+    with pytest.raises(UserError, match=f"batches {words}"):
+        attempt(run, script)
+
+
+def test_it_may_count_and_time_epochs_use_the_loops_objects_and_keep_anything_inside_batches(tmp_path):
+    def passing_on(loader, drawing):
+        for epoch in itertools.count():
+            start = time.time()
+            for index, batch in enumerate(loader):
+                yield batch * epoch + index + drawing.random()
+            print(time.time() - start)
+
     def beside_steps(script):
         drawing = random.Random(0)
-        batches = with_nothing_of_its_own(DataLoader(DATA, 2), drawing)
+        batches = map(torch.sin, passing_on(DataLoader(DATA, 2), drawing))
         for _ in script.session.steps(STEPS):
             script.update(next(batches))
 
@@ -249,7 +311,7 @@ def test_it_may_count_epochs_use_the_loops_objects_and_keep_anything_inside_batc
                 script.update(batch)
 
     for loop in (beside_steps, in_batches):
-        for stop in (1, 4):
+        for stop in (1, 2, 4):
             assert attempt(tmp_path / loop.__name__, run_loop, loop, stop) == STOPPED
         assert attempt(tmp_path / loop.__name__, run_loop, loop) == run_loop(loop, plain=True)
 
