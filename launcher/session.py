@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader
 from launcher.core.ddp_buckets import DdpBuckets
 from launcher.core.lines import Tally
 from launcher.core.loop_variables import LoopVariables
+from launcher.core.modes import Modes
 from launcher.core.nested import as_plain
-from launcher.core.objects import Modes, Objects
+from launcher.core.objects import Objects
 from launcher.core.optimizers import state_of_some
 from launcher.core.random_state import get_random_state, random_state, set_random_state
 from launcher.core.registry import Scope, State, is_stateful
@@ -301,7 +302,7 @@ class _Loop:
 
     def _count_step(self) -> None:
         self._rank.step += 1
-        self._variables.after_step()
+        self._variables.after_step(self._feed and self._feed.source)
         if self._updates.end_step():
             for name in self._objects.forgotten():
                 self._rank.progress.remark(f"The Session was not given {name}, so a resume will start that afresh.")

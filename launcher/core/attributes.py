@@ -1,6 +1,7 @@
 """What a script keeps in variables and attributes, where no state dict looks."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from enum import Enum
 from itertools import chain
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from launcher.core.cuda import gpus_of
+from launcher.core.modes import modes_of, set_modes
 from launcher.core.nested import INSIDE, TYPE, from_plain, tensors_in, walk, with_its_gpu
 from launcher.core.owners import (
     Namespace,
@@ -79,6 +81,7 @@ class Attributes:
         self._first: Marks = {}
         self._first_states: dict[Place, str | None] = {}  # a frozen teacher need not be in each checkpoint
         self._known: dict[str, Any] = {}  # the data
+        self._with_objects: dict[int, Any] = {}  # containers that had some at the start, which are saved one by one
         self._flags: dict[Place, Any] = {}
         self._set_ups: dict[Place, list[tuple[Place, str]]] = {}  # by their flags
         self._made_again: set[tuple[Place, str]] = set()  # by set-ups that a resume has let run once more
@@ -136,11 +139,15 @@ class Attributes:
                 values = with_its_gpu(tensor, self._world.device) | {"values": values}
             return {TYPE: "leaf", "values": values} if tensor.is_leaf and tensor.requires_grad else values
 
-        if self._is_elsewhere(value) or not (plain := plain_form(value, convert)):
+        if self._is_elsewhere(value) or not (plain := plain_form(value, convert, with_records=True)):
             return None
         is_in_place = place in self._first and self._first[place].value is value and not isinstance(value, SCALARS)
         saved = {"kind": kind_of(value) or ("in place" if is_in_place else "assigned"), "value": plain[0]}
-        return saved | {"class": description_of(value)} if saved["kind"] == "state" else saved
+        if saved["kind"] == "state":
+            saved["class"] = description_of(value)
+        if saved["kind"] == "state" and isinstance(value, nn.Module):
+            saved["modes"] = modes_of(value)
+        return saved
 
     def load(
         self,
@@ -198,10 +205,22 @@ class Attributes:
             key: (mark.value, mark.digest) for key, mark in firsts.items() if mark.digest
         }
 
+        with_objects, self._with_objects = self._with_objects, {}
+
+        def read(value: Any, is_read: bool, with_records: bool) -> str | None:
+            if is_read:
+                return digest_of(value, with_records)
+            return "another" if plain_form(value, with_records=with_records) else None
+
         def digest(value: Any) -> str | None:
             if id(value) not in known:
                 is_read = is_thorough or isinstance(value, SCALARS)
-                known[id(value)] = value, digest_of(value) if is_read else "another" if plain_form(value) else None
+                known[id(value)] = value, read(value, is_read, False)
+                if not known[id(value)][1] and isinstance(value, dict | list | tuple | deque):
+                    if not self._has_begun or id(value) in with_objects:
+                        self._with_objects[id(value)] = value
+                    else:
+                        known[id(value)] = value, read(value, is_read, True)
             return known[id(value)][1]
 
         return digest
@@ -232,6 +251,14 @@ class Attributes:
             self._first[place] = first._replace(value=_DROPPED)
         if mark.has_state and first and first.description.startswith(SAVED_ELSEWHERE):
             self._elsewhere.add(identity(mark.value))  # its state must not go into the one that it has replaced
+        elif (
+            mark.has_state
+            and first
+            and first.has_state
+            and first.description != mark.description
+            and not mark.value.state_dict()
+        ):
+            self.changed.discard(place)  # such as another loss: it counts as `replaced`
         elif mark.has_state:
             if self._like(mark.description) or not self.was_empty(place):
                 self.changed.add(place)
@@ -287,6 +314,8 @@ class Attributes:
         now = get(owner, name)
         if kind not in ("state", "enum") or (kind_of(now) == kind and not self._is_elsewhere(now)):
             assign(owner, name, kind, from_plain(walk(saved["value"], unmapped), self._world.device))
+            if "modes" in saved:
+                set_modes(now, saved["modes"])
             self.changed.add(place)
         elif is_strict:
             raise UserError(

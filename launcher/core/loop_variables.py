@@ -89,9 +89,9 @@ class LoopVariables:
                 self._wind(top["variables"].get(ITERATORS), at_top := completed(top["variables"], saved))
                 self._load(at_top, is_strict=False)
 
-    def after_step(self) -> None:
+    def after_step(self, data: Any) -> None:
         if self._pipelines:
-            self._pipelines.after_step()
+            self._pipelines.after_step(data)
         if self._watch and not self._is_checked:
             self._is_checked = True
             self._watch.check()

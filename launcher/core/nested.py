@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from launcher.config.section import Key, dotted
+from launcher.core.records import fields_of, name_of_class, new_record
 from launcher.errors import UserError
 
 INSIDE: Any = object()
@@ -86,6 +87,7 @@ def as_plain(
     key: Key = (),
     convert: Callable[[Tensor, Key], Any] = _to_cpu,
     convert_number: Callable[[Any], Any] = np.generic.item,
+    is_record: Callable[[Any], bool] = lambda value: False,
 ) -> Any:
     """`value` in tensors and plain values, which load safely. By default it shares the tensors that are on the CPU."""
 
@@ -110,6 +112,8 @@ def as_plain(
             return {TYPE: "ndarray", "values": torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
         if isinstance(value, deque):
             return {TYPE: "deque", "values": walk(list(value), visit, key), "maxlen": value.maxlen}
+        if key and is_record(value) and (name := name_of_class(kind)):
+            return {TYPE: "record", "values": walk(fields_of(value), visit, key), "class": name}
         for base in (list, tuple, set):
             if isinstance(value, base):
                 return base(walk(list(value), visit, key))
@@ -145,6 +149,8 @@ def from_plain(value: Any, own: torch.device | None = None) -> Any:
                 return np.dtype(value["dtype"]).type(values)
             case "leaf":
                 return values.requires_grad_()
+            case "record":
+                return new_record(value["class"], values)
             case "deque":
                 return deque(values, value["maxlen"])
             case "defaultdict":

@@ -1,10 +1,8 @@
 """The objects that a script has given to its Session: what they are, and what the loop has to know of them."""
 
-import gc
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
 
@@ -20,10 +18,9 @@ from launcher.core.owners import unwrapped
 from launcher.core.random_state import Generator
 from launcher.core.registry import Scope, State, is_stateful, parameters_of, state_of
 from launcher.core.script import ScriptRank
-from launcher.core.torch_internals import has_started, registries
+from launcher.core.torch_internals import has_started
 from launcher.errors import UserError
 
-_TRAINING, _REQUIRES_GRAD = attrgetter("training"), attrgetter("requires_grad")
 MAX_ACCUMULATION_STEPS = 1024  # past this, the updates are taken to be out of sight, as in a CUDA graph
 
 
@@ -64,49 +61,6 @@ class Objects:
             return []
         scheduled = (name for name, each in self.optimizers.items() if hasattr(each.step, "_wrapped_by_lr_sched"))
         return [f"the scheduler of {name}" for name in scheduled]
-
-
-class Modes:
-    """What is frozen or in eval mode, which no state dict has. An `if epoch == 3` will not set it again."""
-
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self._modules = modules
-        self._members: list[Mapping[str, Any]] = []
-        self._parts: list[nn.Module] = []
-        self._parameters: list[nn.Parameter] = []
-        self._flags: list[Any] | None = None
-        self._state: dict[str, dict[str, list[str]]] = {}
-
-    def state_dict(self) -> dict[str, dict[str, list[str]]]:
-        """The same object for as long as nothing has changed."""
-        if self._read_flags() != self._flags:
-            self._members = [self._modules, *(each for root in self._modules.values() for each in registries(root))]
-            self._parts = [each for root in self._modules.values() for each in root.modules()]
-            self._parameters = [each for root in self._modules.values() for each in root.parameters()]
-            self._flags = self._read_flags()
-            self._state = {
-                name: {
-                    "frozen": [key for key, parameter in module.named_parameters() if not parameter.requires_grad],
-                    "evaluating": [key for key, part in module.named_modules() if not part.training],
-                }
-                for name, module in self._modules.items()
-            }
-        return self._state
-
-    def load_state_dict(self, modes: Mapping[str, Mapping[str, list[str]]]) -> None:
-        for name in modes.keys() & self._modules.keys():
-            frozen, evaluating = set(modes[name]["frozen"]), set(modes[name]["evaluating"])
-            for key, parameter in self._modules[name].named_parameters():
-                parameter.requires_grad = key not in frozen
-            for key, part in self._modules[name].named_modules():
-                part.training = key not in evaluating
-
-    def _read_flags(self) -> list[Any]:
-        return [
-            *map(id, gc.get_referents(*self._members)),
-            *map(_TRAINING, self._parts),
-            *map(_REQUIRES_GRAD, self._parameters),
-        ]
 
 
 class Updates:

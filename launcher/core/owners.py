@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler, WeightedRandomSampler
 
 from launcher.core.random_state import Generator
 from launcher.core.registry import is_stateful
@@ -102,7 +102,8 @@ def walk_owners(
             each = each if name in children else unwrapped(each)
             if isinstance(each, DataLoader):
                 name, each = f"{name}.dataset", each.dataset
-            if isinstance(each, passed_over) or is_named(path, name, left_out):
+            is_passed_over = isinstance(each, passed_over) and not isinstance(each, WeightedRandomSampler)
+            if is_passed_over or is_named(path, name, left_out):
                 continue
             if name in children or (_is_open(each, packages, is_data) and not is_saved_whole(each)):
                 if is_data or isinstance(each, Dataset | Sampler):

@@ -17,7 +17,7 @@ from typing import Any, cast
 from launcher.core.iterators import goes_on_by_itself, inner_iterators, is_scripts_generator, is_sized, is_the_loop
 from launcher.core.liveness import live_variables
 from launcher.core.objects import is_loader
-from launcher.core.owners import is_holder, is_own_generator
+from launcher.core.owners import is_holder, is_named, is_own_generator
 from launcher.core.plain_values import SCALARS, digest_of
 from launcher.core.rank import Rank
 from launcher.core.registry import is_stateful
@@ -36,24 +36,30 @@ _STATELESS = (map, zip, filter, itertools.chain, itertools.starmap, itertools.is
 
 
 class Pipelines:
-    """`found` gives the loop's iterators by name, and `saved` its saved objects. Later ones belong to an epoch."""
+    """`found` gives the loop's iterators by name, and `saved` its saved objects."""
 
     def __init__(self, rank: Rank, found: Callable[[], Mapping[str, Any]], saved: Callable[[], list[Any]]) -> None:
-        self._rank, self._found, self._saved, self._names = rank, found, saved, set(found())
+        self._rank, self._found, self._saved, self._from_the_start = rank, found, saved, set(found())
         self._passes: dict[str, _Pass] = {}
         self._resumed: set[str] = set()
         self.state: dict[str, str | None] = {}  # a fault, or a digest. It is replaced, and never changed
 
     def restore(self, saved: Mapping[str, str | None]) -> None:
-        self._resumed = saved.keys() & self._names
+        self._resumed = {name for name in saved if not is_named("", name, self._rank.config.checkpoint.leave_out)}
         for name in sorted(self._resumed):
             if (each := saved[name]) in _FAULTS:
                 raise _refusal(name, each)
         self.state = {name: saved[name] for name in self._resumed if self._rank.has_same_ranks}
 
-    def after_step(self) -> None:
-        for name, iterator in self._found().items() if self._names else ():
-            if name in self._names and self.state.get(name) not in _FAULTS:
+    def after_step(self, data: Any) -> None:
+        """`data` is what `session.batches` was given. What an epoch has made for that, a resume reads again."""
+        found = self._found()
+        if not self.state.keys() <= found.keys():
+            self.state = {name: each for name, each in self.state.items() if name in found}
+        fed = {*map(id, _parts(data))} if found and isinstance(data, Iterator) else ()
+        for name, iterator in found.items():
+            is_read_again = name not in self._from_the_start and id(iterator) in fed
+            if not is_read_again and self.state.get(name) not in _FAULTS:
                 self._follow(name, [*_parts(iterator)])
 
     def _follow(self, name: str, parts: list[Any]) -> None:
@@ -65,13 +71,13 @@ class Pipelines:
         if is_stateful_loaders and not any(map(is_loader, self._saved())):
             self.state = self.state | {name: NOT_SAVED}
             return
-        if last and last.is_of(passes):
+        if last and last.is_of(parts[0], passes):
             if not last.stands_alike(own):
                 if name in self._resumed and self._rank.step == 3:  # after a run's first step, nothing had shown
                     raise _refusal(name)
                 self.state = self.state | {name: KEEPS_STATE}
             return
-        now = self._passes[name] = _Pass(passes, own, self._saved)
+        now = self._passes[name] = _Pass(parts[0], passes, own, self._saved)
         has_changed = not last and self.state.get(name, now.digest) != now.digest
         if has_changed and passes and all(each.is_resumed for each in passes):  # its top drew other shards, say
             raise _refusal(name)
@@ -88,9 +94,9 @@ def _refusal(name: str, fault: str = KEEPS_STATE) -> UserError:
 class _Pass:
     """How a pipeline stood after the first step in these passes. Its arguments are their owners' to save."""
 
-    def __init__(self, passes: list[Any], own: list[Any], saved: Callable[[], list[Any]]) -> None:
+    def __init__(self, pipeline: Any, passes: list[Any], own: list[Any], saved: Callable[[], list[Any]]) -> None:
         self._passes, self._places = [*map(weakref.ref, passes)], [*map(_place_of, own)]
-        variables = _variables(own)
+        self._pipeline, variables = id(pipeline), _variables(own)
         self._values = {key: value for key, (value, _) in variables.items()}
         self._looks = [
             look_inside(value)
@@ -101,8 +107,8 @@ class _Pass:
         scalars = [each for each in made if isinstance(each, SCALARS) and not _is_a_time(each)]
         self.digest = digest_of([scalars, [*map(_next_number_or_items, own)]])
 
-    def is_of(self, passes: list[Any]) -> bool:
-        return [id(each()) for each in self._passes] == [*map(id, passes)]
+    def is_of(self, pipeline: Any, passes: list[Any]) -> bool:
+        return self._pipeline == id(pipeline) and [id(each()) for each in self._passes] == [*map(id, passes)]
 
     def stands_alike(self, own: list[Any]) -> bool:
         now = _variables(own)

@@ -6,6 +6,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sized
 from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
 from typing import Any
 
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 
 from launcher.core.digest import exact_digest, quick_digest
 from launcher.core.nested import INSIDE, TYPE, as_plain, walk
-from launcher.core.owners import MAX_ITEMS, get, has_state, put
+from launcher.core.owners import MAX_ITEMS, get, has_state, is_the_scripts_own, put
 from launcher.core.random_state import Generator, set_state, state_of
+from launcher.core.records import is_named_tuple
 from launcher.core.registry import refilled
 from launcher.core.torch_internals import is_sharded
 from launcher.errors import UserError
@@ -55,8 +57,12 @@ def _address(tensor: Tensor) -> object:
     return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_dense else object()
 
 
-def plain_form(value: Any, convert: Callable[[Tensor], Any] = Tensor.detach) -> list[Any]:
+def plain_form(value: Any, convert: Callable[[Tensor], Any] = Tensor.detach, with_records: bool = False) -> list[Any]:
     """A list of its plain form, which is empty if it has none."""
+
+    def is_record(each: Any) -> bool:
+        is_own = is_dataclass(type(each)) and is_the_scripts_own(each) and not has_state(each)
+        return with_records and (is_own or is_named_tuple(each))
 
     def of_tensor(tensor: Tensor, key: object) -> Any:
         if (isinstance(tensor, nn.Parameter) and tensor is not value) or tensor.is_meta or is_sharded(tensor):
@@ -69,17 +75,17 @@ def plain_form(value: Any, convert: Callable[[Tensor], Any] = Tensor.detach) -> 
         return [value.name]
     state = state_of(value) if isinstance(value, Generator) else value.state_dict() if has_state(value) else value
     try:
-        return [as_plain(state, (), of_tensor, _with_its_type)]
+        return [as_plain(state, (), of_tensor, _with_its_type, is_record)]
     except (UserError, RecursionError):
         return []
 
 
-def digest_of(value: Any) -> str | None:
+def digest_of(value: Any, with_records: bool = False) -> str | None:
     """None if it has no plain form."""
     if isinstance(value, SCALARS):
         return repr(value)
     with suppress(RecursionError):
-        if plain := plain_form(value if has_state(value) else walk(value, _without_bulk), _stand_in):
+        if plain := plain_form(value if has_state(value) else walk(value, _without_bulk), _stand_in, with_records):
             return exact_digest(plain)
     return None
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from enum import Enum, auto
 from functools import partial
 from itertools import chain, repeat
@@ -174,6 +174,8 @@ def refilled(old: Any, new: Any) -> Any:
     elif type(old) is type(new) and isinstance(old, set):
         old.clear()
         old.update(new)
+    elif type(old) is type(new) and is_dataclass(old) and hasattr(old, "__dict__") and type(old).__hash__ is None:
+        refilled(vars(old), vars(new))  # one that can change
     else:
         return new
     return old

@@ -4,6 +4,7 @@ import gc
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -255,6 +256,8 @@ def look_inside(value: Any) -> Look:
             readers.append(each.tobytes)
         elif isinstance(each, Generator):
             readers.append(partial(pack, each))
+        elif is_dataclass(type(each)) and hasattr(each, "__dict__"):
+            waiting.append(vars(each))
         elif isinstance(each, dict | list | tuple | set | deque):
             if len(each) > room:
                 readers.append(each.__len__)

@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.core.attributes import Mark, Marks, name_of
 from launcher.core.ddp_buckets import DdpBuckets
+from launcher.core.modes import Modes
 from launcher.core.nested import as_plain, from_plain, map_tensors
-from launcher.core.objects import Modes
 from launcher.core.random_state import Generator, get_random_state, random_state, set_random_state
 from launcher.core.registry import Scope, State, is_stateful
 from launcher.core.script import ScriptRank

@@ -270,6 +270,18 @@ def test_what_keeps_state_between_a_loaders_batches_is_named_and_can_be_left_out
     assert attempt(run, run_loop, loop) != STOPPED
 
 
+def test_so_is_one_that_an_epoch_makes_beside_its_batches(run):
+    def loop(script):
+        for _ in script.session.epochs(2):
+            rows = in_rows(DataLoader(DATA, 2))
+            for row in script.session.batches(DATA[:4]):
+                script.update(row + next(rows))
+
+    attempt(run, run_loop, loop, 6)
+    with pytest.raises(UserError, match="rows keeps something of its own"):
+        attempt(run, run_loop, loop)
+
+
 @pytest.mark.parametrize(
     ("is_given", "stops", "words"), [(True, (1, 2, 3), "keeps something of its own"), (False, (1,), "reads a Stateful")]
 )
@@ -307,8 +319,10 @@ def test_it_may_count_and_time_epochs_use_the_loops_objects_and_keep_anything_in
 
     def in_batches(script):
         for _ in script.session.epochs(1):
-            for batch in script.session.batches(itertools.islice(mixed(DataLoader(DATA, 2)), STEPS)):
+            batches = mixed(DataLoader(DATA, 2))
+            for batch in script.session.batches(itertools.islice(batches, STEPS)):
                 script.update(batch)
+            batches.close()
 
     for loop in (beside_steps, in_batches):
         for stop in (1, 2, 4):

@@ -8,7 +8,7 @@ import math
 import random
 import sys
 import weakref
-from collections import UserDict, namedtuple
+from collections import UserDict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torchmetrics
 from omegaconf import OmegaConf
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, WeightedRandomSampler
 from tqdm import tqdm
 
 import launcher
@@ -218,7 +218,37 @@ def over_data_of_its_own(script):
     return means
 
 
+Transition = namedtuple("Transition", "x reward")
+
+
+def keeps_records(script):
+    replay, history, first = deque(maxlen=3), [], [Batch(torch.ones(2))]
+    alias = first[0]
+    for step in script.session.steps(STEPS):
+        replay.append(Transition(torch.rand(2), step))
+        history.append(Batch(torch.rand(2)))
+        history[0].x, alias.x = history[0].x / 2, alias.x / 2
+        script.update(sum(each.x * each.reward for each in replay) + sum(each.x for each in history) + first[0].x)
+
+
+def with_a_teacher(script):
+    teacher = None
+    for step in script.session.steps(STEPS):
+        script.update(scale=1.0 if teacher is None else teacher(torch.ones(50, 2)).mean())
+        if step % 3 == 1:
+            teacher = copy.deepcopy(script.model).eval().requires_grad_(False)
+
+
+def weighs_its_samples(script):
+    loader = DataLoader(torch.rand(50, 2), 10, sampler=(sampler := WeightedRandomSampler([1.0] * 50, 20)))
+    for _ in script.session.epochs(STEPS // 2):
+        for batch in script.session.batches(loader):
+            script.update(batch)
+        sampler.weights = torch.rand(50).double()
+
+
 LOOPS = [
+    *(keeps_records, with_a_teacher, weighs_its_samples),
     *(
         numbers_and_containers,
         a_metric_and_a_loaders_dataset,
@@ -239,6 +269,19 @@ def test_a_loop_ends_as_without_a_session(run, loop, interrupt):
     if loop is not fetches_ahead:  # whose change through `.data` only a save sees
         starts = [each["start_step"] for each in launcher.status(run)["attempts"]]
         assert starts == ([0, *range(STEPS)] if interrupt is crash else [*range(STEPS + 1)])
+
+
+def test_another_loss_that_an_earlier_step_has_chosen_is_named(run):
+    def loop(script):
+        criterion = nn.L1Loss()
+        for step in script.session.steps(STEPS):
+            if step == 1:
+                criterion = nn.MSELoss()
+            script.update(scale=criterion(torch.ones(1), torch.tensor([3.0])))
+
+    attempt(run, run_loop, loop, 2)
+    with pytest.raises(UserError, match=r"had set .*criterion to MSELoss"):
+        attempt(run, run_loop, loop)
 
 
 def test_status_lists_what_is_kept_and_a_name_can_be_left_out(run):
