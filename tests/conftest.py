@@ -27,11 +27,6 @@ settings.load_profile("seeded")
 WARM = (
     *("tests/training/", "tests/plain_loop/", "tests/results/", "tests/occupancy_flow/", "tests/radiance_field/"),
     *("tests/test_language_model.py", "tests/cli/test_commands.py", "tests/cli/test_jobs_runs.py"),
-    *(
-        "tests/supervisor/test_hangs.py",
-        "tests/supervisor/test_local_interruptions.py",
-        "tests/supervisor/test_resuming.py",
-    ),
 )
 
 

@@ -65,7 +65,7 @@ def test_no_finished_step_is_lost_when_a_rank_is_killed_or_raises(device, oracle
     assert through_faults(loop(device), faults, oracles, tmp_path) == [2, 5, 8, 12]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[gpu, long])])
 @pytest.mark.parametrize(
     "faults",
     ["freeze:0:forward:4 hang:1:forward:8", pytest.param("hang:0:start:4 freeze:1:start:8", marks=long)],

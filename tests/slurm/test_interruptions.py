@@ -56,6 +56,7 @@ def shorten_this_allocation(cluster, job, minutes):
 
 
 @main_scenario
+@pytest.mark.long
 def test_scontrol_requeue_of_a_two_node_job(cluster, run, orders, undisturbed, cli):
     orders.give("step-5", "await_signal", rank=1)
     job = submit(run, "train.workers=1", nodes=2)

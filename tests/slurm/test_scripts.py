@@ -47,7 +47,7 @@ builtins.print = pausing_print
     ("flags", "command"),
     [
         ("--nodes 1", "python plain.py"),
-        pytest.param("--nodes 2", "python ddp.py", marks=pytest.mark.newer_slurm),
+        pytest.param("--nodes 2", "python ddp.py", marks=[pytest.mark.newer_slurm, pytest.mark.long]),
         pytest.param("--nodes 2 --per-node", f"{TORCHRUN} ddp.py", marks=pytest.mark.long),
         pytest.param("--nodes 2 --per-node", f"{ACCELERATE} accelerated.py", marks=pytest.mark.long),
     ],

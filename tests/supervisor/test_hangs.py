@@ -102,7 +102,7 @@ assert len(found) == 100 and all(found) and {(__file__, 6), (__file__, 9)} & {pl
 
 
 @pytest.mark.slow
-def test_a_thread_that_runs_on_while_its_stack_is_read_comes_to_no_harm(tmp_path, real_python):
+def test_a_thread_that_runs_on_while_its_stack_is_read_comes_to_no_harm(tmp_path):
     (script := tmp_path / 'données "λ".py').write_text(RESTLESS)
     subprocess.run([sys.executable, script], check=True)
 
