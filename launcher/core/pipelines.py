@@ -5,7 +5,6 @@ Only a plain DataLoader lets them change between passes, since it leads them thr
 """
 
 import copy
-import gc
 import itertools
 import operator
 import time
@@ -60,7 +59,7 @@ class Pipelines:
         for name, iterator in found.items():
             is_read_again = name not in self._from_the_start and id(iterator) in fed
             if not is_read_again and self.state.get(name) not in _FAULTS:
-                self._follow(name, [*_parts(iterator)])
+                self._follow(name, _parts(iterator))
 
     def _follow(self, name: str, parts: list[Any]) -> None:
         own, passes = [*itertools.filterfalse(_is_source, parts)], [*filter(_is_a_pass, parts)]
@@ -131,13 +130,16 @@ def _is_a_pass(iterator: Any) -> bool:
     return hasattr(type(iterator), "is_resumed")
 
 
-def _parts(iterator: Any) -> Iterator[Any]:
-    yield iterator
-    if not _is_source(iterator):
-        held = gc.get_referents(iterator) if is_scripts_generator(iterator) else ()
-        lists = (each for each in held if type(each) in (list, tuple, dict) and is_holder(each))
-        for each in (each for holder in (iterator, *lists) for each in inner_iterators(holder)):
-            yield from _parts(each)
+def _parts(pipeline: Any) -> list[Any]:
+    """Each once, the outermost first. A generator may keep its iterators in a list or a dict."""
+    parts = [pipeline]
+    for part in itertools.filterfalse(_is_source, parts):
+        held = part.gi_frame.f_locals.values() if is_scripts_generator(part) else ()
+        holders = [part, *(each for each in held if type(each) in (list, tuple, dict) and is_holder(each))]
+        for inner in itertools.chain.from_iterable(map(inner_iterators, holders)):
+            if not any(inner is each for each in parts):
+                parts.append(inner)
+    return parts
 
 
 def _place_of(part: Any) -> object:

@@ -311,9 +311,13 @@ def test_it_may_count_and_time_epochs_use_the_loops_objects_and_keep_anything_in
                 yield batch * epoch + index + drawing.random()
             print(time.time() - start)
 
+    def relayed(source):
+        batches = map(torch.neg, source)
+        yield from batches
+
     def beside_steps(script):
         drawing = random.Random(0)
-        batches = map(torch.sin, passing_on(DataLoader(DATA, 2), drawing))
+        batches = map(torch.sin, relayed(relayed(passing_on(DataLoader(DATA, 2), drawing))))
         for _ in script.session.steps(STEPS):
             script.update(next(batches))
 
@@ -325,7 +329,7 @@ def test_it_may_count_and_time_epochs_use_the_loops_objects_and_keep_anything_in
             batches.close()
 
     for loop in (beside_steps, in_batches):
-        for stop in (1, 2, 4):
+        for stop in (1, 2, 4, 6):
             assert attempt(tmp_path / loop.__name__, run_loop, loop, stop) == STOPPED
         assert attempt(tmp_path / loop.__name__, run_loop, loop) == run_loop(loop, plain=True)
 
