@@ -151,6 +151,8 @@ def _place_of(part: Any) -> object:
     if type(part) is enumerate:
         inner, count = cast(Any, part.__reduce__())[1]
         return None if _is_a_pass(inner) else count  # the loader winds that on
+    if type(part) is itertools.cycle and any(map(_is_a_pass, inner_iterators(part))):
+        return None  # the loader refuses that, and says what to write instead
     if type(part) in (itertools.count, itertools.repeat):
         return repr(part) if type(part) is itertools.count else None
     return None if type(part) in _STATELESS else object()

@@ -1,11 +1,12 @@
 """Saves the last finished step when a rank raises, dies or hangs, or when a stop finds a step that will not end."""
 
+import gc
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import google_crc32c
@@ -62,7 +63,8 @@ class Rescue:
         self._costs: list[float] = []
         self._last_check = self._last_mark
         self.is_stopping = False  # the loop is saving by itself
-        self._saving = threading.Lock()
+        self._is_saving = False
+        self._saving = threading.RLock()  # a collection inside a save may close the loop, which asks for another
         self._is_over, self._closed = False, threading.Event()
         self._why_not = "the fault came before the state was whole"
         self._streams, self._has_lost_a_peer = SideStreams(), nccl_error_check(world.device)
@@ -70,11 +72,6 @@ class Rescue:
         if self._is_saver:
             self._record(CanRescue(rank=world.rank))
             self._watcher.start()
-
-    @property
-    def is_saving(self) -> bool:
-        """The live state may then be in the middle of a later step."""
-        return self._saving.locked()
 
     def mark(self, step: int, moment: str, is_regular: bool) -> bool:
         """Returns whether it has waited for the GPU. A rank that is alone sends nothing, and so may run ahead."""
@@ -117,14 +114,15 @@ class Rescue:
         if not self._is_saver:
             return
         with self._saving:
-            if self._is_over:
+            if self._is_over or self._is_saving:
                 return
             self._is_over, why_not = is_final, None
             step, rank = self._step, self._world.rank
             if not self._is_saved(step):
                 self._record(Rescuing(rank=rank))
                 try:
-                    self._save_the_latest()
+                    with self._undisturbed():
+                        self._save_the_latest()
                 except Exception as error:  # the supervisor shows it. Raised, it would hide the fault itself
                     why_not = (
                         str(error) if isinstance(error, StateChanged) else f"{type(error).__name__}: {error}"[:300]
@@ -149,6 +147,18 @@ class Rescue:
             self._notes.close()
         self._snapshots = None
         self._marked.clear()
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """By finalizers, which could take the loop's state apart while it is being read."""
+        self._is_saving, was_collecting = True, gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            self._is_saving = False
+            if was_collecting:
+                gc.enable()
 
     def _check_cost(self, plan: Plan) -> None:
         """Goes by the quickest of some marks, since a busy machine delays any one of them."""

@@ -22,6 +22,7 @@ from tqdm import tqdm
 
 import launcher
 from launcher import UserError
+from launcher.core.checkpointer import Checkpointer
 from launcher.core.liveness import live_variables
 from launcher.core.nested import as_plain
 from launcher.core.script import ScriptRank
@@ -282,6 +283,24 @@ def test_another_loss_that_an_earlier_step_has_chosen_is_named(run):
     attempt(run, run_loop, loop, 2)
     with pytest.raises(UserError, match=r"had set .*criterion to MSELoss"):
         attempt(run, run_loop, loop)
+
+
+@pytest.mark.timeout(120, method="thread")
+def test_a_loop_that_is_closed_while_its_last_step_is_being_saved_does_not_block_that(run, monkeypatch):
+    held = []
+
+    def loop(script):
+        held.append(script.session.steps(STEPS))
+        for step in held[0]:
+            crash() if step == 2 else script.update()
+
+    def publish(*arguments, plain=Checkpointer.publish_for_survivor, **options):
+        held[0].close()  # as the garbage collector may
+        plain(*arguments, **options)
+
+    monkeypatch.setattr(Checkpointer, "publish_for_survivor", publish)
+    assert attempt(new_run(run, recovery={"checkpoints": False}), run_loop, loop) == STOPPED
+    assert launcher.status(run)["step"] == 2
 
 
 def test_status_lists_what_is_kept_and_a_name_can_be_left_out(run):
