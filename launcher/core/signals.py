@@ -57,7 +57,8 @@ class StopSignals:
         # As the process exits, multiprocessing sends TERM to the workers that are left, and waits for them.
         multiprocessing.util.Finalize(None, self.let_children_end, exitpriority=100)
         if keeper := _own_keeper():
-            faulthandler.register(DUMP_STACKS, file=sys.__stderr__ or 2)
+            # Reading a running thread's frames can crash the process, and at a hang one is saving the last step.
+            faulthandler.register(DUMP_STACKS, file=sys.__stderr__ or 2, all_threads=False)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {DUMP_STACKS})
             os.kill(keeper, LISTENING)
 

@@ -73,6 +73,8 @@ def test_a_rank_that_logs_its_retries_trips_the_watchdog_is_named_and_costs_no_s
     failure = launcher.status(run)["attempts"][0]["failure"]
     assert (failure["rank"], failure["node"]) == (1, os.uname().nodename)
     assert "waited for rank 1 on" in failure["message"] and "which was at test_hangs.py:" in failure["message"]
+    log = (run / "logs" / "rank-1.log").read_text()
+    assert log.count(" in retry\n") == 1  # the main thread's alone, since reading the others' is not safe
     assert_same_bits(run, undisturbed(2))
 
 
