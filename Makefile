@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PACKAGES = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 # Most tests wait for SLURM or for processes, so more workers than cores pay off.
 WORKERS ?= 4
 # Runs a command with stand-in GPUs: see docs/development.md.
@@ -10,9 +11,13 @@ STANDIN := $(BIN)/python -m tests.standin
 
 venv: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml constraints.txt tests/support/quick_imports.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-compile --editable '.[dev]'
+	cp tests/support/quick_imports.py $(PACKAGES)
+	echo 'import os; "QUICK_IMPORTS" in os.environ and __import__("quick_imports")' >$(PACKAGES)/quick_imports.pth
+	# On all cores, unlike pip. Some packages hold files for another Python, which fail.
+	-$(BIN)/python -m compileall -qq -j0 $(PACKAGES)
 	# Kept apart, since torchvision's wheel does not import beside a CPU build of torch: see tests/support/vision.py.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/vision timm torchvision
 	touch $@

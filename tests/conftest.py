@@ -19,6 +19,7 @@ from tests.support.cluster import INSTALL_HINT, Cluster
 
 # Torch reads this when collection imports it, before any fixture. On busy cores, more threads are far slower.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["QUICK_IMPORTS"] = "1"  # see support/quick_imports.py
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has it ignored in a background job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
