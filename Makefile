@@ -7,7 +7,7 @@ WORKERS ?= 4
 # Runs a command with stand-in GPUs: see docs/development.md.
 STANDIN := $(BIN)/python -m tests.standin
 
-.PHONY: venv demo test test-long test-newer-slurm test-hosts test-browser quick lint chaos plain-loop any-loop conformance bench test-gpu
+.PHONY: venv demo test test-long newer-slurm test-newer-slurm test-hosts test-browser quick lint chaos plain-loop any-loop conformance bench test-gpu
 
 venv: $(VENV)/.installed
 
@@ -33,8 +33,12 @@ test-long: venv
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m 'long and not gpu'
 	$(STANDIN) pytest --numprocesses $(WORKERS) --dist worksteal -m 'gpu and long'
 
-test-newer-slurm: venv
+newer-slurm: build/slurm-trixie/plugins
+
+build/slurm-trixie/plugins:
 	slurm/unpack trixie build/slurm-trixie
+
+test-newer-slurm: venv newer-slurm
 	PATH="$$PWD/build/slurm-trixie/bin:$$PATH" $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m newer_slurm
 
 test-hosts: venv

@@ -38,7 +38,7 @@ def make_all_old():
 
 @atexit.register
 def leave_the_modules_uncollected():
-    cycle = [*sys.modules.values()]  # Python empties the modules that are left, which closes their files
+    cycle = [sys.modules["__main__"]]  # Python empties a module that is left, which closes its files
     cycle.append(cycle)
     gc.freeze()
 

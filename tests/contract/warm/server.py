@@ -3,6 +3,7 @@
 A fork runs its program at the top level, so it ends as Python does: with `sys.excepthook`, threads and `atexit`.
 """
 
+import atexit
 import fcntl
 import gc
 import importlib
@@ -125,12 +126,31 @@ def main_of(script):
     return vars(main)
 
 
+@atexit.register  # first, so that it runs last
+def leave_early():
+    """Freeing the libraries takes a fork longer than most programs do."""
+    if EXIT_CODE is None:
+        return
+    if (main := sys.modules["__main__"]) is not SERVER:
+        vars(main).clear()
+    gc.collect()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(EXIT_CODE)
+
+
+SERVER, EXIT_CODE = sys.modules["__main__"], None
 gc.disable()
 for library in LIBRARIES:
     importlib.import_module(library)
 import_launcher()
 gc.enable()
-SERVER = sys.modules["__main__"]
 REQUEST = serve(socket.socket(fileno=int(sys.argv[1])))
 become(*REQUEST)
-run(REQUEST[0][1:])
+try:
+    run(REQUEST[0][1:])
+    EXIT_CODE = 0
+except SystemExit as leaving:
+    EXIT_CODE = leaving.code if isinstance(leaving.code, int) else None
+    raise
