@@ -1,8 +1,6 @@
 """Follows every DataLoader of a rank, and puts each back in its place at a resume."""
 
-import inspect
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +11,7 @@ from torch.utils.data import DataLoader
 from launcher.core.random_state import Generator, without_drawing
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, is_stateful
-from launcher.data import workers
+from launcher.data import origins, workers
 from launcher.data.counting import Appetite, mind_wrappers
 from launcher.data.feed import Feed, Followed, ReadAgain, Stateful
 from launcher.data.held import Values, epochs
@@ -24,7 +22,6 @@ from launcher.errors import UserError
 
 KEY = "data"
 
-_ROUNDS = "<passes begun>"  # kept in a generator's frame, so that it ends with that
 _HANDLE = "_launcher_handle"
 _THREADS = "threads"
 
@@ -234,7 +231,7 @@ class Loaders:
         with self._going_on(place.name):
             if not saved["open"]:
                 place.go_on_between_passes(loader, self._saved_places.pop(place.name), self._rank.has_same_ranks)
-            for batches, saved_pass in _paired(place.open, saved["open"]):
+            for batches, saved_pass in origins.paired(place.open, saved["open"]):
                 if batches.origin["rounds"] < saved_pass["origin"]["rounds"]:
                     batches.end_early()
                 else:
@@ -285,17 +282,17 @@ class Loaders:
     def _adopt(self, iterator: Any) -> Handle:
         """One that the script had made before anything was followed."""
         if _HANDLE not in vars(iterator):
-            loader, origin = workers.loader_of(iterator), self._origin()
+            loader, origin = workers.loader_of(iterator), origins.of_caller(self._rank.has_begun)
             batches = Batches(self._place_of(loader, origin["site"]), loader, origin, iter)
             batches.start(iterator)
             vars(iterator)[_HANDLE] = Handle(batches, loader)
         return vars(iterator)[_HANDLE]
 
     def _begin_pass(self, loader: Any, plain: Callable[[Any], Any]) -> Iterator[Any]:
-        origin = self._origin(is_new_pass=True)
+        origin = origins.of_caller(self._rank.has_begun, is_new_pass=True)
         place = self._place_of(loader, origin["site"])
         saved = None if place.is_fed else self._saved_places.get(place.name)
-        if saved and self._is_finished_round(origin, saved):
+        if saved and origins.is_finished_round(origin, saved, self._saved_places.values()):
             return iter(())
         last = place.last
         origin["is_renewed"] = bool(
@@ -305,7 +302,7 @@ class Loaders:
         if saved:
             others = [each for each in self._places.values() if each.is_restored and each is not place]
             with self._going_on(place.name, [one for each in others for one in each.held.generators()]):
-                if saved_pass := next((each for each in saved["open"] if self._continues(origin, each)), None):
+                if saved_pass := origins.continued(origin, saved["open"], self._rank.step == self._first_step):
                     self._resume_pass(batches, saved_pass, saved)
                     return handle
                 del self._saved_places[place.name]
@@ -315,43 +312,6 @@ class Loaders:
             place.check_epochs()
             batches.start()
         return handle
-
-    def _origin(self, is_new_pass: bool = False) -> dict[str, Any]:
-        """Who asks for a pass. If that is a generator, it has a state of its own: the passes that it has begun."""
-        frames = []
-        frame: Any = sys._getframe()
-        while frame := frame.f_back:
-            if not frame.f_globals.get("__name__", "").startswith(("launcher.data.", "launcher.session")):
-                frames.append(frame)
-        generators = [each for each in frames if each.f_code.co_flags & inspect.CO_GENERATOR]
-        frame, rounds = generators[-1] if generators else frames[0], 0
-        if generators and is_new_pass:
-            rounds = frame.f_locals[_ROUNDS] = frame.f_locals.get(_ROUNDS, -1) + 1
-        return {
-            "site": frame.f_code.co_qualname,
-            "rounds": rounds,
-            "is_generator": bool(generators),
-            "is_in_loop": self._rank.has_begun,
-            "is_renewed": False,
-        }
-
-    def _is_finished_round(self, origin: Saved, saved: Saved) -> bool:
-        """A generator starts from its top. Its finished passes are empty, so it counts its way up at no cost."""
-
-        def rounds_of(places: Collection[Saved]) -> list[int]:
-            origins = (each["origin"] for place in places for each in place["open"])
-            return [each["rounds"] for each in origins if each["site"] == origin["site"]]
-
-        rounds = rounds_of([saved]) or rounds_of(self._saved_places.values())
-        return origin["is_generator"] and origin["rounds"] < max(rounds, default=0)
-
-    def _continues(self, origin: Saved, saved: Saved) -> bool:
-        """Whether a script that asks for a pass does so only because it has been started again."""
-        earlier = saved["origin"]
-        if origin["is_generator"] or earlier["is_generator"]:
-            return origin["site"] == earlier["site"]
-        is_finished = saved["has_ended"] or saved["outer"] == saved["start"]["form"]["batches"]
-        return self._rank.step == self._first_step and not (is_finished or earlier["is_renewed"])
 
     def _place_of(self, loader: Any, site: str, was_fed: bool = False) -> Place:
         if place := self._places.get(id(loader)):
@@ -392,13 +352,3 @@ class Loaders:
 def _inside(numbered: Any) -> tuple[Any, int]:
     """The iterator in an `enumerate`, and its next number."""
     return numbered.__reduce__()[1]
-
-
-def _paired(live: list[Batches], saved: list[Saved]) -> list[tuple[Batches, Saved]]:
-    """The passes that the script has begun again stand for its latest ones, and a generator's for a generator's."""
-    pairs: list[tuple[Batches, Saved]] = []
-    for is_generator in (False, True):
-        ours = [each for each in live if each.origin["is_generator"] == is_generator]
-        theirs = [each for each in saved if each["origin"]["is_generator"] == is_generator]
-        pairs += zip(ours, theirs[-len(ours) :], strict=False)
-    return pairs
