@@ -182,6 +182,7 @@ class _Loop:
         rank, first = self._rank, self._rank.step
         with self._running():
             self._variables.begin(self._mind_wrappers("steps", first))
+            self._variables.refuse_outer_loops()
             self._variables.wind_iterators()
             self._restore_again()
             for name in self._objects.loaders if self._saved_loop else ():
@@ -196,6 +197,7 @@ class _Loop:
                 self._count_step()
                 if rank.step != total:
                     self._end_step()
+            self._variables.check_at_end()
             rank.end_loop(save=rank.step > first)
 
     def _each_epoch(self) -> Iterator[int]:
@@ -219,6 +221,7 @@ class _Loop:
                 self._end_epoch()
             if not rank.has_begun:  # no epoch was left
                 rank.begin(rank.step)
+            self._variables.check_at_end()
             rank.end_loop(save=self._number > first)
 
     def _each_batch(self, loader: Iterable[Any], collections: list[int]) -> Generator[Any, None, None]:

@@ -26,7 +26,7 @@ from launcher.core.owners import (
 )
 from launcher.core.plain_values import SCALARS, Weights, assign, description_of, digest_of, kind_of, plain_form
 from launcher.core.random_state import Generator
-from launcher.core.torch_internals import count_hooks
+from launcher.core.torch_internals import hooks_of
 from launcher.core.world import World
 from launcher.errors import UserError
 
@@ -34,7 +34,7 @@ Place = tuple[str, str]  # the owner's path, and the attribute's name
 Values = dict[str, dict[str, Any]]  # by path and name: the kind, and the plain form
 
 _HOOKS: Place = ("", "hooks")
-SAVED_ELSEWHERE = "a saved object"
+_SAVED_ELSEWHERE = "a saved object"
 _DROPPED = object()  # in place of a first value, which must not outlive its variable
 
 
@@ -73,7 +73,7 @@ class Attributes:
     ) -> None:
         """It does not look inside objects of the classes that are `passed_over`."""
         self._world, self._owners, self._data, self._saved_elsewhere = world, owners, data, saved_elsewhere
-        self._left_out, self._passed_over = left_out, passed_over
+        self.left_out, self._passed_over = left_out, passed_over
         self.changed: set[Place] = set()  # one stays here even if it gets its first value back
         self.replaced: dict[Place, str] = {}  # with what cannot be saved, by its description
         self.walked: list[Owner] = []  # by the latest scan, if that was not thorough
@@ -162,7 +162,7 @@ class Attributes:
         lacking = {flag for flag, made in set_ups if any(here.get(place) != what for place, what in made)}
         for path in sorted(values.keys() & owners.keys()):
             for name, saved in values[path].items():
-                if (path, name) not in lacking and not is_named(path, name, self._left_out):
+                if (path, name) not in lacking and not is_named(path, name, self.left_out):
                     self._load_one(owners[path], (path, name), saved, is_strict)
         self.marks(is_thorough=False)
         self.walked = []
@@ -170,8 +170,9 @@ class Attributes:
         self._made_again = {*replaced, *chain(*earlier.values())}
         self._held_back = lacking
 
-    def was_empty(self, place: Place) -> bool:
-        return place not in self._first or self._first[place].value is None
+    def saves(self, place: Place, mark: Mark | None) -> bool:
+        """Whether a resume needs no more of an object that has taken another's place than a checkpoint has."""
+        return bool(mark and (self._is_elsewhere(mark.value) or (mark.has_state and place not in self.replaced)))
 
     def has_changed_in_place(self, place: Place) -> bool:
         """It changes nothing, and leaves the GPUs alone, which may be stuck."""
@@ -194,7 +195,10 @@ class Attributes:
                 return False  # such as a metric, whose sums are in no state dict
             return has_state(value) or digest(value) is not None
 
-        return walk_owners(owners, data, self._left_out, is_saved_whole, self._passed_over)
+        return walk_owners(owners, data, self.left_out, is_saved_whole, self._passed_over)
+
+    def _was_empty(self, place: Place) -> bool:
+        return place not in self._first or self._first[place].value is None
 
     def _is_elsewhere(self, value: Any) -> bool:
         return not isinstance(value, SCALARS) and identity(value) in self._elsewhere
@@ -227,7 +231,7 @@ class Attributes:
 
     def _mark(self, owner: Owner, value: Any, digest: Callable[[Any], str | None]) -> Mark:
         if self._is_elsewhere(value):
-            return Mark(owner.thing, value, None, description=f"{SAVED_ELSEWHERE}, {description_of(value)}")
+            return Mark(owner.thing, value, None, description=f"{_SAVED_ELSEWHERE}, {description_of(value)}")
         is_compared = not has_state(value) and (not owner.is_data or isinstance(value, (*SCALARS, Generator)))
         return Mark(owner.thing, value, digest(value) if is_compared else None, has_state(value), description_of(value))
 
@@ -249,7 +253,7 @@ class Attributes:
             return
         if first and first.value is not mark.value and first.value is not None and not is_data:
             self._first[place] = first._replace(value=_DROPPED)
-        if mark.has_state and first and first.description.startswith(SAVED_ELSEWHERE):
+        if mark.has_state and first and first.description.startswith(_SAVED_ELSEWHERE):
             self._elsewhere.add(identity(mark.value))  # its state must not go into the one that it has replaced
         elif (
             mark.has_state
@@ -260,12 +264,12 @@ class Attributes:
         ):
             self.changed.discard(place)  # such as another loss: it counts as `replaced`
         elif mark.has_state:
-            if self._like(mark.description) or not self.was_empty(place):
+            if self._like(mark.description) or not self._was_empty(place):
                 self.changed.add(place)
             elif not is_thorough and place not in self._first_states:  # it is new, and may stay as it was made
                 self._first_states[place] = digest_of(mark.value)
         # What a dataset makes on first use is a cache, and a stream goes on by itself.
-        elif mark.digest or (is_data and not self.was_empty(place) and not isinstance(mark.owner, IterableDataset)):
+        elif mark.digest or (is_data and not self._was_empty(place) and not isinstance(mark.owner, IterableDataset)):
             self.changed.add(place)
 
     def _has_moved(self, place: Place, mark: Mark) -> bool:
@@ -273,7 +277,7 @@ class Attributes:
 
     def _note_set_ups(self, marks: Marks, walked: list[Owner]) -> None:
         before, hooks = self.replaced, self._hooks
-        self._hooks = str(count_hooks(each.thing for each in walked if isinstance(each.thing, nn.Module)))
+        self._hooks = str(sum(len(hooks_of(each.thing)) for each in walked if isinstance(each.thing, nn.Module)))
         self.replaced = {
             place: mark.description
             for place, mark in marks.items()

@@ -32,7 +32,6 @@ class LoopVariables:
         self._iterators: Iterators | None = None
         self._pipelines: Pipelines | None = None
         self._attributes: Attributes | None = None
-        self._is_checked = False
         rank.register(KEY, State(lambda: NOTHING, is_copy=True), Scope.PER_RANK)
         for key in (ITERATORS, PIPELINES):
             rank.register(key, State(dict, is_copy=True), Scope.PER_RANK)
@@ -56,7 +55,7 @@ class LoopVariables:
         rank.register(PIPELINES, State(partial(getattr, self._pipelines, "state"), is_copy=True), Scope.PER_RANK)
 
     def enter_batches(self) -> None:
-        if self._frames and self._watch and self._frames.enter_inner():
+        if self._frames and self._watch and (self._frames.enter_inner() or self._watch.replacements.changed_loaders()):
             self._watch.search()
 
     def leave_batches(self) -> None:
@@ -79,6 +78,18 @@ class LoopVariables:
             self._load(saved, is_strict=True)
             self._mind_other_ranks()
 
+    def refuse_outer_loops(self) -> None:
+        """Those around `steps`, as in `for epoch in range(10): for batch, step in zip(loader, steps)`."""
+        assert self._frames
+        saved = self._rank.saved.get(KEY, NOTHING)["values"]
+        for (path, name), now in self._frames.outer_counts().items():
+            then = saved.get(path, {}).get(name, {}).get("value", now)
+            if then != now and not is_named(path, name, self._rank.config.checkpoint.leave_out):
+                raise UserError(
+                    f"The loop around session.steps() was at {name} = {then}, and would start again at {now}. Start it "
+                    "from session.step and resume with --new-code, or use session.epochs() in a new run."
+                )
+
     def restore_as_at_top(self, top: Mapping[str, Any] | None, is_between_epochs: bool) -> None:
         """For the lines above the inner loop, which run again."""
         if saved := self._rank.saved.get(KEY):
@@ -92,9 +103,12 @@ class LoopVariables:
     def after_step(self, data: Any) -> None:
         if self._pipelines:
             self._pipelines.after_step(data)
-        if self._watch and not self._is_checked:
-            self._is_checked = True
+        if self._watch:
             self._watch.check()
+
+    def check_at_end(self) -> None:
+        if self._watch:
+            self._watch.check_at_end()
 
     def close(self) -> None:
         self._frames = self._watch = self._iterators = self._pipelines = self._attributes = None

@@ -6,6 +6,7 @@ import io
 import marshal
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -110,6 +111,8 @@ def as_plain(
             return convert_number(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return {TYPE: "ndarray", "values": torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
+        if isinstance(value, Path):
+            return {TYPE: "path", "values": str(value)}
         if isinstance(value, deque):
             return {TYPE: "deque", "values": walk(list(value), visit, key), "maxlen": value.maxlen}
         if key and is_record(value) and (name := name_of_class(kind)):
@@ -151,6 +154,8 @@ def from_plain(value: Any, own: torch.device | None = None) -> Any:
                 return values.requires_grad_()
             case "record":
                 return new_record(value["class"], values)
+            case "path":
+                return Path(values)
             case "deque":
                 return deque(values, value["maxlen"])
             case "defaultdict":

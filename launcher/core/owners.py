@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, Sampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from launcher.core.random_state import Generator
 from launcher.core.registry import is_stateful
@@ -29,6 +29,7 @@ _OF_ANY_MODULE = {*_MACHINERY, "training", "_device"}
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
 _LEAVES = (type(None), int, float, str, bytes, Tensor, np.ndarray, np.generic, type, Enum, ModuleType, Generator)
 _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.")
+_PARTS_OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn")
 _OPEN = Dataset | Sampler | SimpleNamespace | argparse.Namespace | UserDict | nn.Module
 
 Holders = dict[str, Any]  # objects and containers by their dotted paths, nearest first
@@ -85,33 +86,45 @@ def walk_owners(
 ) -> Iterator[Owner]:
     """It goes only into submodules, datasets, samplers, objects of the script's own classes, and containers of such.
 
-    `left_out` has names, or paths with the name.
+    `left_out` has names, or paths with the name. Of a sampler, only what its loader restores is `passed_over`.
     """
     owners, in_data = [], set(data)
     packages = {each.package for each in roots.values() if isinstance(each, Namespace)}
 
     def below(path: str, owner: Any) -> Iterator[tuple[str, Any]]:
         is_data = path in in_data
-        has_attributes = hasattr(owner, "__dict__") or (isinstance(owner, dict | list | tuple) and not is_data)
-        if not has_attributes or (is_data and isinstance(owner, Iterable) and is_stateful(owner)):
+        has_attributes = hasattr(owner, "__dict__") or (isinstance(owner, dict | list | tuple) and path not in data)
+        is_sampler = isinstance(owner, passed_over) and isinstance(owner, Sampler)
+        if not has_attributes or ((is_data or is_sampler) and isinstance(owner, Iterable) and is_stateful(owner)):
             return
-        attributes = {name: each for name, each in _attributes_of(owner) if not is_named(path, name, left_out)}
+        attributes = {name: each for name, each in attributes_of(owner) if not is_named(path, name, left_out)}
+        if is_sampler:
+            attributes = {name: each for name, each in attributes.items() if not _is_its_loaders(name, each)}
         owners.append(Owner(path, owner, attributes, is_data))
         children = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
-        for name, each in (children | attributes).items():
-            each = each if name in children else unwrapped(each)
-            if isinstance(each, DataLoader):
-                name, each = f"{name}.dataset", each.dataset
-            is_passed_over = isinstance(each, passed_over) and not isinstance(each, WeightedRandomSampler)
-            if is_passed_over or is_named(path, name, left_out):
+        for name, each in (children | dict(_through_loaders(attributes))).items():
+            is_passed_over = isinstance(each, passed_over)
+            if (is_passed_over and not isinstance(each, Sampler)) or is_named(path, name, left_out):
                 continue
             if name in children or (_is_open(each, packages, is_data) and not is_saved_whole(each)):
-                if is_data or isinstance(each, Dataset | Sampler):
+                if is_data or (isinstance(each, Dataset | Sampler) and not is_passed_over):
                     in_data.add(path_of(path, name))
                 yield name, each
 
     _walk({**roots, **data}, below)
     return iter(owners)
+
+
+def _through_loaders(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, each in attributes.items():
+        if isinstance(each, DataLoader):
+            yield from ((f"{name}.{part}", getattr(each, part, None)) for part in _PARTS_OF_A_LOADER)
+        else:
+            yield name, unwrapped(each)
+
+
+def _is_its_loaders(name: str, value: Any) -> bool:
+    return type(value) is int or isinstance(value, Generator) or name in ("dataset", "data_source")
 
 
 def generators_in(holders: Holders) -> dict[str, Generator]:
@@ -234,6 +247,14 @@ def is_the_scripts_own(thing: Any) -> bool:
     return _is_own_class(type(thing))  # type: ignore[arg-type]
 
 
+def is_the_scripts_code(function: Any) -> bool:
+    while isinstance(function, functools.partial | MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    if not isinstance(function, FunctionType):
+        return is_the_scripts_own(function)
+    return not (str(function.__module__).startswith("launcher.") or is_library_file(function.__code__.co_filename))
+
+
 @functools.cache
 def _is_own_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or _LIBRARIES[0]
@@ -245,10 +266,16 @@ def _is_open(value: Any, packages: Collection[str], is_data: bool) -> bool:
     if issubclass(kind, dict):
         return not is_data and len(value) <= MAX_ITEMS and all(type(key) is str for key in value)
     if issubclass(kind, list | tuple):
-        return not is_data and len(value) <= MAX_ITEMS
+        return len(value) <= MAX_ITEMS and (not is_data or (bool(value) and all(map(_is_part_of_data, value))))
     if issubclass(kind, Enum | type):
         return False
+    if is_data and callable(value) and is_of_a_user(kind.__module__):  # a library's transform
+        return True
     return issubclass(kind, _OPEN) or is_the_scripts_own(value) or kind.__module__.partition(".")[0] in packages
+
+
+def _is_part_of_data(value: Any) -> bool:
+    return callable(value) or isinstance(value, Dataset)
 
 
 def is_named(path: str, name: str, names: Collection[str]) -> bool:
@@ -260,13 +287,13 @@ def _cells_of(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
+def attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(owner, list | tuple):
         yield from ((str(index), each) for index, each in enumerate(owner))
     elif isinstance(owner, nn.Module) and str(type(owner).__init__.__module__).startswith(_WRAPPERS):
         return  # a wrapper has only its own workings
     elif isinstance(owner, nn.Module):
-        yield from (each for each in vars(owner).items() if each[0] not in _OF_ANY_MODULE)
+        yield from (each for each in list(vars(owner).items()) if each[0] not in _OF_ANY_MODULE)
         yield from ((name, getattr(owner, name, None)) for name in sorted(owner._non_persistent_buffers_set))
     else:
         items = list((owner if isinstance(owner, dict) else vars(owner)).items())

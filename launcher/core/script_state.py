@@ -1,4 +1,4 @@
-"""What a script keeps outside any object: in the globals of its modules, in its classes and in its closures."""
+"""What a script keeps outside any object: in the globals of its modules, in its classes and in its functions."""
 
 import gc
 import sys
@@ -50,6 +50,8 @@ class ScriptState:
         if thing is module:
             self._owners[name] = Globals(vars(module))
             return list(vars(module).values())
+        if isinstance(thing, FunctionType):  # for `step.calls += 1`
+            self._owners.setdefault(f"{name}:{thing.__qualname__}()", _Function(thing))
         view = _Class(thing) if isinstance(thing, type) else _Closure(thing)
         if vars(view):
             name = f"{name}:{thing.__qualname__}"
@@ -70,6 +72,11 @@ class _Class(Namespace):
 
     def put(self, name: str, value: Any) -> None:
         setattr(self._class, name, value)
+
+
+class _Function(Namespace):
+    def __init__(self, function: FunctionType) -> None:
+        self.__dict__, self.package, self.is_made_anew = vars(function), "", False
 
 
 class _Closure(Namespace):

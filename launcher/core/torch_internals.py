@@ -1,7 +1,9 @@
 """Every call into torch that has no public way. tests/training/test_internals.py fails when one of them changes."""
 
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 _STATE_DICT_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 _STEP_WITH_HOOKS = torch.optim.Optimizer.profile_hook_step(print).__code__
+_MODULE_HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PARAMETER_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def is_sharded(value: Any) -> bool:
@@ -122,15 +126,21 @@ def keep_from_ddp(root: nn.Module, names: Iterable[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(root, list(names))
 
 
-def count_hooks(modules: Iterable[nn.Module]) -> int:
-    """On them and on their parameters."""
-    count = 0
-    for module in modules:
-        own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-        count += sum(map(len, own))
-        for each in (each for each in module._parameters.values() if each is not None):
-            count += len(each._backward_hooks or ()) + len(each._post_accumulate_grad_hooks or ())
-    return count
+def hooks_of(module: nn.Module) -> list[Any]:
+    """On it and on its own parameters."""
+    found = *_MODULE_HOOKS(module), *_hooks_on(filter(torch.is_tensor, module._parameters.values()))
+    return [hook for hooks in found for hook in hooks.values()]
+
+
+def structure_of(modules: list[nn.Module]) -> tuple[list[Any], Callable[[], list[int]]]:
+    """The dicts of their children and hooks, and a quick count of the hooks on their parameters."""
+    parameters = [each for module in modules for each in module._parameters.values() if each is not None]
+    dicts = [each for module in modules for each in (module._modules, *_MODULE_HOOKS(module))]
+    return dicts, lambda: [*map(len, _hooks_on(parameters))]
+
+
+def _hooks_on(parameters: Iterable[Any]) -> Iterator[Any]:
+    return filter(None, chain.from_iterable(map(_PARAMETER_HOOKS, parameters)))
 
 
 def registries(root: nn.Module) -> list[dict[str, Any]]:

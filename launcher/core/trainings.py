@@ -4,14 +4,10 @@ So curves, `status` and trackers know nothing of them. They are not known by the
 those that it has finished.
 """
 
-import ast
-import inspect
 import linecache
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -23,13 +19,13 @@ from launcher.core.attempt import ALL_STEPS, RankAttempt
 from launcher.core.digest import exact_digest
 from launcher.core.owners import has_state, is_library_file
 from launcher.core.plain_values import description_of, digest_of
+from launcher.core.variables import loop_variables_at
 from launcher.core.world import World
 from launcher.errors import UserError
 from launcher.runs.directory import Run
 from launcher.runs.files import write_json
 
 _HOW_KNOWN = "A training is known by the script's arguments, the line that starts it, and the `for` loops around that."
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass(frozen=True)
@@ -151,7 +147,8 @@ def take_up_training(attempt: RankAttempt, world: World, process: str) -> None:
 
 def _this_training(arguments: list[str], command: list[Any], attempt: str) -> Training:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_of_the_script(frame)]
-    lines, loops = [*map(_line_of, frames)], [each for frame in frames for each in _loop_values(frame)]
+    lines = [*map(_line_of, frames)]
+    loops = [_digest_of_variable(frame.f_locals.get(name)) for frame in frames for name in loop_variables_at(frame)]
     main_file = [linecache.getlines(frame.f_code.co_filename) for frame in frames[-1:]]
     return Training(Name(*map(exact_digest, (arguments, lines, loops))), exact_digest([command, main_file]), attempt)
 
@@ -166,22 +163,6 @@ def _line_of(frame: FrameType) -> tuple[str, str, int]:
     path = frame.f_code.co_filename
     *above, own = [line.strip() for line in linecache.getlines(path)[: frame.f_lineno]] or [str(frame.f_lineno)]
     return os.path.basename(path), own, above.count(own)
-
-
-def _loop_values(frame: FrameType) -> Iterator[str]:
-    """Not those of a loop whose head makes the Session."""
-    here = inspect.getframeinfo(frame, 0).positions
-
-    def is_around(node: Any) -> bool:
-        start = (frame.f_lineno, (here and here.col_offset) or 0)
-        return (node.lineno, node.col_offset) <= start < (node.end_lineno, node.end_col_offset)
-
-    with suppress(SyntaxError):  # a notebook's cell
-        for node in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))):
-            if isinstance(node, (ast.For, *_COMPREHENSIONS)) and is_around(node):
-                loops = (each for each in getattr(node, "generators", [node]) if not is_around(each.iter))
-                names = (each.id for loop in loops for each in ast.walk(loop.target) if isinstance(each, ast.Name))
-                yield from (_digest_of_variable(frame.f_locals.get(name)) for name in names)
 
 
 def _digest_of_variable(value: Any, depth: int = 4) -> str:

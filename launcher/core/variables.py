@@ -1,7 +1,10 @@
 """The variables of a script's loop and the globals of its module, as objects that have them as attributes."""
 
+import ast
 import ctypes
+import functools
 import inspect
+import linecache
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -11,6 +14,7 @@ from launcher.core.liveness import globals_of_functions_in, live_variables
 from launcher.core.owners import Namespace, is_library_file
 
 _WRITES_THROUGH = sys.version_info >= (3, 13)  # before, `f_locals` is a copy that the frame holds on to
+_LOOPS = (ast.For, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class Variables(Namespace):
@@ -89,6 +93,16 @@ class Frames:
             Variables.refresh(variables)
         return self._owners
 
+    def outer_counts(self) -> dict[tuple[str, str], int]:
+        """The whole numbers of the `for` loops around the caller, by their owner's path and their name."""
+        paths = {id(each): path for path, each in self._owners.items()}
+        return {
+            (paths[id(variables)], name): value
+            for frame, variables in self._frames.items()
+            for name in loop_variables_at(frame)
+            if type(value := vars(variables).get(name)) is int and id(variables) in paths
+        }
+
     def enter_inner(self) -> bool:
         """In the first call for an item of a loop inside it. Returns whether that is in another function."""
         self._inner = self._add(with_existing=False)
@@ -125,6 +139,27 @@ def script_globals() -> dict[str, Namespace]:
     """Of the script's own modules among the callers."""
     own = (frame.f_globals for frame in _callers() if not is_library_file(frame.f_code.co_filename))
     return {module_path(names): Globals(names) for names in own}
+
+
+def loop_variables_at(frame: FrameType) -> Iterator[str]:
+    """Of the loops around the place where it stands. A loop whose head that is does not count."""
+    here = inspect.getframeinfo(frame, 0).positions
+    start = frame.f_lineno, (here and here.col_offset) or 0
+
+    def is_around(node: Any) -> bool:
+        return (node.lineno, node.col_offset) <= start < (node.end_lineno, node.end_col_offset)
+
+    for node in filter(is_around, _loops_in("".join(linecache.getlines(frame.f_code.co_filename)))):
+        loops = (each for each in getattr(node, "generators", [node]) if not is_around(each.iter))
+        yield from (each.id for loop in loops for each in ast.walk(loop.target) if isinstance(each, ast.Name))
+
+
+@functools.cache
+def _loops_in(source: str) -> list[Any]:
+    try:
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, _LOOPS)]
+    except SyntaxError:  # a notebook's cell
+        return []
 
 
 def _callers() -> Iterator[FrameType]:

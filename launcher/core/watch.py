@@ -10,23 +10,24 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from launcher.core.attributes import SAVED_ELSEWHERE, Attributes, Place, Values, name_of
+from launcher.core.attributes import Attributes, Place, Values, name_of
 from launcher.core.nested import tensors_in
 from launcher.core.owners import MAX_ITEMS, Namespace, Owner, get, has_state
 from launcher.core.plain_values import KINDS, SCALARS
 from launcher.core.random_state import Generator, pack
 from launcher.core.rank import Rank
 from launcher.core.registry import State
-from launcher.errors import UserError
+from launcher.core.replacements import Replacements
+from launcher.core.torch_internals import structure_of
 from launcher.runs.events import write_kept
 
 SMALL_BYTES = 2**20
 SMALL_ARRAY_BYTES = 2**14
 
-_TENSORS = "with tensors"
+_TENSORS, _PARTS = "with tensors", "parts"
 NOTHING: dict[str, Any] = {"values": {}, "unsaved": {}, _TENSORS: {}, "unseen": {}}
 
 
@@ -55,7 +56,8 @@ class Watch:
         self._values: Values = {}
         self._with_tensors: Values = {}
         self._kept: list[str] = []
-        self._expected: dict[Place, str] = {}
+        self.replacements = Replacements(attributes)
+        self._has_stepped = False
         self._inside: dict[Place, Look] = {}
         self.search()
 
@@ -88,10 +90,11 @@ class Watch:
 
     def load(self, saved: Mapping[str, Any], is_strict: bool = True) -> None:
         """It takes the plain form."""
-        self._attributes.load(_joined(saved["values"], saved[_TENSORS]), **saved["unsaved"], is_strict=is_strict)
+        unsaved = dict(saved["unsaved"])
+        self.replacements.expect(unsaved.pop(_PARTS, ()))
+        self._attributes.load(_joined(saved["values"], saved[_TENSORS]), **unsaved, is_strict=is_strict)
         self._inside = {}
         self.search()
-        self._expected = dict(saved["unsaved"].get("replaced", ())) if is_strict else {}
 
     def copy(self) -> dict[str, Any]:
         """What is small, as it is now. Of the rest it has only the names, for `completed`."""
@@ -110,20 +113,18 @@ class Watch:
         return {"values": values, "unsaved": self._unsaved, "others": others}
 
     def check(self) -> None:
-        """After an attempt's first step, by which a set-up has been made again."""
-        self.search()
-        marks, expected, self._expected = self._attributes.marks(), self._expected, {}
-        for place, description in expected.items():
-            mark = marks.get(place)
-            is_code = mark and (callable(mark.value) or has_state(mark.value)) and not self._attributes.was_empty(place)
-            if mark and is_code and place not in self._attributes.replaced and SAVED_ELSEWHERE not in description:
-                raise UserError(
-                    f"The loop had set {name_of(place)} to {description}, which no checkpoint can hold, and after the "
-                    f"resume it is {mark.description} again. Choose it anew in each step, or if it does not matter, "
-                    f"resume with checkpoint.leave_out=[{place[1]}]."
-                )
-        self._attributes.state_dict(marks)
-        self.search()
+        """After each step, or only after an attempt's first, by which a set-up has been made again."""
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.search()
+            self.replacements.refuse_lacking(is_last=False)
+            self._attributes.state_dict(self._attributes.marks())
+            self.search()
+
+    def check_at_end(self) -> None:
+        if self._has_stepped:
+            self.search()
+            self.replacements.refuse_lacking(is_last=True)
 
     def _read(self) -> dict[str, Any]:
         self.search()  # first, since only this can take a new object's state for its first
@@ -138,7 +139,8 @@ class Watch:
     def _unseen(self) -> dict[str, None]:
         """From a survivor's thread. What has changed in plain sight has done so since the last step."""
         places = (place for place, look in list(self._inside.items()) if look.holds())
-        return {name_of(place): None for place in places if self._attributes.has_changed_in_place(place)}
+        names = [name_of(place) for place in places if self._attributes.has_changed_in_place(place)]
+        return dict.fromkeys([*names, *map(name_of, self.replacements.changed_loaders())])
 
     def search(self) -> None:
         attributes = self._attributes
@@ -157,11 +159,13 @@ class Watch:
         self._bindings = [*chain.from_iterable(map(operator.call, self._getters))]
         sizes = [_contents(owner.thing).__len__ for owner in owners]
         looks = self._inside.values()
+        dicts, count_hooks = structure_of([each.thing for each in owners if isinstance(each.thing, nn.Module)])
         self._all = Look(
-            [each for look in looks for each in look.containers],
-            [*sizes, *(each for look in looks for each in look.readers)],
+            [*dicts, *(each for look in looks for each in look.containers)],
+            [*sizes, count_hooks, *(each for look in looks for each in look.readers)],
         )
-        self._unsaved = attributes.unsaved()
+        self.replacements.look(marks, owners)
+        self._unsaved = attributes.unsaved() | ({_PARTS: parts} if (parts := self.replacements.state()) else {})
         self._unsaveable: set[Place] | None = None
         self._read_changing()
 

@@ -5,7 +5,6 @@ import logging
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,7 +128,7 @@ def two_loaders():
 
 MISTAKES = {
     "best is a float.*a dict": lambda: Session(best=0.5),
-    r"notes\.folder is a PosixPath": lambda: Session(notes={"folder": Path()}),
+    r"notes\.rows is a slice": lambda: Session(notes={"rows": slice(1)}),
     "dict of parameters": lambda: Session(weights={"a": nn.Parameter(torch.zeros(1))}),
     r"loss has the shape \(2,\)": lambda: Session().log(loss=torch.zeros(2)),
     "name is '1', not a single number": lambda: Session().log(name="1"),

@@ -312,14 +312,14 @@ MISTAKES = {
     "def parameter_groups(self): return {'default': [{'params': [self.weight]}]}": "return several groups",
     "def train_data(self): return [1]": "1 samples, fewer than a batch of 4",
     "def val_data(self): return [1]": "val_data.. must map names to datasets",
-    "def get_extra_state(self): return {'where': Path()}": "model._extra_state.where is a PosixPath",
+    "def get_extra_state(self): return {'where': slice(1)}": "model._extra_state.where is a slice",
     "def preview(self, batch, output): return {'p': torch.zeros(3, 8, 8)}": r"val/same/p has the shape \(3, 8, 8\)",
 }
 
 
 @pytest.mark.parametrize(("method", "message"), MISTAKES.items())
 def test_a_mistake_in_a_job_is_named(tmp_path, method, message):
-    imports = "import torch\nfrom pathlib import Path\nfrom launcher import Output\n"
+    imports = "import torch\nfrom launcher import Output\n"
     imports += "from tests.support.extras import Line\n"
     (tmp_path / "wrong.py").write_text(f"{imports}class Wrong(Line):\n    {method}")
     with pytest.raises(UserError, match=message):
