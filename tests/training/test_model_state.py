@@ -133,6 +133,25 @@ def test_a_change_to_the_model_that_a_resume_cannot_repeat_is_refused(run, appen
         train(run, OnPlateau, {"params.report": appends}, stops=[3])
 
 
+class Switches(Line):
+    """It changes its loss once, at step 1, or chooses it in each step from then on."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.reduce = torch.mean
+
+    def forward(self, batch):
+        if self.progress.step == 1 or (self.params.report and self.progress.step > 1):
+            self.reduce = torch.sum
+        return Output({"line": self.reduce(self.weight * batch[0])})
+
+
+def test_a_function_that_an_earlier_step_put_in_place_is_chosen_again_or_named(tmp_path):
+    assert_same_bits(train(tmp_path / "stopped", Switches, stops=[3]), train(tmp_path / "straight", Switches))
+    with pytest.raises(UserError, match=r"had set \S*reduce to .*sum.*after the resume it is .*mean again"):
+        train(tmp_path / "once", Switches, {"params.report": False}, stops=[3])
+
+
 class MadeInForward(Line):
     def forward(self, batch):
         if not hasattr(self, "late"):
