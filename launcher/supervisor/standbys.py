@@ -10,10 +10,8 @@ they start within a minute of the first step.
 
 import json
 import os
-import socket
 import subprocess
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -38,11 +36,9 @@ def is_due(seconds_to_start: float, seconds_trained: float, idle_cpus_per_rank: 
 
 
 class Standbys:
-    """Those for the attempt after this one. `variables` gives an attempt's, from its number and its port."""
+    """Those for the attempt after this one, which has these `variables`."""
 
-    def __init__(
-        self, attempt: OpenAttempt, ranks: Ranks, program: Program, variables: Callable[[int, int], dict[str, str]]
-    ) -> None:
+    def __init__(self, attempt: OpenAttempt, ranks: Ranks, program: Program, variables: dict[str, str]) -> None:
         self._attempt, self._ranks, self._program, self._variables = attempt, ranks, program, variables
         self._setting = attempt.config.recovery.standby
         self._are_wanted = self._setting is not False
@@ -76,14 +72,14 @@ class Standbys:
             self.dismiss()
             return []
         self._waiting = None
-        waiting.close(f"{json.dumps(variables)}\n")
+        waiting.gate.close(f"{json.dumps(variables)}\n")
         return waiting.processes
 
     def dismiss(self) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting is None:
             return
-        waiting.close("")
+        waiting.gate.close("")
         deadline = time.monotonic() + LEAVE_SECONDS
         for process in waiting.processes:
             try:
@@ -111,8 +107,7 @@ class Standbys:
         if self._ranks.takes_standbys and free_bytes(allocated) >= BYTES_TO_START * self._ranks_per_node:
             spare = BYTES_TO_STAY * self._ranks_per_node
             self._waiting = waiting = _Waiting(self._next_program(), MemoryWatch(allocated, spare))
-            variables = self._variables(self._attempt.number + 1, waiting.port.getsockname()[1])
-            variables[SPARE] = json.dumps([spare, allocated.marks])
+            variables = self._variables | {SPARE: json.dumps([spare, allocated.marks])}
             try:
                 waiting.processes = self._ranks.start(waiting.program, variables, waiting.gate)
             except OSError:  # too many processes, say
@@ -127,12 +122,6 @@ class _Waiting:
         self.program, self.memory, self.gate = program, memory, Gate()
         self.processes: list[Process] = []
         self.next_look = time.monotonic() + PROGRAM_SECONDS
-        self.port = socket.socket()  # keeps their MASTER_PORT free
-        self.port.bind(("", 0))
-
-    def close(self, line: str) -> None:
-        self.port.close()
-        self.gate.close(line)
 
 
 def _idle_seconds() -> float:

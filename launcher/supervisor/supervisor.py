@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from launcher.supervisor.allocation import Allocation
 from launcher.supervisor.attempts import OpenAttempt
 from launcher.supervisor.decision import Decision
 from launcher.supervisor.loggers import LAST_SECONDS, Loggers
+from launcher.supervisor.ports import Ports
 from launcher.supervisor.program import Program
 from launcher.supervisor.ranks import Process, Ranks
 from launcher.supervisor.standbys import Standbys
@@ -46,6 +46,7 @@ class Supervisor:
         self.is_warned = False
         self.attempt_number = 0
         self.standbys: Standbys | None = None
+        self._ports = Ports()
 
     def __call__(self) -> Decision:
         with noting_signals(self.note_signal):
@@ -58,6 +59,7 @@ class Supervisor:
             finally:
                 if self.standbys:
                     self.standbys.dismiss()
+                self._ports.close()
                 curves.ended.set()
                 loggers.close(action, LAST_SECONDS if self.has_its_run() else 0)
         return decision
@@ -69,12 +71,12 @@ class Supervisor:
         program = attempt.script.resuming(self.program) if attempt.script else self.program
         _mark_start_in_logs(attempt, is_resuming=program is not self.program)
         last_variables = attempt.script.probe_variables() if attempt.script else {}
-        released, self.standbys = self.standbys, Standbys(attempt, self.ranks, self.program, self._variables)
+        port, next_port = self._ports.advance()
+        next_variables = self._variables(attempt.number + 1, next_port)
+        released, self.standbys = self.standbys, Standbys(attempt, self.ranks, self.program, next_variables)
         watch = Watch(attempt, self.signals, self._is_in_charge, self.standbys.tend)
         processes = released.release(attempt, program, last_variables) if released else []
-        processes = processes or self.ranks.start(
-            program, self._variables(attempt.number, _free_port()) | last_variables
-        )
+        processes = processes or self.ranks.start(program, self._variables(attempt.number, port) | last_variables)
         self.processes = processes
         try:
             failure = watch.wait(processes)
@@ -139,10 +141,3 @@ def _mark_start_in_logs(attempt: OpenAttempt, is_resuming: bool) -> None:
     for task in range(attempt.tasks):
         with suppress(OSError):
             append_line(attempt.run.rank_log(task), line)
-
-
-def _free_port() -> int:
-    """A port for MASTER_PORT. Each attempt gets a new one, since the last one may still be taken."""
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return probe.getsockname()[1]

@@ -37,6 +37,22 @@ def test_each_rank_gets_torchruns_variables_and_its_words_as_typed(run, tmp_path
     assert "needs a Job" in cli("eval", run, check=False).stderr
 
 
+SERVE = """
+import errno, os, socket
+address = "127.0.0.1", int(os.environ["MASTER_PORT"])
+try:
+    socket.socket().bind(address)
+except OSError as error:
+    print(errno.errorcode[error.errno])
+socket.create_server(address).close()
+"""
+
+
+def test_the_master_port_is_kept_from_other_sockets_until_the_script_serves_on_it(run):
+    assert ending(start_run(run, "--", PYTHON, "-c", SERVE))[0] == 0
+    assert log_of(run, 0).strip() == "EADDRINUSE"
+
+
 def test_per_node_starts_one_process_and_leaves_the_ranks_to_it(run):
     assert ending(start_run(run, "--procs", 3, "--per-node", "--", PYTHON, "-c", SHOW, "{ranks_per_node}"))[0] == 0
     seen = json.loads(log_of(run))
