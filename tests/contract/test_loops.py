@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import launcher
+from launcher.runs.directory import Run
 from tests.contract.commands import STOPPED, assert_same_bits, attempts, command, curves, exported
 from tests.contract.test_every_way import stop_twice
 from tests.contract.trials import LENGTH, LOOP, Program, Trial
@@ -115,6 +116,20 @@ def test_no_finished_step_is_lost_with_a_node(cluster, oracles, tmp_path, cli):
     cli(*trial.words(*SURVIVORS, "--nodes", 2, "--procs", 2), cwd=trial.project, env=trial.environment(fault))
     wait_until((trial.out / fault).exists, "a rank of n2 to reach its step")
     cluster.kill_node("n2")
+    wait_for_state(trial.run, "completed")
+    assert attempts(trial.run)[-1] == (7, LENGTH, "completed")
+    trial.assert_ends_as(oracles.plain(program))
+
+
+@long
+@pytest.mark.slurm
+def test_a_survivor_saves_unasked_when_the_supervisors_node_falls_silent(cluster, oracles, tmp_path, cli):
+    """A power cut closes no connection, and once SLURM has noticed it, the other ranks are killed at once."""
+    trial, fault = Trial(program := replace(LOOP, ranks=2), tmp_path), "freeze:0:forward:8"
+    cli(*trial.words(*SURVIVORS, "--nodes", 2), cwd=trial.project, env=trial.environment(fault))
+    wait_until((trial.out / fault).exists, "the rank on n1 to reach its step")
+    wait_until(Run(trial.run).checkpoint(7).exists, "the other's save", 120)
+    cluster.kill_node("n1")
     wait_for_state(trial.run, "completed")
     assert attempts(trial.run)[-1] == (7, LENGTH, "completed")
     trial.assert_ends_as(oracles.plain(program))
