@@ -195,7 +195,7 @@ def restart(folder, depth):
     running.stop()
     newest = Run(run).checkpoint(Run(run).checkpoint_steps()[-1])
     state = torch.load(newest, weights_only=True)
-    state["step"] = state["loop"]["step"] = depth
+    state["step"] = depth
     ours, bare = [], []
     for _ in range(ROUNDS):
         for path in Run(run).checkpoints.iterdir():
