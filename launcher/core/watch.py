@@ -113,7 +113,7 @@ class Watch:
         return {"values": values, "unsaved": self._unsaved, "others": others}
 
     def check(self) -> None:
-        """After each step, or only after an attempt's first, by which a set-up has been made again."""
+        """It acts only after an attempt's first step, by which a set-up has been made again."""
         if not self._has_stepped:
             self._has_stepped = True
             self.search()

@@ -23,7 +23,7 @@ class Hooks:
             callback.job, callback.is_first_rank, callback._logged = job, logged is not None, self.logged
         self.users_callbacks = [each for each in self.callbacks if type(each) not in SHIPPED.values()]
         self.after_first_step: list[Callable[[], None]] = []  # of this attempt
-        self.before_the_end: Callable[[], object] = tuple
+        self.before_the_end: list[Callable[[], None]] = []
         job_has_hooks = overrides(job, "before_step") or overrides(job, "after_step")
         self.has_users_code = job_has_hooks or bool(self.users_callbacks)
         self._has_any = job_has_hooks or bool(self.callbacks)
@@ -62,7 +62,8 @@ class Hooks:
             callback.on_validation_end(results)
 
     def train_end(self) -> None:
-        self.before_the_end()
+        for check in self.before_the_end:
+            check()
         self.seed(Moment.BETWEEN_STEPS)
         for callback in self.callbacks:
             callback.on_train_end()

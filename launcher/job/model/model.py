@@ -160,7 +160,7 @@ class Model:
         if rank.saved:
             self.settings.expect(rank.saved["unsaved"]["dataset"])
         self.hooks.after_first_step.append(watch.check)
-        self.hooks.before_the_end = watch.check_at_end
+        self.hooks.before_the_end.append(watch.check_at_end)
 
     def follow_job(self) -> None:
         """After it has made parameters, which a hook makes on the CPU: a job knows no device."""
