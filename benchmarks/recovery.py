@@ -88,13 +88,14 @@ def timed(work):
     return time.perf_counter() - start
 
 
-def checkpoint_pause(folder):
-    model = layers(150, 298)
+def checkpoint_pause(folder, width=298, device="cpu"):
+    model = layers(150, width).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    model(torch.ones(298)).sum().backward()
+    model(torch.ones(width, device=device)).sum().backward()
     optimizer.step()
     attempt = RankAttempt(Run(make_run(folder / "pause")), StopSignals(), Placement("alone"))
     attempt.open(world := World())
+    world.device = next(model.parameters()).device
     rank = Rank(attempt, world, "a benchmark")
     rank.register("model", model, Scope.REPLICATED)
     rank.register("optimizers", optimizer, Scope.REPLICATED)
@@ -104,7 +105,7 @@ def checkpoint_pause(folder):
         return {"step": step, "model": model.state_dict(), "optimizers": optimizer.state_dict()}
 
     def passes():
-        model(torch.ones(256, 298)).sum().backward()
+        model(torch.ones(256, width, device=device)).sum().backward()
 
     def plain():
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:

@@ -51,6 +51,8 @@ class _Player:
 
     def tick(self) -> None:
         if self._ticks % self._steps == 0:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             start, self._start = self._start, Seconds(time.process_time(), self.now())
             self._paused_at = self._clock()
             self._line.send(Seconds(*((end - at) / self._steps for at, end in zip(start, self._start, strict=True))))
@@ -67,10 +69,12 @@ def tick() -> None:
     _player.tick()
 
 
-def take_turns(loops: Mapping[str, Loop], ranks: int, steps: int, rounds: int) -> dict[str, list[Seconds]]:
+def take_turns(
+    loops: Mapping[str, Loop], ranks: int, steps: int, rounds: int, starts: int = STARTS
+) -> dict[str, list[Seconds]]:
     """Each loop's turns of `steps` steps: `rounds` for each start, which has new processes."""
     turns: dict[str, list[Seconds]] = {name: [] for name in loops}
-    for _ in range(STARTS):
+    for _ in range(starts):
         with ExitStack() as stack:
             lines = {name: stack.enter_context(_started(loop, ranks, steps)) for name, loop in loops.items()}
             for number in range(-WARM_UP_ROUNDS, rounds):

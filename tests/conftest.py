@@ -50,6 +50,8 @@ def pytest_runtest_setup(item):
             (pytest.fail if item.config.option.markexpr.startswith("gpu") else pytest.skip)(
                 "torch can use no GPU here. For the stand-in: python -m tests.standin pytest ..."
             )
+        if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
+            pytest.skip("this needs a second GPU")
     if control.IS_ACTIVE and (mark := item.get_closest_marker("real_gpu")):
         pytest.skip(f"the CUDA stand-in lacks {mark.args[0]}")
 
@@ -104,6 +106,7 @@ def isolated_environment(tmp_path_factory):
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
         yield
 
 

@@ -5,8 +5,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -52,8 +50,10 @@ WAYS = {
     "script": Way("script.py", ranks=2),
     "sharded_stream": Way("job.yaml job=job.py:Streaming train.parallel=fsdp"),
     "own_step": Way("job.yaml job=job.py:Stepping"),
-    "job_on_gpus": JOB._replace(ranks=2, device="cuda"),
-    "loop_on_gpus": LOOP._replace(ranks=2, device="cuda"),
+}
+WAYS |= {
+    f"{name}_on_gpus": WAYS[name]._replace(ranks=2, device="cuda")
+    for name in ("job", "loop", "lightning", "trainer", "sharded_stream")
 }
 
 
@@ -75,10 +75,8 @@ def print_costs(name, steps, lost):
 @pytest.mark.slurm
 @pytest.mark.timeout(600 + 120 * FAULTS)
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.gpu] * ("gpus" in name)) for name in WAYS])
-def test_chaos(name, cluster, cli, run, tmp_path, monkeypatch, request):
+def test_chaos(name, cluster, cli, run, tmp_path, monkeypatch, standin_control):
     way, project = WAYS[name], shutil.copytree(PROGRAMS, tmp_path / "project")
-    on_gpus = way.device == "cuda"
-    stall = request.getfixturevalue("standin").stall if on_gpus else lambda: None
 
     def prepare(out, epochs, step_seconds):
         out.mkdir(exist_ok=True)
@@ -95,9 +93,9 @@ def test_chaos(name, cluster, cli, run, tmp_path, monkeypatch, request):
     settings = ["recovery.hang_timeout=30s", f"recovery.max_failures={FAULTS + 1}", "recovery.standby=true"]
     settings += ["checkpoint.every_steps=40"] * way.has_checkpoints
     command = [] if way.is_job else ["--", "python", way.words]
-    where = ["--nodes", way.ranks, *["--gpus", 1] * on_gpus]
+    where = ["--nodes", way.ranks, *["--gpus", 1] * (way.device == "cuda")]
     cli(*words_to_start(way, run, out, NO_END), *settings, *where, *command, cwd=project)
-    faults = Faults(cluster, run, out, way, SEED, stall)
+    faults = Faults(cluster, run, out, way, SEED, standin_control.stall)
     for kind in [KIND] * FAULTS if KIND else faults.plan(FAULTS):
         print(f"{faults.attempt}: {kind}", flush=True)
         faults.send(kind)
@@ -114,13 +112,10 @@ def test_chaos(name, cluster, cli, run, tmp_path, monkeypatch, request):
     print_costs(name, epochs * STEPS_PER_EPOCH, lost)
     prepare(calm := tmp_path / "calm", epochs, 0)
     if way.is_job:
-        here = ["--local", "--gpus" if on_gpus else "--procs", way.ranks]
-        cli(*words_to_start(way, calm / "run", calm, epochs), *here, cwd=project)
+        cli(*words_to_start(way, calm / "run", calm, epochs), *where, cwd=project)
+        wait_for_state(calm / "run", "completed")
     else:
-        torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={way.ranks}"]
-        subprocess.run(
-            [sys.executable, "-m", *torchrun, way.words, "plain"], cwd=project, check=True, capture_output=True
-        )
+        cluster.torchrun(way.ranks, way.words, "plain", cwd=project)
     for rank in range(way.ranks):
         ours, theirs = (torch.load(each / f"final-{rank}.pt", "cpu", weights_only=True) for each in (out, calm))
         assert_same_bits(ours, theirs)

@@ -128,8 +128,8 @@ def test_a_lone_rank_that_is_killed_goes_on_from_a_recovery_checkpoint(program, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", [*EVERY_WAY, Program("job.yaml train.parallel=fsdp")], ids=str)
-def test_on_two_gpus_a_stop_changes_no_bit(way, oracles, tmp_path):
-    trial = stop_twice(Trial(way := replace(way, ranks=2, device="cuda"), tmp_path))
+def test_on_gpus_a_stop_changes_no_bit(way, oracles, tmp_path):
+    trial = stop_twice(Trial(way := way.on_gpus(), tmp_path))
     trial.resume()
     trial.assert_ends_as(plain := oracles.plain(way))
     assert_same_bits(exported(trial.run), plain.observed("final")["weights"])

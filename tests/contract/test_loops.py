@@ -16,7 +16,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
-long, gpu = pytest.mark.long, pytest.mark.gpu
+long, two_gpus = pytest.mark.long, [pytest.mark.gpu, pytest.mark.two_gpus]
 
 # Only survivors save, so no recovery checkpoint can hide a lost step.
 SURVIVORS = ("recovery.checkpoints=false", "recovery.max_failures=20", "log.every_steps=2")
@@ -57,7 +57,7 @@ def loop(device="cpu", habits=""):
     return Program(f"loop.py {habits}".strip(), 3 if device == "cpu" else 2, device)
 
 
-DEVICES = ["cpu", pytest.param("cuda", marks=gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=two_gpus)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -66,7 +66,7 @@ def test_no_finished_step_is_lost_when_a_rank_is_killed_or_raises(device, oracle
     assert through_faults(loop(device), faults, oracles, tmp_path) == [2, 5, 8, 12]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[gpu, long])])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[*two_gpus, long])])
 @pytest.mark.parametrize(
     "faults",
     ["freeze:0:forward:4 hang:1:forward:8", pytest.param("hang:0:start:4 freeze:1:start:8", marks=long)],

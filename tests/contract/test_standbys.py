@@ -12,9 +12,7 @@ from tests.support.runs import processes_of
 def cases():
     for way in EVERY_WAY:
         yield pytest.param(way, marks=pytest.mark.long, id=f"{way}-three-ranks")
-        yield pytest.param(
-            replace(way, ranks=2, device="cuda"), marks=[pytest.mark.long, pytest.mark.gpu], id=f"{way}-gpus"
-        )
+        yield pytest.param(way.on_gpus(), marks=[pytest.mark.long, pytest.mark.gpu], id=f"{way}-gpus")
     for way in (JOB, LOOP):
         yield pytest.param(replace(way, ranks=1), marks=pytest.mark.slow, id=str(way))
 

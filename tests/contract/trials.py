@@ -8,7 +8,7 @@ import os
 import shutil
 import socket
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -40,6 +40,9 @@ class Program:
     @property
     def validation_loss(self):
         return {"job.yaml": "val/points/loss", "tune.py": "eval_loss"}.get(self.file, "val_loss")
+
+    def on_gpus(self):
+        return replace(self, ranks=min(2, torch.cuda.device_count()), device="cuda")
 
     def __str__(self):
         return "-".join(self.words.split()).replace(".py", "").replace(".yaml", "")

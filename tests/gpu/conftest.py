@@ -15,14 +15,8 @@ def own_settings_of_torch():
         torch.distributed.destroy_process_group()
 
 
-@pytest.fixture
-def two_gpus():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("this needs a second GPU")
-
-
 @pytest.fixture(params=[1, 2])
 def gpus(request):
-    if request.param == 2:
-        request.getfixturevalue("two_gpus")
+    if request.param > torch.cuda.device_count():
+        pytest.skip("this needs a second GPU")
     return request.param

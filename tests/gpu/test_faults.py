@@ -15,7 +15,7 @@ from tests.support.toy import Toy
 from tests.support.training import named
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("two_gpus")]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.two_gpus]
 
 POOL_SIZE = 32  # torch's streams of one priority
 

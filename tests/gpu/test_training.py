@@ -199,7 +199,8 @@ def loop_with_a_dict():
     ]
 
 
-def test_tensors_in_a_sessions_dict_and_variables_come_back_on_their_ranks_device(run, two_gpus):
+@pytest.mark.two_gpus
+def test_tensors_in_a_sessions_dict_and_variables_come_back_on_their_ranks_device(run):
     assert attempt_on(2, new_run(run), loop_with_a_dict) == [STOPPED] * 2
     expected = [
         [(f"cuda:{rank}", 8), (f"cuda:{rank}", 8 * rank), ("cpu", 4), (f"cuda:{rank}", 8 * rank + 8)] for rank in (0, 1)

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
@@ -56,6 +57,13 @@ class Cluster:
         done = subprocess.run(list(map(str, words)), env=os.environ | self.environment, capture_output=True, text=True)
         assert not check or done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    def torchrun(self, nodes, *words, cwd):
+        """Runs a script without launcher, with a rank and a GPU on each node."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            place = [f"--nnodes={nodes}", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+        command = ["sh", "-c", 'exec python -m torch.distributed.run --node-rank=$SLURM_NODEID "$@"', "sh", *place]
+        self("srun", f"--nodes={nodes}", "--gpus-per-node=1", f"--chdir={cwd}", *command, *words)
 
     def job(self, job_id, field):
         words = self("scontrol", "show", "job", job_id).split()

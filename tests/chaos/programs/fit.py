@@ -6,13 +6,17 @@ import sys
 import lightning as L
 import torch
 from torch.utils.data import DataLoader
-from witness import BATCH, EPOCHS, RANK, RANKS, Network, Points, finish, observe, reach, seed_all
+from witness import BATCH, EPOCHS, ON_GPUS, RANK, RANKS, Network, Points, finish, observe, reach, seed_all
 
 
 class Module(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.network, self.total = Network(), 0.0
+
+    def on_fit_start(self):
+        if ON_GPUS:
+            torch.cuda.synchronize()  # Lightning has made DDP on another stream, and does not wait for it
 
     def loss(self, batch):
         return (self.network(batch["x"]) - batch["labels"]).square().mean()
@@ -44,7 +48,7 @@ def main():
     module = Module()
     seed_all(RANK)
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
-    where = {"accelerator": "cpu", "strategy": "ddp", "num_nodes": RANKS // devices, "devices": devices}
+    where = {"accelerator": os.environ["DEVICE"], "strategy": "ddp", "num_nodes": RANKS // devices, "devices": devices}
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = L.Trainer(max_epochs=EPOCHS, callbacks=callbacks, **where, **quiet)
     trainer.fit(module, DataLoader(Points(), BATCH, shuffle=True, num_workers=1), DataLoader(Points(12, noise=0), 3))

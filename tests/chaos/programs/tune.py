@@ -3,7 +3,7 @@
 import sys
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
-from witness import BATCH, EPOCHS, OUT, Network, Points, finish, observe, reach, seed_all
+from witness import BATCH, EPOCHS, ON_GPUS, OUT, Network, Points, finish, observe, reach, seed_all
 
 
 class Model(Network):
@@ -29,7 +29,7 @@ if __name__ == "__main__":
         eval_steps=15,
         save_strategy="no",
         logging_steps=10,
-        use_cpu=True,
+        use_cpu=not ON_GPUS,
         disable_tqdm=True,
         report_to="none",
     )

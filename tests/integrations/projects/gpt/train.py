@@ -16,12 +16,15 @@ import launcher
 parser = argparse.ArgumentParser()
 parser.add_argument("--out", default="out")
 parser.add_argument("--iters", type=int, default=24)
+parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 block_size, batch_size, width, accumulation, eval_interval, warmup = 16, 4, 32, 2, 6, 4
 
 rank, is_ddp = int(os.environ.get("RANK", 0)), "RANK" in os.environ
+if (device := args.device) == "cuda":
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
 if is_ddp:
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo" if device == "cpu" else "nccl")
 torch.manual_seed(1337 + rank)
 os.makedirs(args.out, exist_ok=True)
 
@@ -32,7 +35,7 @@ splits = {"train": text[:18_000], "val": text[18_000:]}
 def get_batch(split):
     data = splits[split]
     starts = torch.randint(len(data) - block_size, (batch_size,))
-    return (torch.stack([data[i + shift : i + shift + block_size] for i in starts]) for shift in (0, 1))
+    return (torch.stack([data[i + shift : i + shift + block_size] for i in starts]).to(device) for shift in (0, 1))
 
 
 class GPT(nn.Module):
@@ -49,7 +52,7 @@ class GPT(nn.Module):
         return logits, F.cross_entropy(logits.flatten(0, 1), y.flatten())
 
 
-model = raw_model = GPT()
+model = raw_model = GPT().to(device)
 optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
 if is_ddp:
     model = nn.parallel.DistributedDataParallel(model)
@@ -93,6 +96,7 @@ for iter_num in session.steps(args.iters):
 
 if rank == 0:
     summary = [best_val_loss, running_loss, tokens_seen, history, loss.item()]
-    torch.save({"model": raw_model.state_dict(), "summary": summary}, f"{args.out}/final.pt")
+    best = torch.load(f"{args.out}/best.pt")
+    torch.save({"model": raw_model.state_dict(), "summary": summary, "best": best}, "result.pt")
 if is_ddp:
     dist.destroy_process_group()
