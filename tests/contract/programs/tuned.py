@@ -84,7 +84,7 @@ def main():
     rate = torch.tensor(RATE / 8, device="cuda") if "graph" in HABITS else RATE / 8
     optimizer = torch.optim.AdamW(model.parameters(), rate, fused="fused" in HABITS, capturable="graph" in HABITS)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    scaler = torch.amp.GradScaler(growth_interval=3, enabled="fp16" in HABITS)
+    scaler = torch.amp.GradScaler(init_scale=64, growth_interval=3, enabled="fp16" in HABITS)
     [half] = [HALF[name] for name in HABITS & HALF.keys()] or [None]
     noise = torch.Generator("cuda").manual_seed(1)
 
