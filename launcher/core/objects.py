@@ -12,16 +12,17 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
+from launcher.core.digest import exact_digest
 from launcher.core.nested import as_plain, tensors_in
 from launcher.core.optimizers import FirstSettings, UnsavedOptimizers, left_out, state_of_some
 from launcher.core.owners import unwrapped
 from launcher.core.random_state import Generator
 from launcher.core.registry import Scope, State, is_stateful, parameters_of, state_of
 from launcher.core.script import ScriptRank
-from launcher.core.torch_internals import has_started
+from launcher.core.torch_internals import has_started, own_part
 from launcher.errors import UserError
 
-MAX_ACCUMULATION_STEPS = 1024  # past this, the updates are taken to be out of sight, as in a CUDA graph
+MAX_ACCUMULATION_STEPS = 1024  # past this, gradients are taken to be left over
 
 
 class Objects:
@@ -67,6 +68,7 @@ class Updates:
     """Watches the optimizers for gradients that are still to be used.
 
     While none updates, a save waits for the next update. If only some have, the gradients of the others are saved.
+    An update that calls no hook, as in a CUDA graph, shows in the optimizer's state.
     """
 
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
@@ -76,6 +78,7 @@ class Updates:
         self._seen = WeakSet(optimizers.values())  # with those inside other objects, once they have updated
         self._restored: Mapping[str, Mapping[int, torch.Tensor]] | None = None  # until the next step
         self._steps_without_update = self._steps_with_update = 0
+        self._samples: list[list[Any]] = []  # of the optimizers, after the first and the last two steps without one
 
     @property
     def has_updated_in_this_step(self) -> bool:
@@ -91,8 +94,12 @@ class Updates:
         self.updated, self._updating, self._restored = self._updating, [], None
         if not self.updated:
             self._steps_without_update += 1
+            del self._samples[1:-1]
+            self._samples.append([*map(_sample_of, self._optimizers.values())])
+            if self._steps_without_update == MAX_ACCUMULATION_STEPS and self._have_moved_since(0):
+                self._steps_without_update, self._samples = 1, self._samples[-2:]
             return False
-        self._steps_without_update = 0
+        self._steps_without_update, self._samples = 0, []
         self._steps_with_update += 1
         return self._steps_with_update == 1
 
@@ -102,7 +109,12 @@ class Updates:
 
     def is_accumulating(self) -> bool:
         """Whether the last step has left gradients that are still to be used. A checkpoint would lose them."""
-        return any(gradient.is_sparse or gradient.any() for gradient in self._gradients())
+        is_left = any(gradient.is_sparse or gradient.any() for gradient in self._gradients())
+        return is_left and not self._have_moved_since(-2)
+
+    def _have_moved_since(self, index: int) -> bool:
+        pairs = [*zip(self._samples[index], self._samples[-1], strict=True)] if self._samples[1:] else []
+        return bool(pairs) and all(exact_digest(then) != exact_digest(now) for then, now in pairs)
 
     def _gradients(self) -> list[torch.Tensor]:
         if not 0 < self._steps_without_update < MAX_ACCUMULATION_STEPS:
@@ -136,6 +148,12 @@ class Updates:
 
     def _note(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         self._updating.append(optimizer)
+
+
+def _sample_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    """A few values of its state, such as Adam's count of steps."""
+    kept = tensors_in(next(iter(optimizer.state.values()), {})).values()
+    return [torch.atleast_1d(own_part(each))[:1].clone() for each in kept if each.layout is torch.strided][:1]
 
 
 def _has_no_state(each: Any) -> bool:

@@ -57,6 +57,16 @@ def _address(tensor: Tensor) -> object:
     return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_dense else object()
 
 
+def _is_overwritten(tensor: Tensor) -> bool:
+    """As an output of a model that is compiled with CUDA graphs is, by the next call."""
+    try:
+        if type(tensor) is Tensor:
+            _address(tensor)
+    except RuntimeError as error:
+        return "CUDAGraphs" in str(error)
+    return False
+
+
 def plain_form(value: Any, convert: Callable[[Tensor], Any] = Tensor.detach, with_records: bool = False) -> list[Any]:
     """A list of its plain form, which is empty if it has none."""
 
@@ -67,7 +77,7 @@ def plain_form(value: Any, convert: Callable[[Tensor], Any] = Tensor.detach, wit
     def of_tensor(tensor: Tensor, key: object) -> Any:
         if (isinstance(tensor, nn.Parameter) and tensor is not value) or tensor.is_meta or is_sharded(tensor):
             raise UserError("It only refers to weights.")
-        return convert(tensor)
+        return convert(torch.empty(0) if _is_overwritten(tensor) else tensor)
 
     if isinstance(value, np.memmap | random.SystemRandom):
         return []

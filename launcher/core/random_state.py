@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.core import rnn_dropout
 from launcher.core.nested import as_plain, from_bytes, from_plain, to_bytes
 from launcher.core.registry import State
 from launcher.core.torch_internals import extent_of
@@ -40,10 +41,11 @@ def random_state(generators: Callable[[], Mapping[str, Any]]) -> State:
         "numpy": _NumpyState().read,
         "torch": _TorchState().read,
         "cuda": _states_of_gpus,
+        "cudnn": lambda: rnn_dropout.read_states() or none,
         "own": lambda: as_plain(states_of(own)) if (own := generators()) else none,
     }
     parts = {name: State(read, is_copy=True) for name, read in readers.items()}
-    return State(lambda: get_random_state(generators()), parts=parts)
+    return State(lambda: get_random_state(generators()) | {"cudnn": rnn_dropout.read_states()}, parts=parts)
 
 
 # Asking a generator takes far longer than a look at its memory. So each of these is asked only once that has changed,
@@ -174,7 +176,12 @@ def set_random_state(state: Mapping[str, Any], generators: Mapping[str, Any] | N
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     for gpu, gpu_state in enumerate(state["cuda"][: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(gpu_state, gpu)
+        if "cudnn" in state or not torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(gpu_state, gpu)
+        if gpu in state.get("cudnn", ()):
+            rnn_dropout.restore(gpu, state["cudnn"][gpu])
+        if torch.cuda.is_initialized():
+            rnn_dropout.sparing(torch.cuda.default_generators[gpu]).set_state(gpu_state)
     for name, generator in (generators or {}).items():
         if name in state["own"]:
             set_state(generator, state["own"][name])

@@ -227,11 +227,14 @@ def _state_of_optimizer(optimizer: Optimizer) -> State:
         )
 
     def load(state: dict[str, Any]) -> None:
-        """torch makes new groups, where a script may hold the old ones."""
-        groups = optimizer.param_groups
+        """torch makes new groups and tensors, where a script or a CUDA graph may hold the old ones."""
+        groups, moments, filled = optimizer.param_groups, optimizer.state, set[int]()
         optimizer.load_state_dict(state)
         if (new := optimizer.param_groups) is not groups and torch_internals.has_usual_state(optimizer):
+            for parameter, own in optimizer.state.items():
+                _take_tensors(moments.get(parameter), own, filled)
             for old, group in zip(groups, new, strict=True):
+                _take_tensors(old, group, filled)
                 old.clear()
                 old.update(group)
             optimizer.param_groups = groups
@@ -246,6 +249,18 @@ def _state_of_optimizer(optimizer: Optimizer) -> State:
         places_tensors=True,
         parts=parts,
     )
+
+
+def _take_tensors(old: Any, new: Any, filled: set[int]) -> None:
+    """Gives `new` the tensors of `old`, with its own values. One that has been `filled` may be shared no longer."""
+    for name in old.keys() & new.keys() if isinstance(old, dict) and isinstance(new, dict) else ():
+        kept, value = old[name], new[name]
+        if type(kept) is type(value) is Tensor and kept.layout is value.layout is torch.strided:
+            is_alike = (kept.shape, kept.dtype) == (value.shape, value.dtype)
+            if is_alike and (id(kept) not in filled or torch.equal(kept.cpu(), value.cpu())):
+                kept.detach().copy_(value)
+                new[name] = kept
+                filled.add(id(kept))
 
 
 def _containers_in(value: Any) -> list[Iterable[Any]]:

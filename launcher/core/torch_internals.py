@@ -88,6 +88,11 @@ def extent_of(generator: torch.Generator) -> tuple[int, int]:
     return address, ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(address))
 
 
+def dropout_state_behind(output: Tensor) -> Tensor | None:
+    """Of the RNN that has made it, if that was cuDNN's."""
+    return getattr(output.grad_fn, "_saved_dropout_state", None)
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """The public `values()` refuses a tensor that is not coalesced."""
     return sparse._values()

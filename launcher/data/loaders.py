@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader
 
+from launcher.core.instances import instances
 from launcher.core.random_state import Generator, without_drawing
 from launcher.core.rank import Rank
 from launcher.core.registry import Scope, State, is_stateful
@@ -215,8 +216,8 @@ class Loaders:
         self._saved_places = dict(saved_places)
         if not saved_places and (self._saved_feeds or not self._saved_fed):
             return
-        loaders = workers.instances(DataLoader, *prepared_kinds())
-        iterators = filter(workers.is_plain_iterator, workers.instances(workers.LoaderIterator))
+        loaders = instances(DataLoader, *prepared_kinds())
+        iterators = filter(workers.is_plain_iterator, instances(workers.LoaderIterator))
         loaders += [self._adopt(each).loader for each in iterators if workers.is_unseen(each)]
         self._made_before = weakref.WeakSet(loaders)
         loaders = [*{id(each): each for each in loaders if hasattr(each, "collate_fn") and can_follow(each)}.values()]

@@ -3,12 +3,10 @@
 Every use of a DataLoader's private parts is here. tests/session/test_data.py fails when one of them changes.
 """
 
-import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 from torch.autograd import profiler
@@ -19,6 +17,7 @@ from torch.utils.data.dataloader import (
     _SingleProcessDataLoaderIter,
 )
 
+from launcher.core.instances import instances
 from launcher.core.nested import as_plain, from_bytes, from_plain, to_bytes
 from launcher.core.random_state import pack_global, unpack_global
 from launcher.core.registry import is_stateful
@@ -31,7 +30,6 @@ Reports = tuple[bytes | None, ...]  # each worker's state; None for one that is 
 
 _torchs_next = _BaseDataLoaderIter.__next__
 
-_MADE_IN_PYTHON = 1 << 9  # the flag of a heap type
 _REPORT = "launcher: report"  # in place of a batch's indices
 
 
@@ -70,19 +68,6 @@ def index_sampler(loader: Any) -> Any:
 def lasting_workers(loader: Any) -> Any:
     """The persistent ones, once they run."""
     return loader._iterator
-
-
-def instances(*kinds: type) -> list[Any]:
-    """All that are alive in this process."""
-    if all(kind.__flags__ & _MADE_IN_PYTHON for kind in kinds):  # then each refers to its class, which is quick to find
-        return [each for each in gc.get_referrers(*_with_subclasses(kinds)) if issubclass(type(each), kinds)]
-    everything = gc.get_objects()
-    wanted = {id(kind) for kind in {*map(type, everything)} if issubclass(kind, kinds)}
-    return [*compress(everything, map(wanted.__contains__, map(id, map(type, everything))))]
-
-
-def _with_subclasses(kinds: Sequence[type]) -> set[type]:
-    return {*kinds, *(each for kind in kinds for each in _with_subclasses(type.__subclasses__(kind)))}
 
 
 def loader_of(iterator: Any) -> DataLoader[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.core import rnn_dropout
 from launcher.core.random_state import Generator
 
 _MASK = 2**64 - 1
@@ -88,9 +89,5 @@ def reseed(generators: Iterable[Generator], seed: int) -> None:
 
 
 def _seed_gpu(generator: torch.Generator, seed: int) -> None:
-    """A generator that is seeded has cuDNN rebuild the state of its RNNs' dropout, for which the host waits.
-
-    Only an exact resume is worth that. Otherwise the seed goes through a second handle, which shares all other state.
-    """
-    handle = generator if torch.are_deterministic_algorithms_enabled() else generator.graphsafe_get_state()
-    handle.manual_seed(seed)
+    """The host waits while cuDNN makes the state of its RNNs' dropout anew. Only an exact resume is worth that."""
+    (generator if torch.are_deterministic_algorithms_enabled() else rnn_dropout.sparing(generator)).manual_seed(seed)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.contract.commands import STOPPED, attempts, curves
+from tests.contract.commands import STOPPED, attempts, command, curves
 from tests.contract.trials import Program, Trial
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.real_gpu("cuDNN, Triton and CUDA graphs")]
@@ -28,4 +28,12 @@ def test_a_stop_an_exception_and_a_kill_change_no_bit(tunings, oracles, tmp_path
     assert [reason for _, _, reason in attempts(trial.run)] == ["signal", "crashed", "killed", "completed"]
     trial.assert_ends_as(plain := oracles.plain(program))
     assert [line["loss"] for line in curves(trial.run)] == plain.observed("final")["losses"].tolist()
-    assert attempts(trial.run)[2][0] == 7
+    assert attempts(trial.run)[2][0] == 7 - (
+        tunings == "graph"
+    )  # its updates are seen only by a save
+
+
+def test_verify_passes_an_rnn_with_dropout(tmp_path):
+    trial = Trial(Program("tuned.py lstm", 1, "cuda"), tmp_path)
+    words = ["verify", "--local", "--gpus", "1", "--steps", "12", "--", "python", "tuned.py", "lstm"]
+    assert "The same, bit for bit" in command(*words, cwd=trial.project, **trial.variables)

@@ -8,7 +8,7 @@ import torch
 import launcher
 from tests.contract.commands import checkpoint_steps, curves, exported, notes
 from tests.session.loops import LOADERS, assert_same, in_epochs, in_steps, with_endless_loader
-from tests.support.attempts import STOPPED, attempt, new_run
+from tests.support.attempts import STOPPED, attempt, new_run, term
 from tests.support.runs import attempts
 
 
@@ -100,3 +100,34 @@ def test_what_the_script_does_between_the_session_and_the_loop_is_undone_on_resu
         return restored, weight.item()
 
     assert [attempt(run, script) for _ in range(2)] == [(0, 102), (102, 102)]
+
+
+def as_in_a_cuda_graph(accumulate, stop_at=None):
+    """Its updates call no hook, leave the gradients, and go to the tensors that the optimizer had before the loop."""
+    weight, rate = torch.nn.Parameter(torch.ones(3)), torch.tensor(0.1)
+    optimizer = torch.optim.SGD([weight], rate, momentum=0.9)
+    weight.sum().backward()
+    optimizer.step()
+    velocity = optimizer.state[weight]["momentum_buffer"]
+
+    def replay(step, rate=rate, velocity=velocity):
+        if step % accumulate == 0:
+            weight.grad.zero_()
+        weight.square().sum().backward()
+        if step % accumulate == accumulate - 1:
+            weight.data -= rate * velocity.mul_(0.9).add_(weight.grad)
+
+    del rate, velocity
+    for step in launcher.Session(weight=weight, optimizer=optimizer).steps(9):
+        replay(step)
+        optimizer.param_groups[0]["lr"] *= 0.9
+        if step == stop_at:
+            term()
+    return weight.tolist()
+
+
+@pytest.mark.parametrize(("accumulate", "saved"), [(1, 5), (3, 6)])
+def test_updates_that_are_out_of_sight_are_saved_at_once_and_go_on_in_the_same_tensors(run, accumulate, saved):
+    assert attempt(run, as_in_a_cuda_graph, accumulate, stop_at=4) == STOPPED
+    assert checkpoint_steps(run) == [saved]
+    assert attempt(run, as_in_a_cuda_graph, accumulate) == as_in_a_cuda_graph(accumulate)

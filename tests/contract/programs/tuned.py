@@ -105,7 +105,7 @@ def main():
         import launcher
 
         session = launcher.Session(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler)
-    total, losses = torch.zeros((), device="cuda"), []
+    total, losses, kept = torch.zeros((), device="cuda"), [], {}
     for _ in session.epochs(EPOCHS):
         for x, y in session.batches(Prefetcher(loader) if "prefetched" in HABITS else loader):
             reach("forward", session.step + 1)
@@ -116,6 +116,7 @@ def main():
             total += guess.sum()
             losses.append(loss.clone())
             session.log(loss=loss)
+            kept.setdefault("first", guess)  # the next call of a model with CUDA graphs takes its values away
     ends = {"total": total, "losses": torch.stack(losses), "draw": torch.rand(2, device="cuda")}
     observe("final", weights=network.state_dict(), moments=optimizer.state_dict()["state"], **ends)
 
