@@ -38,6 +38,7 @@ class Scope(Enum):
     REPLICATED = auto()  # the same on all ranks
     FIRST_RANK = auto()  # only rank 0's counts, and all get that back
     PER_RANK = auto()  # each rank gets its own back, or rank 0's if their number has changed
+    LIKE_FIRST = auto()  # rank 0's, with each rank's own values wherever it has one. Survivors cannot save it
     RUN = auto()  # it describes the run and not a step, so it is read only when a checkpoint is made
 
 
@@ -130,8 +131,14 @@ class Registry:
         if world.size == 1:
             return [[]]
         own = {key: state for key, state in states.items() if self.entries[key].scope is Scope.PER_RANK}
-        first = world.from_first(lambda: outline(own))
-        return world.gather_on_first([] if world.is_first else differences(own, first))
+        alike = {key: state for key, state in states.items() if self.entries[key].scope is Scope.LIKE_FIRST}
+        values = _values_in(assembled(alike))
+        digests = {key: exact_digest(value) for key, value in values.items()}
+        first, firsts = world.from_first(lambda: (outline(own), digests))
+        others = [key for key, digest in digests.items() if firsts.get(key, digest) != digest]
+        return world.gather_on_first(
+            [] if world.is_first else differences(own, first) + [(key, as_plain(values[key])) for key in others]
+        )
 
 
 def state_of(thing: Any) -> State:
@@ -280,6 +287,21 @@ def assembled(states: States) -> dict[str, Any]:
     for key, state in states.items():
         whole = with_value(whole, key, state)
     return whole
+
+
+def _values_in(state: dict[str, Any]) -> dict[Key, Any]:
+    """By their places in its dicts, and in its lists of those. None stands for no value."""
+    found: dict[Key, Any] = {}
+
+    def visit(value: Any, key: Key) -> Any:
+        if isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict)):
+            return INSIDE
+        if value is not None:
+            found[key] = value
+        return None
+
+    walk(state, visit)
+    return found
 
 
 def outline(value: Any) -> Any:

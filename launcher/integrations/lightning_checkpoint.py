@@ -19,7 +19,7 @@ from launcher.integrations.attributes import TrainerAttributes
 from launcher.integrations.lightning_data import TrainingData
 from launcher.integrations.lost import MODEL
 from launcher.integrations.replay import Replay
-from launcher.integrations.weights import UnsyncedWeights, groups_of, regroup
+from launcher.integrations.weights import groups_of, regroup
 from launcher.integrations.wrapping import changed, nothing
 
 # A resume does not read these, and they may hold any object.
@@ -61,7 +61,6 @@ class FitState:
         self._start.setdefault("datamodule", trainer.datamodule and deepcopy(trainer.datamodule.state_dict()))
         if module.device.type == "cuda":  # Lightning lets DDP broadcast the weights on a stream that nothing waits for
             torch.cuda.synchronize(module.device)
-        self._weights = UnsyncedWeights(module) if rank.world.size > 1 else None
         attributes = TrainerAttributes(rank, self._owners, self._data_owners, self._saved_by_lightning, _LEFT_OUT)
         self.data.attributes = attributes
         position = State(lambda: state.position_of(trainer), lambda saved: state.set_position(trainer, saved))
@@ -72,7 +71,7 @@ class FitState:
         self._start.setdefault("epoch", max(self._loop._last_train_dl_reload_epoch, 0))
         self.data.end_validation()  # the sanity check
         lightning = State(self._lightnings_own, parameters=self._module.parameters, places_tensors=True)
-        rank.register("lightning", lightning, Scope.FIRST_RANK)
+        rank.register("lightning", lightning, Scope.LIKE_FIRST)
         rank.register("should_stop", State(lambda: trainer.should_stop), Scope.REPLICATED)
         rank.register("is_between_epochs", State(lambda: self.is_between_epochs), Scope.REPLICATED)
         rank.register("fit", State(self._rest, places_tensors=True), Scope.PER_RANK)
@@ -102,7 +101,6 @@ class FitState:
             "logged": state.logged_sums(trainer),
             "combined_loader": self.data.state_dict(),
             "gradients": {} if module.automatic_optimization else state.gradients_of(module),
-            "unsynced": self._weights and self._weights.with_moments(trainer.optimizers),
         }
 
     def _start_without_ckpt_path(self, path: Any = None, *arguments: Any, **keywords: Any) -> None:
@@ -141,8 +139,6 @@ class FitState:
             self.data.count_anew()
         state.set_logged_sums(trainer, rest["logged"])
         state.set_gradients(module, rest["gradients"])
-        if self._weights and rank.has_same_ranks:
-            self._weights.load_with_moments(rest["unsynced"], trainer.optimizers)
 
     def _repeat_starts(self, weights: dict[str, Any], is_in_epoch: bool) -> None:
         """The hooks see the saved weights, as far as those fit yet, and what they log goes nowhere."""

@@ -94,7 +94,9 @@ class _Guard:
         self._counts_libraries = isinstance(owner, nn.Module | Dataset) and not self.name.startswith("_")
 
     def __get__(self, instance: Any, kind: type) -> Any:
-        is_counted = self._counts_libraries or not is_library_file(sys._getframe(1).f_code.co_filename)
+        reader = sys._getframe(1)
+        is_ours = str(reader.f_globals.get("__name__")).startswith("launcher.")
+        is_counted = self._counts_libraries or not (is_ours or is_library_file(reader.f_code.co_filename))
         if instance is self.owner and is_counted and self.is_stale():
             self.is_read = True
             if self.kind == _REPLACED:

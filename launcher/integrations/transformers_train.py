@@ -28,8 +28,8 @@ from launcher.integrations.wrapping import after, around, changed, nothing
 
 # The Trainer starts these afresh at a resume, so that its losses would leave out the steps before it.
 _SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "_initial_num_input_tokens_seen")
-# We replace these only in a resumed epoch, and that is no state of the script's.
-_PATCHED = ("_load_rng_state", "get_resumed_dataloader")
+# No state of the script's: what we replace in a resumed epoch, and the loaders that the Trainer keeps.
+_LEFT_OUT = ("_load_rng_state", "get_resumed_dataloader", "_eval_dataloaders")
 
 
 class Training:
@@ -49,7 +49,7 @@ class Training:
         rank, trainer = self._rank, self._trainer
         files = State(self._files.pack, is_copy=True, parameters=lambda: trainer.model.parameters())
         rank.register("files", files, Scope.FIRST_RANK)
-        rank.register("output", State(lambda: self._output and list(self._output)), Scope.REPLICATED)
+        rank.register("output", State(lambda: self._output and list(self._output)), Scope.PER_RANK)
         if saved := rank.load():
             rank.world.from_first(lambda: self._files.unpack(saved["files"]))
             self._saved = rank.saved_value("training") if saved.get("training") else None
@@ -101,7 +101,7 @@ class Training:
         """From here on, what changes is saved."""
         trainer, rank = self._trainer, self._rank
         self._weights = OtherWeights(trainer.model)
-        attributes = TrainerAttributes(rank, self._owners, self._data_owners, self._saved_by_the_trainer, _PATCHED)
+        attributes = TrainerAttributes(rank, self._owners, self._data_owners, self._saved_by_the_trainer, _LEFT_OUT)
         position = State(self._position, lambda saved: vars(trainer.state).update(saved))
         self._replay = Replay(rank, trainer.model, attributes, position, self._parts)
         return attributes
@@ -188,6 +188,8 @@ class Training:
         rank, trainer = self._rank, self._trainer
         trainer._load_from_checkpoint(str(self._files.unpacked))
         trainer.state = self._files.trainer_state()
+        for line in trainer.state.log_history[-1:]:  # the file has rank 0's
+            line.update({name: output.metrics[name] for name in line.keys() & output.metrics.keys()})
         if self._saved:
             self._watch()
             self._weights.load_state_dict(self._saved["weights"])

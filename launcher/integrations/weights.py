@@ -40,23 +40,6 @@ class OtherWeights:
         return {name: each for name, each in found.items() if not (each.is_meta or is_sharded(each))}
 
 
-class UnsyncedWeights(OtherWeights):
-    """Each rank's own under DDP, which keeps only those parameters alike that were trained when it was made."""
-
-    def with_moments(self, optimizers: Sequence[Any]) -> dict[str, Any]:
-        weights = self.state_dict(lambda name: name not in self._at_first)
-        own = {name: each for name, each in self._model.named_parameters() if name in weights}
-        moments = [{name: one.state[each] for name, each in own.items() if each in one.state} for one in optimizers]
-        return {"weights": weights, "moments": moments}
-
-    def load_with_moments(self, saved: Mapping[str, Any], optimizers: Sequence[Any]) -> None:
-        self.load_state_dict(saved["weights"])
-        for optimizer, moments in zip(optimizers, saved["moments"], strict=True):
-            for name, values in moments.items():
-                for key, value in (own := optimizer.state[self._model.get_parameter(name)]).items():
-                    own[key] = values[key].to(value.device, copy=True) if isinstance(value, Tensor) else values[key]
-
-
 def groups_of(optimizers: Iterable[Any], model: nn.Module) -> list[list[list[str | None]]]:
     """The names of the parameters in each group of each optimizer."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}

@@ -28,9 +28,7 @@ def test_a_stop_an_exception_and_a_kill_change_no_bit(tunings, oracles, tmp_path
     assert [reason for _, _, reason in attempts(trial.run)] == ["signal", "crashed", "killed", "completed"]
     trial.assert_ends_as(plain := oracles.plain(program))
     assert [line["loss"] for line in curves(trial.run)] == plain.observed("final")["losses"].tolist()
-    assert attempts(trial.run)[2][0] == 7 - (
-        tunings == "graph"
-    )  # its updates are seen only by a save
+    assert attempts(trial.run)[2][0] == 7 - (tunings == "graph")  # its updates are seen only by a save
 
 
 def test_verify_passes_an_rnn_with_dropout(tmp_path):

@@ -97,14 +97,31 @@ def parent_of_ranks():
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FRAMEWORK_SEEDS", 4))))
 @pytest.mark.parametrize("parts", [fits, trainings], ids=["lightning", "trainer"])
 def test_a_script_of_random_parts(run, parts, seed, parent_of_ranks):
-    """On several ranks, where an attempt is dear, it stops three times."""
     draw, script = random.Random(seed), fits.fit if parts is fits else trainings.train
     words, ranks = " ".join([draw.choice(parts.LOADERS), *draw.sample(parts.OTHERS, 3)]), 3 - seed % 3
     stops = [draw.randrange(2), *sorted(draw.sample(range(2, 12), 2)), None]
     print(words, ranks, stops)
     if ranks == 1:
         assert_exact(run, script, words)
-        return
+    else:
+        assert_exact_on(ranks, run, script, words, stops, parent_of_ranks)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("script", "words", "stops"),
+    [
+        (fits.fit, "shuffled finetune ema", [1, 9, None]),
+        (fits.fit, "shuffled max-steps ema", [0, 5, None]),
+        (trainings.train, "shuffled accumulate", [1, 7, None]),
+    ],
+)
+def test_each_rank_gets_its_own_average_weights_and_loss_back(run, script, words, stops, parent_of_ranks):
+    assert_exact_on(2, run, script, words, stops, parent_of_ranks)
+
+
+def assert_exact_on(ranks, run, script, words, stops, parent_of_ranks):
+    """An attempt on several ranks is dear, so it stops only at the `stops`."""
 
     def on_all_ranks(where, folder, stop=None):
         results = parent_of_ranks.submit(attempt_on, ranks, where, script, words, run.with_name(folder), stop).result()
