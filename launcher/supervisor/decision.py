@@ -51,7 +51,8 @@ def decide(evidence: Evidence) -> Decision:
     decision = _decide_without_limits(evidence)
     if decision.action not in ("restart", "requeue"):
         return decision
-    if evidence.starts_over and not evidence.failure and (why := _why_starting_over_is_futile(evidence, decision)):
+    has_failed = evidence.failure and not (evidence.notice and evidence.notice.cause)  # not by the scheduler's KILL
+    if evidence.starts_over and not has_failed and (why := _why_starting_over_is_futile(evidence, decision)):
         return Decision("fail", decision.reason, why)
     if decision.reason in _FAULTS and (why := _why_give_up(evidence)):
         return Decision("fail", decision.reason, f"{why} (recovery.max_failures)")

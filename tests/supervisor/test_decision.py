@@ -104,6 +104,7 @@ TABLE = [
     ("fail time_limit", Evidence(notice=RUNNING, warned=True, earlier=timed_out(1, saved=0), **STARTS_OVER)),
     ("requeue preempted", Evidence(notice=Notice("preempted"), earlier=PREEMPTED * 4, **STARTS_OVER)),
     ("fail preempted", Evidence(notice=Notice("preempted"), earlier=PREEMPTED * 5, **STARTS_OVER)),
+    ("fail preempted", Evidence(notice=Notice("preempted"), failure=KILL, earlier=PREEMPTED * 5, **STARTS_OVER)),
     ("requeue preempted", Evidence(notice=Notice("preempted"), earlier=PREEMPTED * 50, **UNSEEN)),
     ("restart hung", Evidence(failure=Failure("hung", "no progress"))),
 ]

@@ -63,7 +63,7 @@ class Cluster:
         with socket.create_server(("127.0.0.1", 0)) as free:
             place = [f"--nnodes={nodes}", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
         command = ["sh", "-c", 'exec python -m torch.distributed.run --node-rank=$SLURM_NODEID "$@"', "sh", *place]
-        self("srun", f"--nodes={nodes}", "--gpus-per-node=1", f"--chdir={cwd}", *command, *words)
+        self("srun", f"--nodes={nodes}", "--gpus-per-node=1", "--kill-on-bad-exit", f"--chdir={cwd}", *command, *words)
 
     def job(self, job_id, field):
         words = self("scontrol", "show", "job", job_id).split()

@@ -99,4 +99,5 @@ if rank == 0:
     best = torch.load(f"{args.out}/best.pt")
     torch.save({"model": raw_model.state_dict(), "summary": summary, "best": best}, "result.pt")
 if is_ddp:
+    dist.barrier()
     dist.destroy_process_group()
