@@ -41,8 +41,8 @@ def random_state(generators: Callable[[], Mapping[str, Any]]) -> State:
         "numpy": _NumpyState().read,
         "torch": _TorchState().read,
         "cuda": _states_of_gpus,
-        "cudnn": lambda: rnn_dropout.read_states() or none,
         "own": lambda: as_plain(states_of(own)) if (own := generators()) else none,
+        "cudnn": lambda: rnn_dropout.read_states() or none,
     }
     parts = {name: State(read, is_copy=True) for name, read in readers.items()}
     return State(lambda: get_random_state(generators()) | {"cudnn": rnn_dropout.read_states()}, parts=parts)

@@ -1,5 +1,6 @@
 """A Job on GPUs: its arithmetic, and where its state lives."""
 
+import functools
 import json
 import os
 
@@ -10,6 +11,8 @@ from torch import nn
 
 import launcher
 from launcher import Callback, Output
+from launcher.core import rnn_dropout
+from launcher.core.instances import instances
 from tests.support.attempts import STOPPED, attempt, attempt_on, new_run, term
 from tests.support.extras import Census, Line
 from tests.support.runs import EXTRAS, TOY, assert_same_bits, attempts, last_checkpoint, make_run, metrics
@@ -92,6 +95,28 @@ class Recurrent(Line):
 @pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 def test_an_rnn_with_dropout_resumes_exactly_in_deterministic_mode(tmp_path):
     assert_resumes_exactly(tmp_path, Recurrent, {}, gpus=1)
+
+
+def loop_with_an_rnn(cudnns_state):
+    lstm = nn.LSTM(1, 8, num_layers=2, dropout=0.5).cuda()
+    torch.manual_seed(0)
+    draws = []
+    for step in launcher.Session(lstm=lstm).steps(4):
+        draws.append((cudnns_state.add_(1) + torch.rand(1, device="cuda")).item())
+        if step == 1:
+            term()
+    return draws
+
+
+@pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
+def test_a_session_saves_what_cudnn_hands_an_rnn_for_its_dropout(run, standin, monkeypatch):
+    """A tensor of the test's plays that state. tests/contract/test_tuned.py has the real one."""
+    monkeypatch.setattr(rnn_dropout, "_rnns", functools.cache(lambda: set(instances(nn.RNNBase))))
+    monkeypatch.setattr(rnn_dropout, "dropout_state_behind", lambda output: state)
+    new_run(run, checkpoint={"leave_out": ["cudnns_state"]})
+    ends = [attempt(run, loop_with_an_rnn, state := torch.zeros(1, device="cuda")) for _ in range(2)]
+    torch.manual_seed(0)
+    assert ends == [STOPPED, [(step + torch.rand(1, device="cuda")).item() for step in range(1, 5)]]
 
 
 @pytest.mark.real_gpu("cuDNN")

@@ -59,7 +59,7 @@ def test_a_snapshot_has_the_state_of_its_moment_whatever_has_changed_since_the_l
         for step, change in enumerate(dice.sample(4 * changes, 4 * len(changes))):
             snapshot = snapshots.take(step, "step", False)
             expected = copy.deepcopy(assembled(registry.read(Scope.PER_RANK)))
-            assert digest(expected["random"]) == digest(as_plain(get_random_state()))
+            assert digest(expected["random"]) == digest(as_plain(get_random_state()) | {"cudnn": {}})
             change()
             found = state_in(snapshot)
             assert {name: digest(found[name]) for name in things} == {name: digest(expected[name]) for name in things}
