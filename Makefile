@@ -78,11 +78,12 @@ any-loop: venv
 conformance: venv
 	$(BIN)/python conformance/run.py
 
-# DEVICE=cuda measures the model on a GPU.
+# DEVICE=cuda measures the model and the loops on a GPU.
 DEVICE ?= cpu
 bench: venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.strajnet_step --device $(DEVICE)
+	$(if $(filter cuda,$(DEVICE)),$(BIN)/python -m benchmarks.gpu)
 	set -e; for name in occupancy_data occupancy_scaling loop language_model sharding sharded_save recovery restart status scale long_runs pruning goodput usage snapshot resume_data; do $(BIN)/python -m benchmarks.$$name; done
 
 # With no .venv it uses the Python on the PATH, since a GPU machine often has its own build of torch.

@@ -23,7 +23,7 @@ A Job's has no global generator, and no position in a dataset with indices: both
 
 A script's:
 
-    random, buckets     the random generators; the order of DDP's gradients
+    random, buckets     the random generators, with cuDNN's for RNNs; the order of DDP's gradients
     data, workers       the place in each loader; for a Session, the generators of a stateful loader's workers
     steps_before        the steps of the command's earlier trainings. The file's name counts them, and `step` does not
   a Session's
