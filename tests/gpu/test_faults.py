@@ -47,6 +47,7 @@ class Survivor(Toy):
 SETTINGS = {
     "job": named(Survivor),
     "params.width": 600,  # for tensors of over a megabyte
+    "optimizers.default.lr": 1e-3,
     "resources.gpus": 2,
     "train.deterministic": True,
     "train.steps": 12,

@@ -15,7 +15,7 @@ class Module(L.LightningModule):
         self.network, self.total = Network(), 0.0
 
     def on_fit_start(self):
-        if ON_GPUS:
+        if ON_GPUS and "plain" in sys.argv:
             torch.cuda.synchronize()  # Lightning has made DDP on another stream, and does not wait for it
 
     def loss(self, batch):

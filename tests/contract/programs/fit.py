@@ -16,7 +16,7 @@ class Module(L.LightningModule):
         self.network = Network()
 
     def on_fit_start(self):
-        if on_gpus():
+        if on_gpus() and "plain" in sys.argv:
             torch.cuda.synchronize()  # Lightning has made DDP on another stream, and does not wait for it
 
     def loss(self, batch):
