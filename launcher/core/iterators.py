@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from launcher.core.attributes import Place, name_of
-from launcher.core.owners import get, has_state, is_library_file, is_the_scripts_own
+from launcher.core.owners import get, has_state, is_launchers, is_library_file, is_the_scripts_own
 from launcher.core.plain_values import SCALARS, digest_of
 from launcher.core.rank import Rank
 from launcher.core.variables import Variables
@@ -239,7 +239,7 @@ def goes_on_by_itself(iterator: Any) -> bool:
 
 def is_the_loop(iterator: Any) -> bool:
     frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
-    return bool(frame and (iterator.gi_running or str(frame.f_globals.get("__name__")).startswith("launcher.")))
+    return bool(frame and (iterator.gi_running or is_launchers(frame)))
 
 
 def _is_known(position: Position) -> bool:

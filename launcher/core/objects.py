@@ -153,7 +153,8 @@ class Updates:
 def _sample_of(optimizer: Optimizer) -> list[torch.Tensor]:
     """A few values of its state, such as Adam's count of steps."""
     kept = tensors_in(next(iter(optimizer.state.values()), {})).values()
-    return [torch.atleast_1d(own_part(each))[:1].clone() for each in kept if each.layout is torch.strided][:1]
+    dense = [each for each in kept if each.layout is torch.strided]
+    return [torch.atleast_1d(own_part(each))[:1].clone() for each in dense[:1]]
 
 
 def _has_no_state(each: Any) -> bool:

@@ -9,7 +9,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -237,6 +237,10 @@ def by_class(objects: Iterable[Any]) -> dict[str, Any]:
             name += "'"
         named[name] = each
     return named
+
+
+def is_launchers(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("launcher.")
 
 
 def is_library_file(file: str) -> bool:

@@ -17,7 +17,7 @@ import msgspec
 
 from launcher.core.attempt import ALL_STEPS, RankAttempt
 from launcher.core.digest import exact_digest
-from launcher.core.owners import has_state, is_library_file
+from launcher.core.owners import has_state, is_launchers, is_library_file
 from launcher.core.plain_values import description_of, digest_of
 from launcher.core.variables import loop_variables_at
 from launcher.core.world import World
@@ -154,8 +154,7 @@ def _this_training(arguments: list[str], command: list[Any], attempt: str) -> Tr
 
 
 def _is_of_the_script(frame: FrameType) -> bool:
-    is_ours = str(frame.f_globals.get("__name__")).startswith("launcher.")
-    return not (is_ours or is_library_file(frame.f_code.co_filename))
+    return not (is_launchers(frame) or is_library_file(frame.f_code.co_filename))
 
 
 def _line_of(frame: FrameType) -> tuple[str, str, int]:

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from launcher.core.liveness import globals_of_functions_in, live_variables
-from launcher.core.owners import Namespace, is_library_file
+from launcher.core.owners import Namespace, is_launchers, is_library_file
 
 _WRITES_THROUGH = sys.version_info >= (3, 13)  # before, `f_locals` is a copy that the frame holds on to
 _LOOPS = (ast.For, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -165,7 +165,7 @@ def _loops_in(source: str) -> list[Any]:
 def _callers() -> Iterator[FrameType]:
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if not str(frame.f_globals.get("__name__")).startswith("launcher."):
+        if not is_launchers(frame):
             yield frame
 
 

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from launcher.core.iterators import inner_iterators
-from launcher.core.owners import by_class
+from launcher.core.owners import by_class, is_launchers
 from launcher.errors import UserError
 
 _COUNTING: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())), itertools.count)
@@ -94,5 +94,6 @@ def _count_of(counter: Any) -> Any:
 
 
 def _passes_items_on(frame: FrameType) -> bool:
-    is_ours = str(frame.f_globals.get("__name__")).startswith("launcher.")
-    return is_ours or bool(frame.f_code.co_flags & inspect.CO_GENERATOR) or frame.f_code.co_name == "__next__"
+    return (
+        is_launchers(frame) or bool(frame.f_code.co_flags & inspect.CO_GENERATOR) or frame.f_code.co_name == "__next__"
+    )

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from launcher.core.attributes import Marks, Place, name_of
-from launcher.core.owners import Namespace, get, is_library_file
+from launcher.core.owners import Namespace, get, is_launchers, is_library_file
 from launcher.errors import UserError
 from launcher.integrations.wrapping import changed
 
@@ -95,8 +95,7 @@ class _Guard:
 
     def __get__(self, instance: Any, kind: type) -> Any:
         reader = sys._getframe(1)
-        is_ours = str(reader.f_globals.get("__name__")).startswith("launcher.")
-        is_counted = self._counts_libraries or not (is_ours or is_library_file(reader.f_code.co_filename))
+        is_counted = self._counts_libraries or not (is_launchers(reader) or is_library_file(reader.f_code.co_filename))
         if instance is self.owner and is_counted and self.is_stale():
             self.is_read = True
             if self.kind == _REPLACED:
